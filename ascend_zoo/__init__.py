@@ -1,0 +1,1 @@
+"""Ascend-native models for vLLM."""
