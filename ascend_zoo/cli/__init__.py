@@ -1,0 +1,17 @@
+"""The `ascend-zoo` command. Each subcommand imports torch only once its arguments are known to be usable."""
+
+import argparse
+from collections.abc import Sequence
+
+from ascend_zoo.cli import miniature
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="ascend-zoo", description="Tools for the Ascend model zoo.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    miniature.add_command(commands)
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"{parser.prog} {options.command}: error: {error}\n")

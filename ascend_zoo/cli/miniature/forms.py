@@ -1,0 +1,90 @@
+"""Stores a miniature's weights as its maker would: bf16, block FP8, or ModelSlim's W8A8."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ascend_zoo.cli.miniature.recipe import Recipe, matches
+from ascend_zoo.cli.miniature.weights import Weights
+
+BLOCK = 128
+
+
+def write_checkpoint(folder: Path, config: dict[str, Any], recipe: Recipe, form: str, seed: int) -> None:
+    """Write the weights, their index and config.json."""
+    weights = Weights(config, recipe, seed, calibrate=form == "w8a8" and "W8A8" in recipe.w8a8)
+    tensors = {name: tensor for name, tensor in weights.tensors.items() if not matches(recipe.omit, name)}
+    matrices = [name for name, tensor in tensors.items() if tensor.dim() == 2]
+    if config.get("tie_word_embeddings") and form != "w8a8":  # ModelSlim stores the head even then
+        tensors.pop("lm_head.weight", None)
+    if form == "fp8":
+        for name in matrices:
+            if matches(recipe.fp8, name):
+                pair = _fp8(tensors[name].float(), recipe.scale_fmt == "ue8m0", weights.generator(name))
+                tensors[name], tensors[f"{name}_scale_inv"] = pair
+        quantization = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
+        quantization |= recipe.model_dump(include={"scale_fmt"}, exclude_none=True)
+        config = config | {"quantization_config": quantization | {"weight_block_size": [BLOCK, BLOCK]}}
+    if form == "w8a8":
+        kinds = dict.fromkeys(tensors, "FLOAT")
+        for name in matrices:
+            if kind := next((kind for kind, pattern in recipe.w8a8.items() if matches(pattern, name)), None):
+                layer = name.removesuffix("weight")
+                parts = _dynamic(tensors[name].float())
+                if kind == "W8A8":
+                    parts = _static(parts, tensors.get(f"{layer}bias"), *weights.ranges[name])
+                tensors |= {layer + suffix: part for suffix, part in parts.items()}
+                kinds |= {layer + suffix: kind for suffix in parts}
+        header = {"version": "1.0.0", "model_quant_type": min(recipe.w8a8), "group_size": 0}
+        _dump(folder / "quant_model_description.json", kinds | header | {"metadata": {}, "optional": {}})
+    stem = "quant_model_weights" if form == "w8a8" else "model"
+    shard = f"{stem}-00001-of-00001.safetensors"
+    save_file(tensors, folder / shard, metadata={"format": "pt"})
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(tensors, shard)}
+    _dump(folder / f"{stem}.safetensors.index.json", index)
+    _dump(folder / "config.json", config)
+
+
+def _fp8(weight: Tensor, powers_of_two: bool, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """[N, K] to FP8 [N, K] and a scale for each block, those at the edges being partial."""
+    rows, columns = weight.shape
+    blocks = F.pad(weight, (0, -columns % BLOCK, 0, -rows % BLOCK)).unflatten(1, (-1, BLOCK))
+    blocks = blocks.unflatten(0, (-1, BLOCK))
+    scale = blocks.abs().amax((1, 3), keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
+    # Random blocks all peak alike, which would hide a misplaced scale. Headroom costs a float no precision.
+    scale *= 2 ** torch.randint(4, scale.shape, generator=generator)
+    if powers_of_two:
+        scale = scale.log2().ceil().exp2()
+    values = (blocks / scale).flatten(2).flatten(0, 1)[:rows, :columns]
+    return values.to(torch.float8_e4m3fn).contiguous(), scale[:, 0, :, 0].contiguous()
+
+
+def _dynamic(weight: Tensor) -> dict[str, Tensor]:
+    scale = weight.abs().amax(1, keepdim=True) / 127
+    values = (weight / scale).round().to(torch.int8)
+    return {"weight": values, "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
+
+
+def _static(dynamic: dict[str, Tensor], bias: Tensor | None, low: Tensor, high: Tensor) -> dict[str, Tensor]:
+    """Inputs from low to high map to -128 to 127; quant_bias takes the offset out and puts the bias in."""
+    scale = (high - low).reshape(1) / 255
+    offset = (-128 - low / scale).round()
+    deq_scale = scale * dynamic["weight_scale"].flatten()
+    quant_bias = (0 if bias is None else bias / deq_scale) - offset * dynamic["weight"].sum(1)
+    return {
+        "weight": dynamic["weight"],
+        "input_scale": scale,
+        "input_offset": offset,
+        "deq_scale": deq_scale,
+        "quant_bias": quant_bias.round().to(torch.int32),
+    }
+
+
+def _dump(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n")

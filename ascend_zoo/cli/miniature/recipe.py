@@ -1,0 +1,60 @@
+"""The files models/<family>/miniatures/<name>.json: a config.json, plus a Recipe under the key "miniature"."""
+
+import json
+from pathlib import Path
+from re import Pattern
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+FORMS = ("bf16", "fp8", "w8a8")
+MODELS = Path(__file__).parents[2] / "models"
+
+
+class Mtp(BaseModel, extra="forbid"):
+    """A draft layer: a one-layer model of the target's class behind two norms and a projection.
+
+    In names, {layers} stands for the target's number of layers.
+    """
+
+    config: dict[str, Any] = {}  # what makes layer 0 the draft's kind of layer
+    rename: dict[str, str | None]  # that model's prefixes to the checkpoint's; null for what it borrows
+    norms: tuple[str, str]
+    projection: str
+
+
+class Recipe(BaseModel, extra="forbid"):
+    """What config.json does not say about a checkpoint. Patterns are searched for in tensor names."""
+
+    chat: Literal["chatml", "deepseek"] = "chatml"
+    draw: dict[Pattern[str], tuple[float, float]] = {}  # mean and spread, ahead of weights.DRAW
+    float32: Pattern[str] | None = None  # stored as float32, not bf16
+    omit: Pattern[str] | None = None  # not stored
+    fp8: Pattern[str] | None = None  # stored as FP8 in that form
+    scale_fmt: Literal["ue8m0"] | None = None  # FP8 scales are powers of two
+    w8a8: dict[Literal["W8A8", "W8A8_DYNAMIC"], Pattern[str]] = {}  # ModelSlim's types; the first match wins
+    mtp: Mtp | None = None
+
+
+def catalogue() -> dict[str, Path]:
+    return dict(sorted((file.stem, file) for file in MODELS.glob("*/miniatures/*.json")))
+
+
+def read_recipe(name: str, form: str, overrides: dict[str, Any]) -> tuple[dict[str, Any], Recipe]:
+    """The config.json and the Recipe of a miniature that can be written in `form`."""
+    files = catalogue()
+    if name not in files:
+        raise ValueError(f"There is no miniature {name!r}: choose from {', '.join(files)}")
+    config = json.loads(files[name].read_text())
+    try:
+        recipe = Recipe.model_validate(config["miniature"] | overrides.get("miniature", {}))
+    except (ValidationError, TypeError) as error:
+        raise ValueError(f'"miniature" must be an object with fields of the recipe: {error}') from error
+    forms = [form for form, known in zip(FORMS, (True, recipe.fp8, recipe.w8a8), strict=True) if known]
+    if form not in forms:
+        raise ValueError(f"{name} has no form {form!r}: choose from {', '.join(forms)}")
+    return {key: value for key, value in (config | overrides).items() if key != "miniature"}, recipe
+
+
+def matches(pattern: Pattern[str] | None, name: str) -> bool:
+    return pattern is not None and pattern.search(name) is not None

@@ -1,0 +1,1 @@
+"""Checks that hold a served model to transformers. They share no code with what they judge."""

@@ -1,0 +1,103 @@
+"""Builds transformers' model for a config, and fills it with a checkpoint's tensors."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ascend_zoo.gates.linear import UNREAD, Linear, int8_linear
+from ascend_zoo.gates.stored import Stored
+
+
+class Expert(nn.Module):
+    def __init__(self, hidden: int, width: int, activation: nn.Module) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden, width, bias=False)
+        self.up_proj = nn.Linear(hidden, width, bias=False)
+        self.down_proj = nn.Linear(width, hidden, bias=False)
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Experts(nn.ModuleList):
+    """transformers' stacked experts as checkpoints hold them, so that each projection has its own type."""
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """x [tokens, hidden]; chosen and weights [tokens, k]."""
+        y = torch.zeros_like(x)
+        for index in chosen.unique().tolist():
+            token, rank = torch.where(chosen == index)
+            y.index_add_(0, token, (self[index](x[token]) * weights[token, rank, None]).to(x.dtype))
+        return y
+
+
+def skeleton(config: dict[str, Any]) -> Any:
+    """The causal model for a config.json, without weights. Its state_dict has the published names."""
+    settings = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(settings)))
+        for name, module in list(model.named_modules()):
+            if name.endswith(".experts"):
+                count, hidden, width = module.down_proj.shape
+                model.set_submodule(name, Experts(Expert(hidden, width, module.act_fn) for _ in range(count)))
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # computed, not stored
+    model.config.use_cache = False
+    return model.eval()
+
+
+def fill(model: Any, stored: Stored, dtype: torch.dtype) -> Any:
+    """Give a skeleton its weights. A tensor that is missing, left over or misshapen is an error."""
+    tensors = dict(stored.tensors)
+    if model.config.tie_word_embeddings and "model.embed_tokens.weight" in tensors:
+        tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    _refuse("lacks", shapes.keys() - tensors.keys())
+    float32 = tuple(model._keep_in_fp32_modules_strict or ())
+
+    def take(name: str) -> Tensor:
+        _refuse("lacks", () if name in tensors else [name])
+        return tensors.pop(name)
+
+    def weight(name: str, stored_as_int8: bool = False) -> Tensor:
+        tensor = take(name)
+        if tensor.shape != shapes[name]:
+            raise ValueError(f"{name} is {list(tensor.shape)}, but the config needs {list(shapes[name])}")
+        if (tensor.element_size() == 1) != stored_as_int8:
+            raise ValueError(f"{name} is {tensor.dtype}, which its quantization type does not explain")
+        return tensor if stored_as_int8 else tensor.to(torch.float32 if name.endswith(float32) else dtype)
+
+    def linear(path: str, bias: Tensor | None) -> Linear:
+        kind = stored.kinds.get(f"{path}.weight", "FLOAT")
+        if kind not in UNREAD:
+            raise ValueError(f"{path} is {kind}; the reference reads {', '.join(UNREAD)}")
+        for suffix in UNREAD[kind]:
+            tensors.pop(f"{path}.{suffix}", None)
+        if kind == "FLOAT":
+            return Linear(weight(f"{path}.weight"), bias)
+        return int8_linear(kind, weight(f"{path}.weight", True), bias, lambda part: take(f"{path}.{part}"))
+
+    def bias(path: str) -> Tensor | None:
+        # Smoothing adds biases that the architecture lacks, and only the description tells of them.
+        name = f"{path}.bias"
+        return take(name).to(dtype) if name in shapes or name in stored.kinds else None
+
+    for path, module in list(model.named_modules()):
+        if isinstance(module, nn.Linear):
+            model.set_submodule(path, linear(path, bias(path)))
+        elif type(module).__name__.endswith("RMSNorm") and (shift := bias(path)) is not None:
+            module.register_forward_hook(lambda _module, _inputs, y, shift=shift: y + shift)
+    rest = {name: weight(name) for name, tensor in model.state_dict().items() if tensor.is_meta}
+    model.load_state_dict(rest, strict=False, assign=True)
+    _refuse("has no use for", tensors)
+    return model.requires_grad_(False)
+
+
+def _refuse(fault: str, names: Iterable[str]) -> None:
+    if listed := sorted(names):
+        more = f" and {len(listed) - 5} more" if len(listed) > 5 else ""
+        raise ValueError(f"The reference {fault} {', '.join(listed[:5])}{more}: check the config and files")

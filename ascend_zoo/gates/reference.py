@@ -1,0 +1,85 @@
+"""transformers' reading of a checkpoint: the truth that every family is held to."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import Tensor
+
+from ascend_zoo.gates.assembly import fill, skeleton
+from ascend_zoo.gates.stored import Stored
+
+
+class Reference:
+    """A float, block-FP8 or ModelSlim W8A8 checkpoint, from a folder or the hub, run on the CPU.
+
+    Overrides replace keys of config.json, as vLLM's --hf-overrides do. Nothing is read before it is needed.
+    """
+
+    def __init__(self, folder: str | Path, **config_overrides: Any) -> None:
+        self._source = folder
+        self._overrides = config_overrides
+        self._models: dict[torch.dtype, Any] = {}
+
+    @cached_property
+    def folder(self) -> Path:
+        path = Path(self._source)
+        if path.is_dir():
+            return path
+        if isinstance(self._source, Path) or self._source.startswith(("/", ".")):
+            raise FileNotFoundError(f"{path} is not a folder: give a checkpoint's folder or its hub name")
+        return Path(snapshot_download(self._source, allow_patterns=["*.json", "*.safetensors"]))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return json.loads((self.folder / "config.json").read_text()) | self._overrides
+
+    @cached_property
+    def stored(self) -> Stored:
+        """Every tensor of the checkpoint, its draft layers' too."""
+        return Stored.read(self.folder, self.config)
+
+    def model(self, dtype: torch.dtype = torch.float32) -> Any:
+        """transformers' causal model, with the checkpoint's own maths in each linear layer."""
+        if dtype not in self._models:
+            first, count = self.config["num_hidden_layers"], self.config.get("num_nextn_predict_layers", 0)
+            drafts = ["mtp.", *(f"model.layers.{first + index}." for index in range(count))]
+            target = self.stored.renamed(dict.fromkeys(drafts))
+            self._models[dtype] = fill(skeleton(self.config), target, dtype)
+        return self._models[dtype]
+
+    def logprobs(self, tokens: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """[len(tokens), vocabulary] in float32, from a run in `dtype`. Row i predicts token i + 1."""
+        return self.model(dtype)(torch.tensor([list(tokens)])).logits[0].float().log_softmax(-1)
+
+
+def chosen_positions(
+    reference: Reference, tokens: Sequence[int], dtype: torch.dtype = torch.float32
+) -> list[list[set[int]]]:
+    """For each layer and token, the positions that the lightning indexer lets it attend to."""
+    layers = reference.model(dtype).model.layers
+    indexers = [getattr(layer.self_attn, "indexer", None) for layer in layers]
+    if indexers[0] is None:
+        raise ValueError(f"{reference.folder} has no indexer")
+    picks: dict[Any, list[list[int]]] = {}
+    hooks = [
+        indexer.register_forward_hook(lambda module, _inputs, top: picks.update({module: top[0].tolist()}))
+        for indexer in indexers
+        if indexer is not None
+    ]
+    try:
+        reference.logprobs(tokens, dtype)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    chosen: list[list[set[int]]] = []
+    for indexer in indexers:
+        if indexer is None:  # this layer shares the last choice made
+            chosen.append(chosen[-1])
+        else:  # top-k over a row with fewer than k candidates returns future positions too
+            chosen.append([{s for s in row if s <= t} for t, row in enumerate(picks[indexer])])
+    return chosen
