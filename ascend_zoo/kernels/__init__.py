@@ -1,0 +1,65 @@
+"""One function for each operation, over the vendor's fused operators.
+
+A kernel never asks which device it is on and never waits for it. In shapes, T is tokens, H the hidden
+size, N heads, D the head size and E experts.
+"""
+
+from ascend_zoo.kernels.attention import BLOCK_SIZE, causal_mask, paged_attention, rope, write_kv, write_rows
+from ascend_zoo.kernels.matmul import head_matmul, int8_matmul, linear, matmul_scale, to_nz
+from ascend_zoo.kernels.mla import (
+    mla_prolog,
+    mla_prolog_fits,
+    rope_interleaved,
+    select_positions,
+    sparse_attention,
+    write_latent,
+)
+from ascend_zoo.kernels.moe import (
+    Dispatched,
+    combine,
+    dispatch,
+    grouped_int8_matmul,
+    grouped_int8_swiglu,
+    grouped_matmul,
+    grouped_scale,
+    route,
+)
+from ascend_zoo.kernels.norm import add_rms_norm, add_rms_norm_dynamic_quant, add_rms_norm_quant, rms_norm
+from ascend_zoo.kernels.quantize import StaticScale, quantize_dynamic, quantize_static, swiglu, swiglu_quant
+
+__all__ = [
+    "BLOCK_SIZE",
+    "Dispatched",
+    "StaticScale",
+    "add_rms_norm",
+    "add_rms_norm_dynamic_quant",
+    "add_rms_norm_quant",
+    "causal_mask",
+    "combine",
+    "dispatch",
+    "grouped_int8_matmul",
+    "grouped_int8_swiglu",
+    "grouped_matmul",
+    "grouped_scale",
+    "head_matmul",
+    "int8_matmul",
+    "linear",
+    "matmul_scale",
+    "mla_prolog",
+    "mla_prolog_fits",
+    "paged_attention",
+    "quantize_dynamic",
+    "quantize_static",
+    "rms_norm",
+    "rope",
+    "rope_interleaved",
+    "route",
+    "select_positions",
+    "sparse_attention",
+    "swiglu",
+    "swiglu_quant",
+    "to_nz",
+    "write_kv",
+    "write_latent",
+    "write_rows",
+]

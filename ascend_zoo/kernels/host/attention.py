@@ -1,0 +1,103 @@
+"""The twin of dense attention, in its paged, causal, token-major form."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ascend_zoo.kernels.host.cache import causal_chunks, load, sequences
+from ascend_zoo.kernels.host.limits import HALF, documented, implemented, operand, paged, proven
+from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
+
+MASK_SIZE = 2048
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    atten_mask: Tensor,
+    actual_seq_lengths: Sequence[int],
+    actual_seq_lengths_kv: Sequence[int],
+    block_table: Tensor,
+    scale: float,
+) -> tuple[Tensor, None]:
+    sample = atten_mask[::255, ::255].bool()
+    documented(sample.equal(torch.ones_like(sample).triu(1)), "atten_mask must be ones above the diagonal")
+    tokens, heads, size = query.shape
+    out = torch.empty_like(query)
+    for rows, slots in sequences(key, block_table, actual_seq_lengths, actual_seq_lengths_kv, tokens):
+        k, v = (load(cache, slots).view(1, len(slots), -1, size).transpose(1, 2) for cache in (key, value))
+        for chunk, visible in causal_chunks(rows, len(slots), 1, query.device):
+            q, seen = query[None, chunk].float().transpose(1, 2), visible.shape[1]
+            y = functional.scaled_dot_product_attention(
+                q, k[:, :, :seen], v[:, :, :seen], visible, scale=scale, enable_gqa=heads > k.shape[1]
+            )
+            out[chunk] = y[0].transpose(0, 1)
+    return out, None
+
+
+@twin(_attend)
+def npu_fused_infer_attention_score(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    pse_shift: Unused = None,
+    atten_mask: Tensor | None = None,
+    actual_seq_lengths: Sequence[int] | None = None,
+    actual_seq_lengths_kv: Sequence[int] | None = None,
+    dequant_scale1: Unused = None,
+    quant_scale1: Unused = None,
+    dequant_scale2: Unused = None,
+    quant_scale2: Unused = None,
+    quant_offset2: Unused = None,
+    antiquant_scale: Unused = None,
+    antiquant_offset: Unused = None,
+    key_antiquant_scale: Unused = None,
+    key_antiquant_offset: Unused = None,
+    value_antiquant_scale: Unused = None,
+    value_antiquant_offset: Unused = None,
+    block_table: Tensor | None = None,
+    query_padding_size: Unused = None,
+    kv_padding_size: Unused = None,
+    key_shared_prefix: Unused = None,
+    value_shared_prefix: Unused = None,
+    actual_shared_prefix_len: Unused = None,
+    query_rope: Unused = None,
+    key_rope: Unused = None,
+    key_rope_antiquant_scale: Unused = None,
+    num_heads: int = 1,
+    scale: float = 1.0,
+    pre_tokens: Unused = 2147483647,
+    next_tokens: Unused = 2147483647,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    sparse_mode: int = 0,
+    inner_precise: Unused = 0,
+    block_size: int = 0,
+    antiquant_mode: Unused = 0,
+    key_antiquant_mode: Unused = 0,
+    value_antiquant_mode: Unused = 0,
+    softmax_lse_flag: Unused = False,
+) -> Results:
+    implemented(input_layout == "TND" and sparse_mode == 3, "input_layout must be 'TND' and sparse_mode 3")
+    implemented(block_table is not None and key.ndim == 3, "the caches must be paged, [blocks, size, N·D]")
+    size = operand("query", query, (None, num_heads, None), *HALF).shape[2]
+    proven(size in (64, 128, 256), "the head size must be 64, 128 or 256")
+    kv_heads = num_key_value_heads or num_heads
+    documented(num_heads <= 256, "there must be at most 256 heads")
+    documented(
+        num_heads % kv_heads == 0 and num_heads <= 64 * kv_heads, "a key head must serve 1 to 64 heads"
+    )
+    documented(
+        paged("key", key, (kv_heads * size,), query.dtype).shape[1] == block_size, "block_size must be key's"
+    )
+    operand("value", value, key.shape, query.dtype)
+    operand("atten_mask", atten_mask, (MASK_SIZE, MASK_SIZE), torch.bool, torch.int8)
+    batch = len(actual_seq_lengths or ())
+    documented(1 <= batch <= 4096, "there must be 1 to 4096 sequences")
+    documented(len(actual_seq_lengths_kv or ()) == batch, "each sequence must have a key length")
+    operand("block_table", block_table, (batch, None), torch.int32)
+    return like(query), Result((0,), torch.float32)

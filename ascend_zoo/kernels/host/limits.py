@@ -1,0 +1,72 @@
+"""How a twin states a limit, and on whose word."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+HALF = (torch.bfloat16, torch.float16)
+FLOAT = (*HALF, torch.float32)
+INDEX = (torch.int32, torch.int64)
+MLA_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
+LATENT_SIZE = 512
+ROPE_SIZE = 64
+
+# The dispatcher turns a dtype into its code wherever the vendor's schema says `int`.
+_DTYPE_CODES = {1: torch.int8, 5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}
+
+
+class LimitError(ValueError):
+    """A call that the vendor would reject, or that a twin cannot vouch for."""
+
+
+def documented(holds: object, limit: str) -> None:
+    """A limit from the vendor's documents or CANN's source."""
+    if not holds:
+        raise LimitError(f"{limit} (a documented limit)")
+
+
+def proven(holds: object, limit: str) -> None:
+    """A limit that the documents do not settle: the edge of what vllm-ascend runs."""
+    if not holds:
+        raise LimitError(f"{limit} (the form proven by vllm-ascend's use)")
+
+
+def implemented(holds: object, limit: str) -> None:
+    """The twin's own limit: the vendor's operator may do more."""
+    if not holds:
+        raise LimitError(f"{limit} (all that the host twin implements)")
+
+
+def operand(
+    name: str,
+    x: Tensor | None,
+    shape: Sequence[int | None],
+    *dtypes: torch.dtype,
+    strided: bool = False,
+) -> Tensor:
+    """Hold a required tensor to its documented shape (None is any size), types and contiguity."""
+    if x is None:
+        documented(False, f"{name} is required")
+    assert x is not None
+    if x.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, x.shape, strict=True)):
+        documented(False, f"{name} must have shape {['any' if size is None else size for size in shape]}")
+    if x.dtype not in dtypes:
+        documented(False, f"{name} must be {' or '.join(map(str, dtypes))}")
+    if not (strided or x.is_contiguous()):
+        documented(False, f"{name} must be contiguous")
+    if not x.numel():
+        implemented(False, f"{name} must not be empty")
+    return x
+
+
+def paged(name: str, cache: Tensor | None, row: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Hold a cache to [blocks, block size, *row]."""
+    cache = operand(name, cache, (None, None, *row), dtype)
+    size = cache.shape[1]
+    documented(size % 16 == 0 and size <= 1024, "the block size must be a multiple of 16, up to 1024")
+    return cache
+
+
+def as_dtype(code: torch.dtype | int | None) -> torch.dtype | None:
+    return _DTYPE_CODES.get(code) if isinstance(code, int) else code

@@ -1,0 +1,257 @@
+"""Twins of the mixture-of-experts operators: gating, routing, grouped products and the weighted sum."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.kernels.host.limits import FLOAT, HALF, as_dtype, documented, implemented, operand
+from ascend_zoo.kernels.host.maths import gate, quantize_rows, scaled_product
+from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE
+from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
+
+GROUPED_SWIGLU_WIDTH = 10240
+
+
+def _gating(
+    x: Tensor,
+    k: int,
+    bias: Tensor | None,
+    k_group: int,
+    group_count: int,
+    group_select_mode: int,
+    renorm: int,
+    norm_type: int,
+    out_flag: bool,
+    routed_scaling_factor: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    scores = x.float().sigmoid() if norm_type else x.float().softmax(-1)
+    groups = (scores if bias is None else scores + bias).unflatten(1, (group_count, -1))
+    kept = groups.topk(1 + group_select_mode).values.sum(-1).topk(k_group).indices
+    penalty = groups.new_full(groups.shape[:2], -torch.inf).scatter_(1, kept, 0.0)
+    experts = (groups + penalty[..., None]).flatten(1).topk(k).indices
+    weights = scores.gather(1, experts)
+    if norm_type or renorm:
+        weights /= weights.sum(-1, keepdim=True) + eps
+    return weights * routed_scaling_factor, experts, scores if out_flag else None
+
+
+@twin(_gating)
+def npu_moe_gating_top_k(
+    x: Tensor,
+    k: int,
+    *,
+    bias: Tensor | None = None,
+    input_ids: Unused = None,
+    tid2eid: Unused = None,
+    k_group: int = 1,
+    group_count: int = 1,
+    group_select_mode: int = 0,
+    renorm: int = 0,
+    norm_type: int = 0,
+    out_flag: bool = False,
+    routed_scaling_factor: float = 1.0,
+    eps: float = 1e-20,
+) -> Results:
+    tokens, experts = operand("x", x, (None, None), *FLOAT, strided=True).shape
+    if bias is not None:
+        operand("bias", bias, (experts,), x.dtype, strided=True)
+    documented({group_select_mode, renorm, norm_type} <= {0, 1}, "each mode must be 0 or 1")
+    documented(1 <= k_group <= group_count, "k_group must be 1 to group_count")
+    documented(experts % group_count == 0, "group_count must divide the experts")
+    size = experts // group_count
+    documented(size > group_select_mode, "ranking groups by their top two needs two experts a group")
+    documented(
+        -(-size // 32) * 32 * group_count <= 2048, "groups padded to 32 must hold at most 2048 experts"
+    )
+    documented(1 <= k <= k_group * size, "the kept groups must hold k experts")
+    return Result((tokens, k), x.dtype), Result((tokens, k), torch.int32), Result(x.shape, torch.float32)
+
+
+def _routing(
+    x: Tensor, expert_idx: Tensor, expert_num: int, quant_mode: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    experts, pairs = expert_idx.flatten().sort(stable=True)
+    documented(experts[0] >= 0 and experts[-1] < expert_num, "expert ids must be below expert_num")
+    rows = x[pairs // expert_idx.shape[1]]
+    rows, scale = quantize_rows(rows) if quant_mode == 1 else (rows, None)
+    return rows, pairs.argsort(), experts.bincount(minlength=expert_num), scale
+
+
+@twin(_routing)
+def npu_moe_init_routing_v2(
+    x: Tensor,
+    expert_idx: Tensor,
+    *,
+    scale: Unused = None,
+    offset: Unused = None,
+    active_num: int = -1,
+    expert_capacity: Unused = -1,
+    expert_num: int = -1,
+    drop_pad_mode: Unused = 0,
+    expert_tokens_num_type: int = 0,
+    expert_tokens_num_flag: bool = False,
+    quant_mode: int = -1,
+    active_expert_range: Sequence[int] = [],
+    row_idx_type: Unused = 0,
+    x_dtype: Unused = None,
+) -> Results:
+    tokens, hidden = operand("x", x, (None, None), *FLOAT).shape
+    pairs = operand("expert_idx", expert_idx, (tokens, None), torch.int32).numel()
+    documented(1 <= expert_num <= 10240, "expert_num must be 1 to 10240")
+    implemented(expert_tokens_num_flag and expert_tokens_num_type == 1, "plain counts must be asked for")
+    implemented(quant_mode in (-1, 1), "quant_mode must be -1 or 1")
+    implemented(active_num in (-1, pairs), "active_num must cover every pair")
+    # The wrapper remembers the first expert_num that it sees as its default range, for the whole process.
+    implemented(list(active_expert_range) == [0, expert_num], "active_expert_range must name every expert")
+    return (
+        Result((pairs, hidden), torch.int8 if quant_mode == 1 else x.dtype),
+        Result((pairs,), torch.int32),
+        Result((expert_num,), torch.int64),
+        Result((pairs,), torch.float32),
+    )
+
+
+def _only(name: str, tensors: Sequence[Tensor] | None) -> Tensor:
+    implemented(tensors and len(tensors) == 1, f"{name} must be a list of one tensor")
+    assert tensors
+    return tensors[0]
+
+
+def _check_groups(x: Tensor, weight: Tensor, counts: Tensor | None, list_type: int) -> tuple[int, int, int]:
+    """Hold x [m, k], weight [e, k, n] and counts [e] together, and return m, e and n."""
+    implemented(list_type == 1, "group_list_type must be 1, for plain counts")
+    m, k = operand("x", x, (None, None), *HALF, torch.int8).shape
+    experts, _, n = operand("weight", weight, (None, k, None), x.dtype).shape
+    operand("group_list", counts, (experts,), torch.int64)
+    documented(experts <= 1024, "there must be at most 1024 groups")
+    documented(max(k, n) <= MAX_INNER_SIZE, "k and n must be at most 65535")
+    return m, experts, n
+
+
+def _by_group(
+    x: Tensor, weight: Tensor, counts: Tensor, x_scale: Tensor | None, scale: Tensor | None
+) -> Tensor:
+    sizes = counts.tolist()
+    documented(min(sizes) >= 0 and sum(sizes) == len(x), "the counts must add up to the rows of x")
+    y = torch.cat(
+        [
+            scaled_product(rows, weight[expert], None, None if scale is None else scale[expert])
+            for expert, rows in enumerate(x.split(sizes))
+            if len(rows)
+        ]
+    )
+    return y if x_scale is None else y.mul_(x_scale[:, None])
+
+
+def _grouped_matmul(
+    x: Sequence[Tensor],
+    weight: Sequence[Tensor],
+    scale: Sequence[Tensor] | None,
+    per_token_scale: Sequence[Tensor] | None,
+    group_list: Tensor,
+) -> list[Tensor]:
+    scales = (per_token_scale[0], scale[0]) if scale and per_token_scale else (None, None)
+    return [_by_group(x[0], weight[0], group_list, *scales)]
+
+
+@twin(_grouped_matmul)
+def npu_grouped_matmul(
+    x: Sequence[Tensor],
+    weight: Sequence[Tensor],
+    *,
+    bias: Unused = None,
+    scale: Sequence[Tensor] | None = None,
+    offset: Unused = None,
+    antiquant_scale: Unused = None,
+    antiquant_offset: Unused = None,
+    per_token_scale: Sequence[Tensor] | None = None,
+    group_list: Tensor | None = None,
+    activation_input: Unused = None,
+    activation_quant_scale: Unused = None,
+    activation_quant_offset: Unused = None,
+    split_item: int = 0,
+    group_type: int | None = None,
+    group_list_type: int = 0,
+    act_type: Unused = 0,
+    tuning_config: Unused = None,
+    output_dtype: torch.dtype | int | None = None,
+    x_dtype: Unused = None,
+    weight_dtype: Unused = None,
+    scale_dtype: Unused = None,
+    per_token_scale_dtype: Unused = None,
+) -> Results:
+    implemented(split_item == 2 and group_type == 0, "split_item must be 2 and group_type 0")
+    m, experts, n = _check_groups(_only("x", x), _only("weight", weight), group_list, group_list_type)
+    dtype = as_dtype(output_dtype) or x[0].dtype
+    if x[0].dtype == torch.int8:
+        implemented(dtype in HALF, "output_dtype must be bfloat16 or float16")
+        operand(
+            "scale", _only("scale", scale), (experts, n), dtype if dtype == torch.bfloat16 else torch.float32
+        )
+        operand("per_token_scale", _only("per_token_scale", per_token_scale), (m,), torch.float32)
+    else:
+        documented(not scale and not per_token_scale, "a float product must have no scales")
+        documented(dtype == x[0].dtype, "a float product must keep its type")
+    return [Result((m, n), dtype)]
+
+
+def _grouped_swiglu(
+    x: Tensor, weight: Sequence[Tensor], weight_scale: Sequence[Tensor], x_scale: Tensor, group_list: Tensor
+) -> tuple[Tensor, Tensor]:
+    return quantize_rows(gate(_by_group(x, weight[0], group_list, x_scale, weight_scale[0])))
+
+
+@twin(_grouped_swiglu, nz=("weight",))
+def npu_grouped_matmul_swiglu_quant_v2(
+    x: Tensor,
+    weight: Sequence[Tensor],
+    weight_scale: Sequence[Tensor],
+    x_scale: Tensor,
+    group_list: Tensor,
+    *,
+    smooth_scale: Unused = None,
+    weight_assist_matrix: Unused = None,
+    bias: Unused = None,
+    dequant_mode: Unused = 0,
+    dequant_dtype: Unused = 6,
+    quant_mode: Unused = 0,
+    quant_dtype: Unused = 1,
+    group_list_type: int = 0,
+    tuning_config: Unused = None,
+    x_dtype: Unused = None,
+    weight_dtype: Unused = None,
+    weight_scale_dtype: Unused = None,
+    x_scale_dtype: Unused = None,
+) -> Results:
+    documented(x.dtype == torch.int8, "x must be int8")
+    m, experts, n = _check_groups(x, _only("weight", weight), group_list, group_list_type)
+    documented(n <= GROUPED_SWIGLU_WIDTH, "n must be at most 10240")
+    documented(n % 32 == 0 and x.shape[1] % 16 == 0, "weight must be whole NZ tiles of 16 by 32")
+    operand("weight_scale", _only("weight_scale", weight_scale), (experts, n), *FLOAT)
+    operand("x_scale", x_scale, (m,), torch.float32)
+    return Result((m, n // 2), torch.int8), Result((m,), torch.float32)
+
+
+def _unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor) -> Tensor:
+    low, high = sorted_indices.aminmax()
+    documented(low >= 0 and high < len(permuted_tokens), "sorted_indices must be rows of permuted_tokens")
+    rows = permuted_tokens[sorted_indices.view(probs.shape)].float()
+    return (probs[:, None].float() @ rows)[:, 0]
+
+
+@twin(_unpermute)
+def npu_moe_token_unpermute(
+    permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    probs: Tensor | None = None,
+    padded_mode: Unused = False,
+    restore_shape: Unused = None,
+) -> Results:
+    implemented(probs is not None, "probs must be given")
+    tokens, k = operand("probs", probs, (None, None), *FLOAT).shape
+    documented(k <= 512, "a token must have at most 512 experts")
+    hidden = operand("permuted_tokens", permuted_tokens, (tokens * k, None), *FLOAT).shape[1]
+    operand("sorted_indices", sorted_indices, (tokens * k,), torch.int32)
+    return Result((tokens, hidden), permuted_tokens.dtype)

@@ -1,0 +1,79 @@
+"""Twins of the activation quantizers and of SwiGLU."""
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.kernels.host.limits import FLOAT, HALF, as_dtype, documented, implemented, operand
+from ascend_zoo.kernels.host.maths import gate, quantize_rows, saturate
+from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
+
+SWIGLU_QUANT_WIDTH = 8192
+
+
+def check_static_scale(x: Tensor, scales: Tensor, zero_points: Tensor | None) -> None:
+    """The operands of round(x / scales + zero_points), whose types follow from that of x."""
+    bf16 = x.dtype == torch.bfloat16
+    implemented(zero_points is not None, "zero points must be given")
+    operand("scales", scales, x.shape[-1:], x.dtype if bf16 else torch.float32, strided=True)
+    operand("zero points", zero_points, x.shape[-1:], x.dtype if bf16 else torch.int32, strided=True)
+
+
+@twin(lambda input, scales, zero_points: saturate(input.float() / scales + zero_points))
+def npu_quantize(
+    input: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    dtype: torch.dtype | int,
+    axis: int = 1,
+    div_mode: Unused = True,
+) -> Results:
+    operand("input", input, input.shape, *HALF, strided=True)
+    implemented(as_dtype(dtype) == torch.qint8, "dtype must be qint8")
+    implemented(axis in (-1, input.ndim - 1), "axis must be the last")
+    check_static_scale(input, scales, zero_points)
+    return Result(input.shape, torch.int8)
+
+
+@twin(lambda input: quantize_rows(input))
+def npu_dynamic_quant(
+    input: Tensor,
+    *,
+    smooth_scales: Unused = None,
+    group_index: Unused = None,
+    dst_type: Unused = None,
+    quant_mode: Unused = "pertoken",
+    dst_type_max: Unused = 0.0,
+) -> Results:
+    documented(input.ndim >= 2, "input must have at least 2 dimensions")
+    operand("input", input, input.shape, *HALF, strided=True)
+    return Result(input.shape, torch.int8), Result(input.shape[:-1], torch.float32)
+
+
+def _halved(x: Tensor) -> tuple[int, ...]:
+    documented(x.shape[-1] % 2 == 0, "the last dimension must be even")
+    return *x.shape[:-1], x.shape[-1] // 2
+
+
+@twin(lambda input: gate(input))
+def npu_swiglu(input: Tensor, dim: Unused = -1) -> Results:
+    operand("input", input, input.shape, *FLOAT)
+    return Result(_halved(input), input.dtype)
+
+
+@twin(lambda x: quantize_rows(gate(x)))
+def npu_swiglu_quant(
+    x: Tensor,
+    *,
+    smooth_scales: Unused = None,
+    offsets: Unused = None,
+    group_index: Unused = None,
+    activate_left: bool = False,
+    quant_mode: int = 0,
+    group_list_type: Unused = 0,
+    dst_type: Unused = None,
+) -> Results:
+    documented(x.ndim >= 2, "x must have at least 2 dimensions")
+    operand("x", x, x.shape, *FLOAT, strided=True)
+    documented(x.shape[-1] <= SWIGLU_QUANT_WIDTH, "the last dimension must be at most 8192")
+    implemented(activate_left and quant_mode == 1, "activate_left must be True and quant_mode 1")
+    return Result(_halved(x), torch.int8), Result(x.shape[:-1], torch.float32)

@@ -1,0 +1,58 @@
+"""Twins of the rotary embeddings."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.kernels.host.limits import HALF, INDEX, ROPE_SIZE, documented, implemented, operand
+from ascend_zoo.kernels.host.maths import rotate_pairs
+from ascend_zoo.kernels.host.twin import Results, Unused, like, twin
+
+
+def _mrope(
+    positions: Tensor, query: Tensor, key: Tensor, cos_sin_cache: Tensor, head_size: int, rotary_mode: str
+) -> Sequence[Tensor]:
+    low, high = positions.aminmax()
+    documented(low >= 0 and high < len(cos_sin_cache), "positions must be rows of cos_sin_cache")
+    cos, sin = cos_sin_cache[positions, None].float().chunk(2, -1)
+    both = torch.cat([query, key], 1).float()
+    rotated = both.unflatten(1, (-1, head_size))[..., : cos_sin_cache.shape[1]]
+    a, b = rotated.chunk(2, -1) if rotary_mode == "half" else (rotated[..., 0::2], rotated[..., 1::2])
+    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+    return both.split([query.shape[1], key.shape[1]], 1)
+
+
+@twin(_mrope)
+def npu_mrope(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    *,
+    mrope_section: Sequence[int] | None = None,
+    rotary_mode: str = "half",
+    cache_mode: Unused = "default",
+) -> Results:
+    implemented(not any(mrope_section or ()), "mrope_section must be all zeros")
+    # The operator's page spells it "interleaved", which the wrapper rejects.
+    documented(rotary_mode in ("half", "interleave"), "rotary_mode must be 'half' or 'interleave'")
+    tokens = len(operand("positions", positions, (None,), *INDEX, strided=True))
+    operand("query", query, (tokens, None), *HALF, strided=True)
+    operand("key", key, (tokens, None), query.dtype, strided=True)
+    rotated = operand("cos_sin_cache", cos_sin_cache, (None, None), query.dtype).shape[1]
+    documented(head_size % 32 == 0 and rotated % 32 == 0, "head and rotary sizes must be multiples of 32")
+    documented(rotated <= head_size, "the rotary size must not exceed head_size")
+    documented(
+        query.shape[1] % head_size == key.shape[1] % head_size == 0, "query and key must be whole heads"
+    )
+    return like(query), like(key)
+
+
+@twin(rotate_pairs)
+def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Results:
+    batch, _, length, _ = operand("x", x, (None, None, None, ROPE_SIZE), *HALF).shape
+    operand("cos", cos, (batch, 1, length, ROPE_SIZE), x.dtype)
+    operand("sin", sin, cos.shape, x.dtype)
+    return like(x)

@@ -1,0 +1,119 @@
+"""A twin: one function that checks a call, and one that computes it."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.kernels.host.limits import LimitError, documented, implemented
+
+# Annotates an argument that the twin refuses unless it is at its default.
+Unused = Annotated[Any, "unused"]
+
+# The host has one memory layout, so NZ is only a mark on a tensor's storage.
+_nz_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+class Result(NamedTuple):
+    """The shape and type that the vendor's wrapper gives a result."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    nz: bool = False
+
+
+Results = Result | tuple[Result, ...] | list[Result] | None
+
+
+def like(x: Tensor) -> Result:
+    return Result(x.shape, x.dtype)
+
+
+class Twin:
+    """A vendor operator on the host.
+
+    `check` has the vendor's name and signature. It asserts the limits that shapes and types decide,
+    and describes the results. `compute` takes, by name, only the arguments that it needs. It asserts
+    the limits on values, performs the writes, and returns the results in any precision: each is
+    rounded once to its type, and a None, which the vendor leaves undefined, becomes poison.
+    """
+
+    def __init__(self, check: Callable[..., Results], compute: Callable[..., Any], nz: Sequence[str]) -> None:
+        self.name = check.__name__
+        self.check, self.compute, self._nz = check, compute, nz
+        self.__signature__ = inspect.signature(check)
+        parameters = self.__signature__.parameters
+        self._defaults = {name: parameter.default for name, parameter in parameters.items()}
+        self._unused = {name for name, parameter in parameters.items() if parameter.annotation is Unused}
+        self._needed = tuple(inspect.signature(compute).parameters)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Check and compute, on operands whose memory format is not known."""
+        return self._run(args, kwargs, formats=False, values=True)
+
+    def host(self, *args: Any, **kwargs: Any) -> Any:
+        """Check and compute, and require that weights which must be NZ came from `npu_format_cast`."""
+        return self._run(args, kwargs, formats=True, values=True)
+
+    def shapes(self, *args: Any, **kwargs: Any) -> Any:
+        """Check alone, and return uninitialised results."""
+        return self._run(args, kwargs, formats=True, values=False)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, formats: bool, values: bool) -> Any:
+        given = dict(zip(self._defaults, args, strict=False), **kwargs)
+        try:
+            for name in self._unused.intersection(given):
+                implemented(given[name] == self._defaults[name], f"{name} must be left at its default")
+            results = self.check(*args, **kwargs)
+            for name in self._nz if formats else ():
+                documented(_first(given[name]).untyped_storage() in _nz_storages, f"{name} must be NZ")
+            device = _first(given[next(iter(self._defaults))]).device
+            if not values:
+                return _each(
+                    lambda result: torch.empty(result.shape, dtype=result.dtype, device=device), results
+                )
+            computed = self.compute(*(given.get(name, self._defaults[name]) for name in self._needed))
+        except LimitError as error:
+            operands = ", ".join(f"{name}={_describe(value)}" for name, value in given.items())
+            raise LimitError(f"{self.name}: {error}. Called with {operands}") from None
+        stream = iter(computed if isinstance(computed, tuple | list) else [computed])
+        return _each(lambda result: _finish(next(stream), result, device), results)
+
+
+def twin(compute: Callable[..., Any], *, nz: Sequence[str] = ()) -> Callable[[Callable[..., Results]], Twin]:
+    """Make a twin of the decorated check. `nz` names the operands that the vendor takes in NZ only."""
+    return lambda check: Twin(check, compute, nz)
+
+
+def _each(make: Callable[[Result], Tensor], results: Results) -> Any:
+    if results is None:
+        return None
+    if not isinstance(results, Result):
+        return type(results)(_each(make, result) for result in results)
+    tensor = make(results)
+    if results.nz:
+        _nz_storages.add(tensor.untyped_storage())
+    return tensor
+
+
+def _finish(value: Tensor | None, result: Result, device: torch.device) -> Tensor:
+    if value is None:
+        poison = torch.nan if result.dtype.is_floating_point else torch.iinfo(result.dtype).min
+        return torch.full(result.shape, poison, dtype=result.dtype, device=device)
+    assert value.shape == tuple(result.shape), f"computed {value.shape}, but check promised {result.shape}"
+    return value.to(result.dtype).contiguous()
+
+
+def _first(operand: Tensor | Sequence[Tensor]) -> Tensor:
+    return operand if isinstance(operand, Tensor) else operand[0]
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_describe, value[:8]))}{', ...' * (len(value) > 8)}]"
+    return repr(value)

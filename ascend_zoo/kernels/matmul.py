@@ -1,0 +1,48 @@
+"""Matrix products, and the load-time encodings of their weights and scales."""
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.kernels.host.matmul import FRACTAL_NZ, IGNORED_SCALE_BITS, MAX_INNER_SIZE
+from ascend_zoo.kernels.table import ops
+
+
+def to_nz(w: Tensor) -> Tensor:
+    """Copy a weight [..., k, n] into the matrix unit's tiled layout. Do it last: a further copy loses it."""
+    return ops.npu_format_cast(w.contiguous(), FRACTAL_NZ)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x [T, k] @ weight [n, k]ᵀ + bias, all of one float type."""
+    return ops.npu_linear(x, weight, bias)
+
+
+def matmul_scale(scale: Tensor, dtype: torch.dtype, *, per_token: bool) -> Tensor:
+    """Encode float32 scales [n] for an `int8_matmul` whose result has type `dtype`."""
+    if per_token or dtype != torch.float16:
+        return scale
+    # Left as float32, they would be packed by an extra launch in every call. The hardware truncates, so round.
+    half_step = 1 << (IGNORED_SCALE_BITS - 1)
+    bits = (scale.view(torch.int32).long() + half_step) & 0xFFFFFFFF
+    return bits >> IGNORED_SCALE_BITS << IGNORED_SCALE_BITS
+
+
+def int8_matmul(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    *,
+    token_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """(x [T, k] @ weight [k, n]) · scale [n] · token_scale [T]. An int32 bias is added first, a float one last."""
+    return ops.npu_quant_matmul(x, weight, scale, pertoken_scale=token_scale, bias=bias, output_dtype=dtype)
+
+
+def head_matmul(x: Tensor, w: Tensor) -> Tensor:
+    """One product a head: x [T, N, k] and w [N, k, n] give [T, N, n]."""
+    if x.shape[1] * x.shape[2] > MAX_INNER_SIZE:
+        # The operator cannot stride over a token this wide, so it gets a head-first operand.
+        return ops.npu_transpose_batchmatmul(x.transpose(0, 1), w, perm_y=(1, 0, 2))
+    return ops.npu_transpose_batchmatmul(x, w, perm_x1=(1, 0, 2), perm_y=(1, 0, 2))

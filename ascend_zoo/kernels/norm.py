@@ -1,0 +1,35 @@
+"""RMS norms over the last dimension, alone and fused with a residual sum and a quantizer."""
+
+from torch import Tensor
+
+from ascend_zoo.kernels.quantize import StaticScale
+from ascend_zoo.kernels.table import ops
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """x · (mean x² + eps)^-½ · weight, for x [T, H] or [T, N, D]."""
+    return ops.npu_rms_norm(x, weight, eps)[0]
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The norm of x + residual, and that sum."""
+    y, _, total = ops.npu_add_rms_norm(x, residual, weight, eps)
+    return y, total
+
+
+def add_rms_norm_quant(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, s: StaticScale, eps: float
+) -> tuple[Tensor, Tensor]:
+    """norm(x + residual) + bias as int8 under a static scale, and the sum."""
+    y, _, total = ops.npu_add_rms_norm_quant(x, residual, weight, s.scales, s.offsets, bias, epsilon=eps)
+    return y, total
+
+
+def add_rms_norm_dynamic_quant(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """norm(x + residual) + bias as int8, its float32 scales [T], and the sum."""
+    y, _, total, scale, _ = ops.npu_add_rms_norm_dynamic_quant(
+        x, residual, weight, beta=bias, epsilon=eps, output_mask=[True, False]
+    )
+    return y, scale, total

@@ -1,0 +1,58 @@
+"""Activations to int8, and SwiGLU."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.kernels.host.quantize import SWIGLU_QUANT_WIDTH
+from ascend_zoo.kernels.table import ops
+
+
+@dataclass(frozen=True)
+class StaticScale:
+    """The calibrated rule round(x / scale + offset), with the [width] operands that carry it to the device."""
+
+    scale: float
+    offset: float
+    width: int
+    scales: Tensor = field(compare=False, repr=False)
+    offsets: Tensor = field(compare=False, repr=False)
+
+    @classmethod
+    def of(
+        cls, scale: float, offset: float, width: int, dtype: torch.dtype, device: torch.device | str
+    ) -> Self:
+        """For activations of type `dtype`, which decides the types that the operators accept."""
+        if not 0 < scale < torch.inf or offset % 1:
+            raise ValueError(
+                f"a static quantizer needs a positive scale and a whole offset, not {scale} and {offset}: "
+                "quantize the checkpoint again"
+            )
+        bf16 = dtype == torch.bfloat16
+        scales = torch.full((width,), scale, dtype=dtype if bf16 else torch.float32, device=device)
+        offsets = torch.full((width,), int(offset), dtype=dtype if bf16 else torch.int32, device=device)
+        return cls(scale, offset, width, scales, offsets)
+
+
+def quantize_static(x: Tensor, s: StaticScale) -> Tensor:
+    """[T, H] to int8: round(x / scale + offset), saturated."""
+    return ops.npu_quantize(x, s.scales, s.offsets, torch.qint8, -1)
+
+
+def quantize_dynamic(x: Tensor) -> tuple[Tensor, Tensor]:
+    """[T, H] to int8, and the float32 scales [T] that map each row's largest magnitude to 127."""
+    return ops.npu_dynamic_quant(x)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """gate‖up [T, 2I] to silu(gate) · up [T, I]."""
+    return ops.npu_swiglu(x.contiguous())
+
+
+def swiglu_quant(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`swiglu`, then `quantize_dynamic`."""
+    if x.shape[-1] > SWIGLU_QUANT_WIDTH:
+        return quantize_dynamic(swiglu(x))
+    return ops.npu_swiglu_quant(x, activate_left=True, quant_mode=1)
