@@ -1,0 +1,202 @@
+"""Values for operators on npu tensors.
+
+Each of torch_npu's kernels is replaced in the dispatcher, which serves every thread. The replacement calls
+the real wrapper, which checks arguments, allocates results and launches empty kernels. Then it computes the
+results on CPU views of the same memory.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from virtual_npu import driver, twins
+from virtual_npu.stream import stream
+
+CPU = torch.device("cpu")
+# These compute nothing, or get their values from the driver's own copies. Left alone, they cost nothing.
+UNTOUCHED = {
+    "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_", "resize_as_", "set_",
+    "view", "as_strided", "as_strided_", "_reshape_alias", "squeeze", "unsqueeze", "unfold", "view_as_real",
+    "view_as_complex", "_local_scalar_dense", "record_stream", "is_pinned", "_pin_memory", "is_set_to",
+}  # fmt: skip
+COPIES = {"copy_", "_to_copy", "_copy_from_and_resize", "_foreach_copy_"}
+library = {}  # by namespace; a registration lasts as long as its library
+
+
+@lru_cache(maxsize=1 << 14)
+def memory(address: int, size: int, dtype: torch.dtype) -> Tensor:
+    """A CPU tensor over device memory, which it does not own."""
+    with torch.inference_mode(False):
+        storage = torch._C._construct_storage_from_data_pointer(address, CPU, size)
+        return torch.empty(0, dtype=dtype, device=CPU).set_(storage)
+
+
+def host(x: Any) -> Any:
+    """An argument as the device sees it: a tensor is an address, and any other value is frozen."""
+    if isinstance(x, Tensor):
+        if x.is_cpu:
+            return x if x.dim() or x.is_pinned() else x.clone()
+        storage = x.untyped_storage()
+        base = memory(storage.data_ptr(), storage.nbytes(), x.dtype)
+        return base.as_strided(x.shape, x.stride(), x.storage_offset())
+    kind = type(x)
+    if kind is list or kind is tuple:
+        return [host(item) for item in x]
+    if kind is torch.device:
+        return CPU
+    if kind is torch.Generator:
+        return torch.Generator().manual_seed(hash((x.initial_seed(), x.get_offset())))
+    return x
+
+
+def flat(results: Any) -> list[Any]:
+    if isinstance(results, list | tuple):
+        return [leaf for result in results for leaf in flat(result)]
+    return [results]
+
+
+class Kernel:
+    """One operator's replacement kernel. There are thousands, so each is studied on first use."""
+
+    def __init__(self, name: str, key: str) -> None:
+        self.name = name
+        self.wrapper = torch._C._dispatch_get_computed_kernel_for_dispatch_key(
+            name, getattr(torch.DispatchKey, key)
+        ).call_boxed
+
+    @cached_property
+    def op(self) -> torch._ops.OpOverload:
+        path, _, overload = self.name.partition(".")
+        return reduce(getattr, [*path.split("::"), overload or "default"], torch.ops)
+
+    @cached_property
+    def twin(self) -> Callable[..., Any]:
+        return twins.find(self.op)
+
+    @cached_property
+    def tensor_positions(self) -> list[int]:
+        return [i for i, a in enumerate(self.op._schema.arguments) if a.type == torch.TensorType.get()]
+
+    @cached_property
+    def takes_numbers(self) -> bool:
+        return torch._C._should_allow_numbers_as_tensors(self.op.overloadpacket.__name__)
+
+    @cached_property
+    def device_only(self) -> dict[int | str, str]:
+        """Names of the tensor arguments that must be on the device, by position and by keyword."""
+        names = {}
+        if self.op.overloadpacket.__name__ not in COPIES:
+            for i, a in enumerate(self.op._schema.arguments):
+                # Indexing moves its own indices to the device, with a wait.
+                if "Tensor" in str(a.type) and str(a.type) != "List[Optional[Tensor]]":
+                    names[a.name if a.kwarg_only else i] = a.name
+        return names
+
+    @cached_property
+    def sized_by_values(self) -> bool:
+        return torch.Tag.dynamic_output_shape in self.op.tags or self.name == "aten::where"
+
+    def __call__(self, keys: torch.DispatchKeySet, *given: Any, **kwargs: Any) -> Any:
+        args = self.with_tensors(given)
+        flags = stream.flags
+        if flags.inside:  # a part of another operator, whose twin gives the values
+            return self.wrapper(keys, *args, **kwargs)
+        self.check_devices(args, kwargs)
+        flags.inside, flags.worked = True, False
+        try:
+            results = self.wrapper(keys, *args, **kwargs)
+        finally:
+            flags.inside = False
+        if not flags.worked:
+            return results
+
+        args = host(given if self.takes_numbers else args)
+        compute = partial(self.twin, *args, **{name: host(x) for name, x in kwargs.items()})
+        outputs = flat(results)
+        if self.sized_by_values and not (flags.capturing or flags.stalled):
+            values = flat(compute())
+            for output, value in zip(outputs, values, strict=True):
+                if output.shape != value.shape:
+                    output.resize_(value.shape)
+            self.store(host(outputs), lambda: values)
+        else:
+            stream.submit(partial(self.store, host(outputs), compute))
+        return results
+
+    def with_tensors(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The 2 of `x * 2` reaches a Python kernel as a number, but the wrapper takes a tensor."""
+        for i in self.tensor_positions:
+            if i < len(args) and isinstance(args[i], int | float | complex):
+                other = next(x for x in args if isinstance(x, Tensor))
+                number = torch.full((), args[i], device=CPU, dtype=WIDEST[type(args[i])])
+                args = (*args[:i], number.to(torch.result_type(other, args[i])), *args[i + 1 :])
+        return args
+
+    def check_devices(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        names = self.device_only
+        for key, value in (*enumerate(args), *kwargs.items()):
+            if key in names:
+                for x in value if type(value) is list else (value,):
+                    if isinstance(x, Tensor) and x.is_cpu and x.dim():
+                        raise RuntimeError(
+                            f"Expected all tensors to be on the same device, but {names[key]} of {self.op} "
+                            "is on the cpu"
+                        )
+
+    def store(self, outputs: list[Tensor | None], compute: Callable[[], Any]) -> None:
+        values = flat(compute())
+        if len(values) != len(outputs):
+            raise AssertionError(f"{self.op}: torch_npu gives {len(outputs)} results, the host {len(values)}")
+        for index, output in enumerate(outputs):
+            if output is None:
+                continue
+            value = values[index]
+            if value is None or output.shape != value.shape or output.dtype != value.dtype:
+                raise AssertionError(
+                    f"{self.op}, result {index}: torch_npu gives {describe(output)}, the host {describe(value)}"
+                )
+            if output.data_ptr() != value.data_ptr():
+                output.copy_(value)
+
+
+WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+def describe(x: Tensor | None) -> str:
+    return "None" if x is None else f"{x.dtype} {list(x.shape)}"
+
+
+class Collective(Kernel):
+    """Runs on the group's CPU backend. torch_npu's HCCL code is not exercised."""
+
+    def __call__(self, keys: torch.DispatchKeySet, *args: Any) -> Any:
+        driver.note("collective", self.op.overloadpacket.__name__.strip("_"))
+        call = partial(self.op, *host(args))
+        stream.submit(lambda: torch.distributed.Work.unbox(flat(call())[-1]).wait())
+        future = torch.futures.Future()
+        future.set_result(args[0])
+        work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+        return (args[0], work) if len(self.op._schema.returns) == 2 else work
+
+
+def install() -> None:
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
+            namespace, _, overload = name.partition("::")
+            if namespace not in ("aten", "npu", "c10d") or overload.partition(".")[0] in UNTOUCHED:
+                continue
+            if not torch._C._jit_get_schemas_for_operator(name.partition(".")[0]):
+                continue  # torch_npu also registers its own operators under aten, where nothing defines them
+            if namespace not in library:
+                library[namespace] = torch.library.Library(namespace, "IMPL")
+            kind = Collective if namespace == "c10d" else Kernel
+            # torch_npu's own versions of composite operators launch straight from the autograd key.
+            early = has(name, "CompositeImplicitAutograd") and has(name, "AutogradPrivateUse1")
+            for key in ["PrivateUse1"] + ["AutogradPrivateUse1"] * early:
+                library[namespace].impl(overload, kind(name, key), key, with_keyset=True)

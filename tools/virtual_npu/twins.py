@@ -1,0 +1,47 @@
+"""The function of CPU tensors that gives each operator its values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def histc(x: Tensor, *args: Any) -> Tensor:
+    """The NPU accepts integers and the CPU does not."""
+    return x.float().histc(*args).to(x.dtype)
+
+
+def native_layer_norm(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The NPU returns float32 statistics and the CPU those of the input's type."""
+    y, mean, rstd = torch.native_layer_norm(*args)
+    return y, mean.float(), rstd.float()
+
+
+def softmax(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The NPU can widen its result and the CPU cannot."""
+    return lambda x, dim, half_to_float: function(x.float() if half_to_float else x, dim, False)
+
+
+ATEN = {
+    "aten::histc": histc,
+    "aten::native_layer_norm": native_layer_norm,
+    "aten::_softmax": softmax(torch._softmax),
+    "aten::_log_softmax": softmax(torch._log_softmax),
+    "aten::_copy_from_and_resize": lambda source, target: target.copy_(source),
+}
+
+
+def find(op: torch._ops.OpOverload) -> Callable[..., Any]:
+    if op.namespace != "npu":
+        return ATEN.get(op.name(), op._op)
+
+    from ascend_zoo.kernels.host import TWINS
+
+    name = op.overloadpacket.__name__.removeprefix("_")
+    if name not in TWINS:
+        raise NotImplementedError(f"virtual-npu: {op} has no twin; add one to ascend_zoo/kernels/host")
+    twin = TWINS[name]
+    if op._overloadname == "out":
+        return lambda *args, out, workspace=None, **kwargs: twin(*args, **kwargs)
+    return twin
