@@ -1,6 +1,8 @@
 """The parity measure: a system's log-probability error, in units of the reference's own bf16 rounding.
 
-Medians are compared, since one flipped expert moves a single token far in any sound bf16 run.
+Medians are compared, since one flipped expert moves a single token far in any sound bf16 run. So a fault
+shows only if it touches most of the tokens measured: to judge sparse attention, measure those well past
+index_topk on their own.
 """
 
 import math

@@ -18,7 +18,7 @@ class Stored:
 
     @classmethod
     def read(cls, folder: Path, config: dict[str, Any]) -> "Stored":
-        """Block FP8 comes back as float32: W[i, j] = fp8[i, j] * weight_scale_inv[i // rows, j // columns]."""
+        """FP8 comes back as float32: W[i, j] = fp8[i, j] * weight_scale_inv[i // rows, j // columns]."""
         files = sorted(folder.glob("*.safetensors"))
         if not files:
             raise FileNotFoundError(f"{folder} holds no *.safetensors file")

@@ -1,4 +1,4 @@
-"""The files models/<family>/miniatures/<name>.json: a config.json, plus a Recipe under the key "miniature"."""
+"""Reads models/<family>/miniatures/<name>.json: a config.json, plus a Recipe under the key "miniature"."""
 
 import json
 from pathlib import Path

@@ -49,7 +49,7 @@ class Weights:
         return torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
 
     def _draw(self, name: str, shape: Sequence[int]) -> Tensor:
-        table = [*self.recipe.draw.items(), *DRAW.items()]
+        table: list[tuple[Any, tuple[float, float]]] = [*self.recipe.draw.items(), *DRAW.items()]
         mean, spread = next(value for pattern, value in table if re.search(pattern, name))
         embedding = "embed_tokens" in name  # a draft layer's is a copy of the target's
         generator = self.generator("embed_tokens" if embedding else name)
@@ -70,13 +70,16 @@ class Weights:
         published = {name: new for name in empty if (new := rename(name, prefixes))}
         tensors = {name: self._draw(published.get(name, name), empty[name].shape) for name in empty}
         if model.config.tie_word_embeddings:
-            tensors["model.embed_tokens.weight"] = tensors["lm_head.weight"].clone()
+            # Behind an ordinary final norm, a tied head would be sure to repeat the last token.
+            tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+            tensors["model.norm.weight"] *= 2 * model.config.hidden_size**-0.5
+            tensors["model.norm.weight"][::2] *= -1
         self.tensors |= {new: tensors[old] for old, new in published.items()}
         ranges = self._run(fill(model, Stored(tensors, {}), torch.float32))
         self.ranges |= {published[name]: span for name, span in ranges.items() if name in published}
 
     def _run(self, model: Any) -> dict[str, tuple[Tensor, Tensor]]:
-        """Input ranges on random tokens. Without calibration, a few tokens still prove that the model runs."""
+        """Input ranges on random tokens. Without calibration, two tokens prove that the model runs."""
         ranges = {}
         for path, module in model.named_modules():
             if isinstance(module, Linear):

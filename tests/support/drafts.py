@@ -1,0 +1,116 @@
+"""Draft logits from transformers' layers, recomputed from scratch at every depth.
+
+`tokens` is the sequence including the token just sampled. Row 0 of a result is the first draft's logits,
+and row j follows after feeding drafts[j - 1]. Results are float32, from a run in `dtype`.
+"""
+
+from functools import cache
+
+import torch
+from torch import nn
+
+from ascend_zoo.gates.assembly import fill, skeleton
+from ascend_zoo.gates.linear import Linear
+from ascend_zoo.gates.stored import Stored
+from tests.support.miniatures import reference
+
+
+def mtp_logits(folder, tokens, drafts=(), dtype=torch.float32):
+    """[1 + len(drafts), vocabulary], from the MTP layer of DeepSeek V3 or V3.2, GLM-5 or Qwen3-Next."""
+    layer, embedding_norm, hidden_norm, projection = _mtp(folder, dtype)
+    states = reference(folder).model(dtype).model(torch.tensor([list(tokens[:-1])])).last_hidden_state
+
+    def step(ids, states):
+        joined = torch.cat([embedding_norm(layer.model.embed_tokens(ids)), hidden_norm(states)], -1)
+        state = layer.model(inputs_embeds=projection(joined)).last_hidden_state[
+            :, -1:
+        ]  # after the final norm
+        return state, layer.lm_head(state)
+
+    return _unroll(step, states, tokens, drafts)
+
+
+def eagle3_logits(target_folder, draft_folder, tokens, drafts=(), dtype=torch.float32):
+    """[1 + len(drafts), the target's vocabulary], with -inf outside the draft's vocabulary."""
+    target, draft = reference(target_folder), reference(draft_folder)
+    model, fc, hidden_norm = _eagle3(target_folder, draft_folder, dtype)
+    (layer,) = model.model.layers
+    depth = target.config["num_hidden_layers"]
+    entering = target.model(dtype)(torch.tensor([list(tokens[:-1])]), output_hidden_states=True).hidden_states
+    taps = draft.config.get("eagle_aux_hidden_state_layer_ids", (2, depth // 2, depth - 3))
+    if not all(0 <= tap < depth for tap in taps):
+        raise ValueError(f"EAGLE3 taps layers {taps}: give the target more layers (num_hidden_layers=8)")
+
+    def step(ids, states):
+        length = ids.shape[1]
+        joined = torch.cat([layer.input_layernorm(model.model.embed_tokens(ids)), hidden_norm(states)], -1)
+        rope = model.model.rotary_emb(states, torch.arange(length)[None])
+        future = torch.full((1, 1, length, length), -torch.inf, dtype=dtype).triu(1)
+        state = (states + layer.self_attn(joined, position_embeddings=rope, attention_mask=future)[0])[:, -1:]
+        state = state + layer.mlp(layer.post_attention_layernorm(state))  # handed on before the final norm
+        return state, model.lm_head(model.model.norm(state))
+
+    logits = _unroll(step, fc(torch.cat([entering[tap] for tap in taps], -1)), tokens, drafts)
+    offsets = draft.stored.tensors["d2t"]
+    full = torch.full((len(logits), target.config["vocab_size"]), -torch.inf)
+    return full.index_copy(1, torch.arange(len(offsets)) + offsets, logits)
+
+
+def _unroll(step, states, tokens, drafts):
+    """State t is paired with token t + 1. Each draft token is paired with the draft's own last state."""
+    ids, rows = [*tokens[1:], *drafts], []
+    for _ in range(1 + len(drafts)):
+        state, logits = step(torch.tensor([ids[: states.shape[1]]]), states)
+        states = torch.cat([states, state], 1)
+        rows.append(logits[0, 0].float())
+    return torch.stack(rows)
+
+
+@cache
+def _mtp(folder, dtype):
+    """The draft as a one-layer causal model, then its two input norms and its projection."""
+    config, stored = reference(folder).config, reference(folder).stored
+    if config["model_type"] == "qwen3_next":
+        prefix, parts = "mtp.", ("pre_fc_norm_embedding.", "pre_fc_norm_hidden.", "fc.")
+        names = {prefix: "model.", "model.embed_tokens.": "model.embed_tokens.", "lm_head.": "lm_head."}
+        config = config | {"layer_types": ["full_attention"]}
+    else:
+        prefix, parts = f"model.layers.{config['num_hidden_layers']}.", ("enorm.", "hnorm.", "eh_proj.")
+        names = {
+            f"{prefix}embed_tokens.": "model.embed_tokens.",
+            f"{prefix}shared_head.norm.": "model.norm.",
+            f"{prefix}shared_head.head.": "lm_head.",
+            prefix: "model.layers.0.",
+        }
+        config = config | {"first_k_dense_replace": 0}
+    layer = stored.renamed(dict.fromkeys(prefix + part for part in parts) | names | {"": None})
+    model = fill(skeleton(config | {"num_hidden_layers": 1}), layer, dtype)
+    first, second, projection = (stored.tensors[f"{prefix}{part}weight"].to(dtype) for part in parts)
+    return model, _norm(model, first), _norm(model, second), Linear(projection, None)
+
+
+@cache
+def _eagle3(target_folder, draft_folder, dtype):
+    """The draft as a one-layer Llama with wider q, k and v and a narrower head, then fc and hidden_norm."""
+    draft = reference(draft_folder)
+    tensors = {name: tensor for name, tensor in draft.stored.tensors.items() if name not in ("d2t", "t2d")}
+    tensors.setdefault(
+        "embed_tokens.weight", reference(target_folder).stored.tensors["model.embed_tokens.weight"]
+    )
+    fc, hidden_norm = (tensors.pop(name).to(dtype) for name in ("fc.weight", "midlayer.hidden_norm.weight"))
+    model, hidden = skeleton(draft.config), draft.config["hidden_size"]
+    model.lm_head = nn.Linear(hidden, draft.config["draft_vocab_size"], bias=False)
+    attention = model.model.layers[0].self_attn
+    for name in ("q_proj", "k_proj", "v_proj"):
+        setattr(attention, name, nn.Linear(2 * hidden, getattr(attention, name).out_features, bias=False))
+    stored = Stored(tensors, {}).renamed(
+        {"midlayer.": "model.layers.0.", "lm_head.": "lm_head.", "": "model."}
+    )
+    return fill(model, stored, dtype), Linear(fc, None), _norm(model, hidden_norm)
+
+
+def _norm(model, weight):
+    """The family's own kind of norm, since Qwen3-Next's multiplies by 1 + weight."""
+    norm = type(model.model.norm)(len(weight), eps=model.config.rms_norm_eps)
+    norm.weight = nn.Parameter(weight, requires_grad=False)
+    return norm
