@@ -163,13 +163,11 @@ int aclrtMemcpy(void *to, size_t max, void *from, size_t n, int kind) {
   return aclrtMemcpyAsync(to, max, from, n, kind);
 }
 int aclrtMemset(void *p, size_t max, int value, size_t n) {
-  int error = note_copy("memset", n);
-  if (!error && !thread.inside) memset(p, value, n);
-  return error;
+  if (thread.inside) return note_copy("memset", n);
+  memset(p, value, n); /* torch_npu's own bookkeeping, such as an external event's flag */
+  return 0;
 }
 int aclrtMemsetAsync(void *p, size_t max, int value, size_t n) { return aclrtMemset(p, max, value, n); }
-int aclrtMemcpyBatch(void) { return fail(REFUSED, "virtual-npu: batched copies are not modelled"); }
-int aclrtMemcpyBatchAsync(void) { return aclrtMemcpyBatch(); }
 
 /* Streams and events. Work is done when it is issued, so a wait returns at once. */
 static int wait_for(const char *what) {
@@ -198,6 +196,14 @@ int aclmdlRICaptureTaskGrpEnd(void *s, void **group) { return handle(group); }
 int aclmdlRICaptureTaskUpdateBegin(void) { thread.updating = 1; return 0; }
 int aclmdlRICaptureTaskUpdateEnd(void) { thread.updating = 0; return 0; }
 int aclmdlRIExecuteAsync(void) { return virtual_note("replay", "graph"); }
+
+/* To report success for these would lose their work silently. */
+#define UNMODELLED { return fail(REFUSED, "virtual-npu: this driver call is not modelled"); }
+int aclrtMemcpyBatch(void) UNMODELLED
+int aclrtMemcpyBatchAsync(void) UNMODELLED
+int aclrtLaunchCallback(void) UNMODELLED
+int aclrtLaunchHostFunc(void) UNMODELLED
+int aclrtLaunchKernelWithHostArgs(void) UNMODELLED
 
 /* Operator arguments. Only a tensor's shape and type are kept. */
 typedef struct { uint64_t rank; int64_t dims[16]; int dtype; } Shape;
@@ -229,6 +235,3 @@ int aclnnNpuFormatCastCalculateSizeAndFormat(Shape *t, int format, int extra, in
   *rank += 2;
   return 0;
 }
-
-/* Empties a libstdc++ unordered_set; driver.py says why. */
-void virtual_clear_set(size_t *set) { memset((void *)set[0], 0, 8 * set[1]); set[2] = set[3] = 0; }

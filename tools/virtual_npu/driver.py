@@ -5,6 +5,16 @@ import os
 
 import torch
 
+SHARED_ALLOCATOR_OPTIONS = {
+    "expandable_segments",
+    "garbage_collection_threshold",
+    "large_segment_size_mb",
+    "max_non_split_rounding_mb",
+    "max_split_size_mb",
+    "pinned_use_background_threads",
+    "roundup_power2_divisions",
+}
+
 library = ctypes.PyDLL("libvirtualnpu.so")
 library.virtual_thread.restype = ctypes.c_void_p
 
@@ -35,9 +45,20 @@ def make_way_for_torch_npu() -> None:
     # The queue would launch on a thread of its own, out of reach of the caller's flags.
     os.environ["TASK_QUEUE_ENABLE"] = "0"
     if torch.version.cuda:
-        # A CUDA build has claimed allocator option names that torch_npu registers again while loading,
-        # which aborts the process.
-        symbol = "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev"
-        keys = ctypes.CDLL("libc10.so")[symbol]
-        keys.restype = ctypes.c_void_p
-        library.virtual_clear_set(ctypes.c_void_p(keys()))
+        forget_cuda_allocator_options()
+
+
+def forget_cuda_allocator_options() -> None:
+    """A CUDA build claims option names that torch_npu claims again while loading, which aborts the process.
+
+    torch cannot unregister a name, so this walks its libstdc++ unordered_set and spoils CUDA's in place.
+    """
+    symbol = "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig14getMutableKeysB5cxx11Ev"
+    keys = ctypes.CDLL("libc10.so")[symbol]
+    keys.restype = ctypes.c_void_p
+    words = (ctypes.c_size_t * 3).from_address
+    _, _, node = words(keys())
+    while node:
+        node, text, length = words(node)
+        if ctypes.string_at(text, length).decode() not in SHARED_ALLOCATOR_OPTIONS:
+            ctypes.memset(text, ord("#"), length)

@@ -23,6 +23,7 @@ LIBRARIES = (
     "ascendcl acl_op_compiler acl_tdt_channel ge_runner graph hccl hcomm opapi nnopbase runtime msprofiler"
 )
 CANN_NAME = re.compile(r"(acl|Hccl|Msprof|rt[A-Z])\w+|_ZNK?2ge\w+")
+KERNEL_NAME = re.compile(r"aclnn(?!Calculate|Reselect|\w+GetMaxWorkspaceSize)\w+")
 
 
 def cached(name: str, recipe: str, make: Callable[[Path], None]) -> Path:
@@ -71,10 +72,11 @@ def build_cann(wheel: Path, out: Path) -> None:
         names.update(run("nm", "-D", "-u", binary).split())
         names.update(re.findall(r"\b(?:acl|Hccl)\w+", run("strings", binary)))
     names = set(filter(CANN_NAME.fullmatch, names)) - set(re.findall(r"^\w[\w *]*?(\w+)\(", driver, re.M))
-    kernels = {name.removesuffix("GetWorkspaceSize") for name in names if name.startswith("aclnn")}
+    others = {name for name in names if not KERNEL_NAME.fullmatch(name)}
+    kernels = {name.removesuffix("GetWorkspaceSize") for name in names - others}
     source = [f'#define CANN_VERSION "{CANN_VERSION}"', driver]
     source += [f"KERNEL({name})" for name in sorted(kernels)]
-    source += [f"int {name}() {{ return 0; }}" for name in sorted(names) if not name.startswith("aclnn")]
+    source += [f"int {name}() {{ return 0; }}" for name in sorted(others)]
     (out / "cann.c").write_text("\n".join(source))
 
     lib = out / "lib64"

@@ -24,6 +24,7 @@ UNTOUCHED = {
     "view_as_complex", "_local_scalar_dense", "record_stream", "is_pinned", "_pin_memory", "is_set_to",
 }  # fmt: skip
 COPIES = {"copy_", "_to_copy", "_copy_from_and_resize", "_foreach_copy_"}
+WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 library = {}  # by namespace; a registration lasts as long as its library
 
 
@@ -51,6 +52,10 @@ def host(x: Any) -> Any:
     if kind is torch.Generator:
         return torch.Generator().manual_seed(hash((x.initial_seed(), x.get_offset())))
     return x
+
+
+def targets(outputs: list[Tensor | None]) -> list[Tensor | None]:
+    return [x if x is None or x.is_cpu else host(x) for x in outputs]
 
 
 def flat(results: Any) -> list[Any]:
@@ -116,15 +121,17 @@ class Kernel:
 
         args = host(given if self.takes_numbers else args)
         compute = partial(self.twin, *args, **{name: host(x) for name, x in kwargs.items()})
+        if type(results) is bool:  # torch.equal, whose wrapper has waited for it
+            return compute()
         outputs = flat(results)
         if self.sized_by_values and not (flags.capturing or flags.stalled):
             values = flat(compute())
             for output, value in zip(outputs, values, strict=True):
                 if output.shape != value.shape:
-                    output.resize_(value.shape)
-            self.store(host(outputs), lambda: values)
+                    output.set_(output.new_empty(value.shape))
+            self.store(targets(outputs), lambda: values)
         else:
-            stream.submit(partial(self.store, host(outputs), compute))
+            stream.submit(partial(self.store, targets(outputs), compute))
         return results
 
     def with_tensors(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -156,14 +163,10 @@ class Kernel:
                 continue
             value = values[index]
             if value is None or output.shape != value.shape or output.dtype != value.dtype:
-                raise AssertionError(
-                    f"{self.op}, result {index}: torch_npu gives {describe(output)}, the host {describe(value)}"
-                )
+                both = f"torch_npu gives {describe(output)}, the host {describe(value)}"
+                raise AssertionError(f"{self.op}, result {index}: {both}")
             if output.data_ptr() != value.data_ptr():
                 output.copy_(value)
-
-
-WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 def describe(x: Tensor | None) -> str:
