@@ -23,7 +23,6 @@ UNTOUCHED = {
     "view", "as_strided", "as_strided_", "_reshape_alias", "squeeze", "unsqueeze", "unfold", "view_as_real",
     "view_as_complex", "_local_scalar_dense", "record_stream", "is_pinned", "_pin_memory", "is_set_to",
 }  # fmt: skip
-COPIES = {"copy_", "_to_copy", "_copy_from_and_resize", "_foreach_copy_"}
 WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 library = {}  # by namespace; a registration lasts as long as its library
 
@@ -91,17 +90,6 @@ class Kernel:
         return torch._C._should_allow_numbers_as_tensors(self.op.overloadpacket.__name__)
 
     @cached_property
-    def device_only(self) -> dict[int | str, str]:
-        """Names of the tensor arguments that must be on the device, by position and by keyword."""
-        names = {}
-        if self.op.overloadpacket.__name__ not in COPIES:
-            for i, a in enumerate(self.op._schema.arguments):
-                # Indexing moves its own indices to the device, with a wait.
-                if "Tensor" in str(a.type) and str(a.type) != "List[Optional[Tensor]]":
-                    names[a.name if a.kwarg_only else i] = a.name
-        return names
-
-    @cached_property
     def sized_by_values(self) -> bool:
         return torch.Tag.dynamic_output_shape in self.op.tags or self.name == "aten::where"
 
@@ -110,7 +98,6 @@ class Kernel:
         flags = stream.flags
         if flags.inside:  # a part of another operator, whose twin gives the values
             return self.wrapper(keys, *args, **kwargs)
-        self.check_devices(args, kwargs)
         flags.inside, flags.worked = True, False
         try:
             results = self.wrapper(keys, *args, **kwargs)
@@ -142,17 +129,6 @@ class Kernel:
                 number = torch.full((), args[i], device=CPU, dtype=WIDEST[type(args[i])])
                 args = (*args[:i], number.to(torch.result_type(other, args[i])), *args[i + 1 :])
         return args
-
-    def check_devices(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        names = self.device_only
-        for key, value in (*enumerate(args), *kwargs.items()):
-            if key in names:
-                for x in value if type(value) is list else (value,):
-                    if isinstance(x, Tensor) and x.is_cpu and x.dim():
-                        raise RuntimeError(
-                            f"Expected all tensors to be on the same device, but {names[key]} of {self.op} "
-                            "is on the cpu"
-                        )
 
     def store(self, outputs: list[Tensor | None], compute: Callable[[], Any]) -> None:
         values = flat(compute())
