@@ -1,9 +1,17 @@
-"""vLLM's entry points."""
+"""vLLM's entry points. Every vLLM process imports this file, in the middle of importing vLLM itself."""
 
 
-def platform() -> None:
-    pass
+def platform() -> str | None:
+    """vLLM swallows errors raised here, so a broken host is reported when the platform is imported."""
+    from ascend_zoo.plugin.choice import wanted_device
+
+    return None if wanted_device() == "off" else "ascend_zoo.plugin.platform.AscendPlatform"
 
 
 def register_models() -> None:
-    pass
+    from ascend_zoo.plugin.choice import wanted_device
+
+    if wanted_device() != "off":
+        from ascend_zoo.registry import register
+
+        register()

@@ -1,0 +1,123 @@
+"""Where tensors come from. A model loads twice: from a Listing, which costs nothing, then from Files."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ascend_zoo.checkpoint.errors import CheckpointError, read_json
+
+FP8, FP8_SCALE = "F8_E4M3", "_scale_inv"
+FLOATS = ("BF16", "F16", "F32")
+TYPES = {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64} | dict.fromkeys(FLOATS, torch.float32)
+Index = tuple[slice, ...]
+
+
+class Wanted(NamedTuple):
+    shape: tuple[int, ...]
+    types: tuple[str, ...]  # safetensors' names for the types that will do
+
+
+@dataclass
+class Listing:
+    """Hands out shape-only tensors, and notes what a model asks for and what it leaves aside."""
+
+    wanted: dict[str, Wanted] = field(default_factory=dict)
+    unused: set[str] = field(default_factory=set)  # tensors, or modules with all that they hold
+    reads: int = 0
+
+    def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
+        self.wanted[name] = wanted
+        self.reads += 1
+        return torch.empty(wanted.shape, dtype=TYPES[wanted.types[0]], device="meta")[index]
+
+    def skip(self, name: str) -> None:
+        self.unused.add(name)
+
+    def skips(self, name: str) -> bool:
+        parts = name.split(".")
+        return any(".".join(parts[:count]) in self.unused for count in range(len(parts), 0, -1))
+
+
+class Files:
+    """The safetensors files of a folder. Reads use pread, as mapped files would count as host memory."""
+
+    def __init__(self, folder: Path, fp8_block: tuple[int, int] | None = None) -> None:
+        self.folder, self.fp8_block = folder, fp8_block
+        self.on_read: Callable[[], object] = lambda: None
+        self.stored: dict[str, Any] = {}  # name -> safetensors' lazy slice
+        for path in shard_paths(folder):
+            try:
+                file = safe_open(path, "pt", backend="pread")
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(f"cannot read {path} ({error}); download it again") from error
+            for name in file.offset_keys():
+                if name in self.stored:
+                    raise CheckpointError(f"{name} is stored twice in {folder}; remove the stray file")
+                self.stored[name] = file.get_slice(name)
+
+    def verify(self, listing: Listing) -> None:
+        """Hold the headers to a listing, so that a bad checkpoint fails before any weight is read."""
+        wanted = dict(listing.wanted)
+        for name, (shape, types) in listing.wanted.items():
+            if self.fp8_block and types == FLOATS and self.is_fp8(name):
+                blocks = tuple(-(-size // block) for size, block in zip(shape, self.fp8_block, strict=False))
+                wanted |= {name: Wanted(shape, (FP8,)), name + FP8_SCALE: Wanted(blocks, FLOATS)}
+        faults = [f"{name} is missing" for name in wanted if name not in self.stored]
+        for name, stored in self.stored.items():
+            shape, kind = tuple(stored.get_shape()), stored.get_dtype()
+            if name not in wanted:
+                faults += [] if listing.skips(name) else [f"{name} is no part of this model"]
+            elif shape != wanted[name].shape:
+                faults.append(f"{name} has shape {list(shape)}, not {list(wanted[name].shape)}")
+            elif kind not in wanted[name].types:
+                faults.append(f"{name} is stored as {kind}, not {' or '.join(wanted[name].types)}")
+        if faults:
+            raise CheckpointError(
+                f"{self.folder} does not hold the model that its JSON files describe: {some(faults)}. "
+                "Download the checkpoint again, or check that all its files come from one export."
+            )
+
+    def is_fp8(self, name: str) -> bool:
+        return name in self.stored and self.stored[name].get_dtype() == FP8
+
+    def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
+        """The part `index` of a tensor, on the host. An FP8 weight comes back as float32."""
+        self.on_read()
+        tensor = self.stored[name][index or ...]
+        if not (self.fp8_block and self.is_fp8(name)):
+            return tensor
+        # The last block of an axis may be partial, and a shard may start inside a block.
+        rows, columns = (
+            torch.arange(size)[part] // block
+            for size, part, block in zip(
+                wanted.shape, index or (slice(None),) * 2, self.fp8_block, strict=True
+            )
+        )
+        return tensor.float().mul_(self.stored[name + FP8_SCALE][...].float()[:, columns][rows])
+
+    def skip(self, name: str) -> None:
+        """Surplus tensors were settled by `verify`."""
+
+
+def shard_paths(folder: Path) -> list[Path]:
+    """The files that the index names or, without an index, every safetensors file."""
+    indexes = sorted(folder.glob("*.safetensors.index.json"))
+    if len(indexes) > 1:
+        raise CheckpointError(f"{folder} has several indexes ({some(p.name for p in indexes)}); keep one")
+    if indexes:
+        paths = sorted({folder / name for name in read_json(indexes[0]).get("weight_map", {}).values()})
+    else:
+        paths = sorted(folder.glob("*.safetensors"))
+    if not paths:
+        raise CheckpointError(f"{folder} has no .safetensors weights; download them (.bin is never loaded)")
+    return paths
+
+
+def some(items: Iterable[str], most: int = 8) -> str:
+    listed = list(items)
+    return "; ".join(listed[:most]) + (f"; and {len(listed) - most} more" if len(listed) > most else "")

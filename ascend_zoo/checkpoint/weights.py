@@ -1,0 +1,67 @@
+"""A layer's view of the checkpoint: its own names, and the device and rank that it loads for."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.checkpoint.errors import CheckpointError
+from ascend_zoo.checkpoint.formats import Format
+from ascend_zoo.checkpoint.sources import FLOATS, Files, Index, Listing, Wanted
+from ascend_zoo.parallel import Mesh
+
+
+@dataclass(frozen=True)
+class Weights:
+    source: Files | Listing
+    format: Format
+    device: torch.device
+    dtype: torch.dtype
+    positions: int  # how many positions the rotary tables must cover
+    mesh: Mesh = field(default_factory=Mesh)
+    name: str = ""
+    allocated: list[int] = field(default_factory=list)  # bytes of each device tensor, for all views
+
+    def __truediv__(self, child: str | int) -> "Weights":
+        return replace(self, name=self.full_name(str(child)))
+
+    @property
+    def parent(self) -> "Weights":
+        return replace(self, name=self.name.rpartition(".")[0])
+
+    def full_name(self, suffix: str) -> str:
+        return f"{self.name}.{suffix}" if self.name else suffix
+
+    def adds(self, suffix: str) -> bool:
+        return self.format.adds(self.full_name(suffix))
+
+    def skip(self, suffix: str) -> None:
+        """Declare a tensor or module unused by design. Any other leftover is an error."""
+        self.source.skip(self.full_name(suffix))
+
+    def read(self, suffix: str, *shape: int, types: tuple[str, ...] = FLOATS, index: Index = ()) -> Tensor:
+        """The part `index` of a stored tensor whose whole shape is `shape`, on the host, as stored."""
+        return self.source.read(self.full_name(suffix), Wanted(shape, types), index)
+
+    def load(self, suffix: str, *shape: int, dtype: torch.dtype | None = None, index: Index = ()) -> Tensor:
+        """The same for a float tensor, on the device, in the model's type unless another is given."""
+        return self.put(self.read(suffix, *shape, index=index), dtype or self.dtype)
+
+    def require(self, holds: Tensor, suffix: str, what: str) -> None:
+        """Refuse a tensor by its values. A listing has none to judge."""
+        if not holds.is_meta and not holds.all():
+            raise CheckpointError(f"{self.full_name(suffix)} must be {what}; quantize the model again")
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Every tensor that a layer keeps comes from here, so a listing knows the model's size."""
+        tensor = torch.empty(shape, dtype=dtype, device=self.device)
+        self.allocated.append(tensor.nbytes)
+        return tensor
+
+    def put(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return fill(self.empty(*tensor.shape, dtype=dtype or tensor.dtype), tensor)
+
+
+def fill(target: Tensor, values: Tensor) -> Tensor:
+    """Copy host values into a device tensor. Casting on the host keeps the wider type off the device."""
+    return target if target.is_meta else target.copy_(values.to(target.dtype))

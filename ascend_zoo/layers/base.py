@@ -1,0 +1,45 @@
+"""A layer is built from sizes alone, and gets its tensors from `load`."""
+
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, Generic, TypeVar, cast
+
+from torch import nn
+
+from ascend_zoo.checkpoint import Weights
+from ascend_zoo.quantization import Quantizer
+
+Kind = TypeVar("Kind", bound="Layer")
+
+
+class Layer(nn.Module):
+    readers: ClassVar[tuple[str, ...]] = ()  # the children that read this layer's input, if nothing else does
+    inline: ClassVar[tuple[str, ...]] = ()  # the children whose own name is no part of the checkpoint's names
+    reads_host_lengths: ClassVar[bool] = False
+
+    def load(self, weights: Weights) -> None:
+        """Attributes carry the checkpoint's names, so by default each child loads from its own."""
+        for name, child in self.named_children():
+            cast(Layer, child).load(weights if name in self.inline else weights / name)
+
+    def quantizer(self) -> Quantizer | None:
+        """Once loaded: how the norm before this layer may quantize for it, or None to leave floats."""
+        wishes = [getattr(self, name).quantizer() for name in self.readers]
+        return wishes[0] if wishes and all(wish == wishes[0] for wish in wishes) else None
+
+    def find(self, kind: type[Kind]) -> dict[str, Kind]:
+        return {name: layer for name, layer in self.named_modules() if isinstance(layer, kind)}
+
+
+class Layers(Layer, Generic[Kind]):
+    """A numbered list of layers."""
+
+    def __init__(self, layers: Iterable[Kind]) -> None:
+        super().__init__()
+        for number, layer in enumerate(layers):
+            self.add_module(str(number), layer)
+
+    def __iter__(self) -> Iterator[Kind]:
+        return cast(Iterator[Kind], self.children())
+
+    def __len__(self) -> int:
+        return len(self._modules)

@@ -1,0 +1,45 @@
+"""What a layer knows of the step: T tokens of B requests, packed one request after another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class HostLengths(NamedTuple):
+    """Dense attention takes its lengths as host lists."""
+
+    query_ends: list[int]
+    kv_lengths: list[int]
+
+
+class Window(NamedTuple):
+    """Late in drafting the host knows each request's one position only to within `width` places."""
+
+    width: int
+    rows: Tensor  # [B]: the true position's row among the B * width
+
+
+@dataclass
+class Batch:
+    slots: Tensor  # [T] int64: where each token goes in a paged cache
+    block_table: Tensor  # [B, blocks] int32
+    query_ends: Tensor  # [B] int32: running total of tokens
+    kv_lengths: Tensor  # [B] int32: cached tokens, this step's included
+    causal_mask: Tensor
+    # Call this once for each fused attention call: a graph counts the calls, to refresh their lists.
+    host_lengths: Callable[[], HostLengths]
+    decodes: int  # the leading requests that bring no more tokens than a decode does
+    window: Window | None = None
+    chosen: Tensor | None = None  # the positions that the latest indexer picked, [T, 1, count]
+
+    def widen(self, queries: Tensor) -> Tensor:
+        """Queries as the host's lengths count them. Each fills its window, so one copy is in place."""
+        if self.window is None:
+            return queries
+        return queries[:, None].expand(-1, self.window.width, *queries.shape[1:]).flatten(0, 1)
+
+    def narrow(self, attended: Tensor) -> Tensor:
+        """The inverse of `widen`, for attention's result."""
+        return attended if self.window is None else attended.index_select(0, self.window.rows)

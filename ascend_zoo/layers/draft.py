@@ -1,0 +1,25 @@
+"""A draft model: a small network that guesses token t + 2 from the target's state at t and token t + 1."""
+
+from torch import Tensor
+
+from ascend_zoo.layers.base import Layer
+from ascend_zoo.layers.batch import Batch
+
+
+class Draft(Layer):
+    def adapt(self, features: Tensor) -> Tensor:
+        """The target's features as this draft's first states."""
+        return features
+
+    def forward(
+        self, tokens: Tensor, states: Tensor, positions: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """The head's input, and the states that the next depth takes. Both [T, hidden]."""
+        raise NotImplementedError
+
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def guess(self, hidden: Tensor) -> Tensor:
+        """The likeliest token of each row, as an id of the target's vocabulary."""
+        return self.compute_logits(hidden).argmax(-1)

@@ -1,0 +1,161 @@
+"""Multi-head latent attention, in its absorbed form.
+
+    r              = norm(q_a_proj(x))
+    q_nope | q_pe  = q_b_proj(r)                     for each head
+    c | k_pe       = kv_a_proj_with_mqa(x)           norm(c) and rope(k_pe) are all that is cached
+    k_nope | v     = kv_b_proj(c)                    never computed: W_k goes into the query, W_v after
+    score          = (q_nope·W_k·c + rope(q_pe)·rope(k_pe)) * scale
+
+A family says which keys a query attends to. Everything before that is the prolog, chosen once at load.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.checkpoint import CheckpointError, Weights
+from ascend_zoo.layers.base import Layer
+from ascend_zoo.layers.batch import Batch
+from ascend_zoo.layers.cache import PagedCache
+from ascend_zoo.layers.linear import ColumnLinear, Linear, RowLinear
+from ascend_zoo.layers.norm import RMSNorm
+from ascend_zoo.layers.rope import Rotation, yarn_gain
+from ascend_zoo.quantization import Shard
+from ascend_zoo.quantization.dynamic import load_int8
+
+EPS = 1e-6  # of both latent norms, whatever rms_norm_eps says
+
+
+class Queries(NamedTuple):
+    latent: Tensor  # [T, heads, 512]: q_nope·W_k
+    rope: Tensor  # [T, heads, 64]
+    compressed: Tensor  # [T, query rank]: r, which an indexer reads too
+
+
+class Latents(Layer):
+    """The cache, and kv_b_proj taken apart into W_k [heads, nope, 512] and W_v [heads, 512, value]."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.sizes = [config.qk_nope_head_dim, config.v_head_dim]
+        width = config.num_attention_heads * sum(self.sizes)
+        self.kv_b_proj = ColumnLinear(config.kv_lora_rank, width, unit=sum(self.sizes))
+        self.content = PagedCache(1, config.kv_lora_rank)
+        self.rotary = PagedCache(1, config.qk_rope_head_dim)
+
+    def load(self, weights: Weights) -> None:
+        (shard,) = self.kv_b_proj.shards(weights / "kv_b_proj")
+        if shard.scheme != "FLOAT":
+            raise CheckpointError(f"{shard.weights.name} is {shard.scheme}; leave it out of quantization")
+        w_k, w_v = shard.matrix().unflatten(0, (-1, sum(self.sizes))).split(self.sizes, 1)
+        self.w_k, self.w_v = weights.put(w_k, weights.dtype), weights.put(w_v.mT, weights.dtype)
+        self.content.load(weights)
+        self.rotary.load(weights)
+
+
+class Prolog(Layer):
+    """From hidden states to absorbed queries and both cache writes, by separate operators."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.sizes = [config.qk_nope_head_dim, config.qk_rope_head_dim]
+        hidden, rank, size = config.hidden_size, config.q_lora_rank, sum(self.sizes)
+        latent = config.kv_lora_rank + config.qk_rope_head_dim
+        self.compress = Linear(hidden, {"q_a_proj": rank, "kv_a_proj_with_mqa": latent})
+        self.q_a_layernorm = RMSNorm(rank, EPS)
+        self.q_b_proj = ColumnLinear(rank, config.num_attention_heads * size, unit=size)
+        self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, EPS)
+
+    def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
+        r, kv = self.compress.parts(x)
+        r = self.q_a_layernorm(r)
+        q_nope, q_pe = self.q_b_proj.heads(r)[0].split(self.sizes, -1)
+        caches = latents.content.pages, latents.rotary.pages
+        kernels.write_latent(kv, self.kv_a_layernorm.weight, *rope.cos_sin, *caches, batch.slots, EPS)
+        return Queries(
+            kernels.head_matmul(q_nope, latents.w_k), kernels.rope_interleaved(q_pe, *rope.cos_sin), r
+        )
+
+
+class FusedProlog(Layer):
+    """The same in one launch. The operator takes float or dynamic int8 weights, and no bias."""
+
+    SCHEMES = (("FLOAT",) * 3, ("FLOAT", "FLOAT", "W8A8_DYNAMIC"), ("W8A8_DYNAMIC",) * 3)
+
+    def __init__(self, separate: Prolog) -> None:
+        super().__init__()
+        self.q_a_layernorm, self.kv_a_layernorm = separate.q_a_layernorm, separate.kv_a_layernorm
+        self.projections = {"compress": separate.compress, "q_b_proj": separate.q_b_proj}
+        self.sizes = separate.sizes
+
+    def shards(self, weights: Weights) -> list[Shard]:
+        """q_a_proj, kv_a_proj_with_mqa, q_b_proj"""
+        return [shard for name, linear in self.projections.items() for shard in linear.shards(weights / name)]
+
+    def fits(self, weights: Weights) -> bool:
+        q_a, _, q_b = shards = self.shards(weights)
+        heads = q_b.height // sum(self.sizes)
+        return (
+            tuple(shard.scheme for shard in shards) in self.SCHEMES
+            and not (any(shard.has_bias for shard in shards) or weights.adds("q_a_layernorm.bias"))
+            and kernels.mla_prolog_fits(q_a.inputs, q_a.outputs, heads, self.sizes[0], weights.dtype)
+        )
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        self.operands: dict[str, Any] = {}
+        for name, shard in zip(("dq", "dkv", "uq"), self.shards(weights), strict=True):
+            if shard.scheme == "FLOAT":
+                self.operands[f"w_{name}"] = kernels.to_nz(weights.put(shard.matrix().T, weights.dtype))
+            else:
+                self.operands[f"w_{name}"], self.operands[f"{name}_scale"] = load_int8([shard])
+
+    def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
+        x, x_scale = kernels.quantize_dynamic(x) if self.operands["w_dq"].dtype == torch.int8 else (x, None)
+        cos, sin = rope.cos_sin
+        return Queries(
+            *kernels.mla_prolog(
+                x,
+                x_scale=x_scale,
+                w_uk=latents.w_k,
+                q_norm=self.q_a_layernorm.weight,
+                kv_norm=self.kv_a_layernorm.weight,
+                cos=cos,
+                sin=sin,
+                latent_cache=latents.content.pages,
+                rope_cache=latents.rotary.pages,
+                slots=batch.slots,
+                eps=EPS,
+                **self.operands,
+            )
+        )
+
+
+class LatentAttention(Layer):
+    inline = ("prolog", "latents")
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.prolog: Prolog | FusedProlog = Prolog(config)
+        self.latents = Latents(config)
+        self.o_proj = RowLinear(config.num_attention_heads * config.v_head_dim, config.hidden_size)
+        # YaRN sharpens the softmax at every length, not only past the original one.
+        gain = yarn_gain(config.rope_parameters, config.rope_parameters.get("mscale_all_dim") or 0)
+        self.scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * gain**2
+
+    def load(self, weights: Weights) -> None:
+        if isinstance(self.prolog, Prolog) and (fused := FusedProlog(self.prolog)).fits(weights):
+            self.prolog = fused
+        if weights.adds("kv_a_layernorm.bias"):
+            raise CheckpointError(f"{weights.name}.kv_a_layernorm has a bias; leave it out of smoothing")
+        super().load(weights)
+
+    def attend(self, x: Tensor, queries: Queries, rope: Rotation, batch: Batch) -> Tensor:
+        """softmax(score)·c over the cached tokens, [T, heads, 512]."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, rope: Rotation, batch: Batch) -> Tensor:
+        attended = self.attend(x, self.prolog(x, rope, self.latents, batch), rope, batch)
+        return self.o_proj(kernels.head_matmul(attended, self.latents.w_v).flatten(1))

@@ -1,0 +1,52 @@
+"""Norms. Smoothing for W8A8 may give an RMS norm a bias that the architecture lacks."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.checkpoint import Weights
+from ascend_zoo.layers.base import Layer
+from ascend_zoo.quantization import Activation, Quantizer
+
+
+class Norm(Layer):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.size, self.eps = size, eps
+
+    def load(self, weights: Weights) -> None:
+        self.weight = weights.load("weight", self.size)
+        self.bias = weights.load("bias", self.size) if weights.adds("bias") else None
+
+    def shift(self, normed: Tensor) -> Tensor:
+        return normed if self.bias is None else normed + self.bias
+
+
+class RMSNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        """x / sqrt(mean(x²) + eps) * weight"""
+        return self.shift(kernels.rms_norm(x, self.weight, self.eps))
+
+
+class AddRMSNorm(Norm):
+    """Adds to the residual stream and norms it. It also quantizes, if told that all consumers want that."""
+
+    consumers_want: Quantizer | None = None
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Activation, Tensor]:
+        """norm(x + residual), and x + residual. The first layer has no residual yet."""
+        if residual is None:
+            return self.shift(kernels.rms_norm(x, self.weight, self.eps)), x
+        if self.consumers_want is not None:
+            return self.consumers_want.add_norm(x, residual, self.weight, self.bias, self.eps)
+        normed, residual = kernels.add_rms_norm(x, residual, self.weight, self.eps)
+        return self.shift(normed), residual
+
+
+class LayerNorm(Norm):
+    def load(self, weights: Weights) -> None:
+        self.weight, self.bias = weights.load("weight", self.size), weights.load("bias", self.size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(x - mean) / sqrt(variance + eps) * weight + bias"""
+        return F.layer_norm(x, (self.size,), self.weight, self.bias, self.eps)

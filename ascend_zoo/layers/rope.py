@@ -1,0 +1,98 @@
+"""Rotary position embedding: plain, linear, Llama 3 and YaRN."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.checkpoint import CheckpointError, Weights
+from ascend_zoo.layers.base import Layer
+
+Parameters = Mapping[str, Any]  # config.json's rope_parameters
+
+
+def blend(frequencies: Tensor, kept: Tensor, factor: float) -> Tensor:
+    """Fast pairs (kept ≥ 1) keep their frequency, and slow ones (kept ≤ 0) are slowed by `factor`."""
+    return torch.lerp(frequencies / factor, frequencies, kept.clamp(0, 1))
+
+
+def llama3(frequencies: Tensor, p: Parameters) -> Tensor:
+    turns = frequencies * p["original_max_position_embeddings"] / math.tau
+    kept = (turns - p["low_freq_factor"]) / (p["high_freq_factor"] - p["low_freq_factor"])
+    return blend(frequencies, kept, p["factor"])
+
+
+def yarn(frequencies: Tensor, p: Parameters) -> Tensor:
+    pairs = len(frequencies)
+
+    def pair_making(turns: float) -> float:
+        return pairs * math.log(p["original_max_position_embeddings"] / turns / math.tau, p["rope_theta"])
+
+    low, high = pair_making(p.get("beta_fast") or 32), pair_making(p.get("beta_slow") or 1)
+    if p.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * pairs - 1)
+    return blend(frequencies, 1 - (torch.arange(pairs) - low) / ((high - low) or 1e-3), p["factor"])
+
+
+SCALINGS: dict[str, Callable[[Tensor, Parameters], Tensor]] = {
+    "default": lambda frequencies, p: frequencies,
+    "linear": lambda frequencies, p: frequencies / p["factor"],
+    "llama3": llama3,
+    "yarn": yarn,
+}
+
+
+def yarn_gain(p: Parameters, strength: float) -> float:
+    return 0.1 * strength * math.log(max(p["factor"], 1)) + 1 if p["rope_type"] == "yarn" else 1.0
+
+
+def amplitude(p: Parameters) -> float:
+    """YaRN's factor on cos and sin."""
+    if p["rope_type"] == "yarn" and p.get("attention_factor") is not None:
+        return float(p["attention_factor"])
+    if p.get("mscale") and p.get("mscale_all_dim"):
+        return yarn_gain(p, p["mscale"]) / yarn_gain(p, p["mscale_all_dim"])
+    return yarn_gain(p, 1)
+
+
+@dataclass
+class Rotation:
+    """The angles of one step's positions. Every layer shares it."""
+
+    table: Tensor  # [positions, cos ‖ sin]
+    positions: Tensor
+
+    def __call__(self, q: Tensor, k: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
+        """Turn the leading channels of [T, heads, size]: pairs (i, i + half), or else (2i, 2i + 1)."""
+        return kernels.rope(q, k, self.positions, self.table, interleaved=interleaved)
+
+    @cached_property
+    def cos_sin(self) -> tuple[Tensor, Tensor]:
+        """[T, rotary size] each, with every pair's value in both halves, as the MLA operators take them."""
+        cos, sin = self.table.index_select(0, self.positions).chunk(2, -1)
+        return torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
+
+
+class Rope(Layer):
+    def __init__(self, size: int, parameters: Parameters) -> None:
+        super().__init__()
+        if parameters["rope_type"] not in SCALINGS:
+            raise CheckpointError(
+                f"rope_type {parameters['rope_type']!r} is not supported; use one of {', '.join(SCALINGS)}"
+            )
+        plain = parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size)
+        self.frequencies = SCALINGS[parameters["rope_type"]](plain, parameters)
+        self.amplitude = amplitude(parameters)
+
+    def load(self, weights: Weights) -> None:
+        angles = torch.arange(weights.positions)[:, None] * self.frequencies
+        self.table = weights.put(torch.cat([angles.cos(), angles.sin()], -1) * self.amplitude, weights.dtype)
+
+    def forward(self, positions: Tensor) -> Rotation:
+        return Rotation(self.table, positions)

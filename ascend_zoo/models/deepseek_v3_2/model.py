@@ -1,0 +1,18 @@
+"""DeepSeek V3.2: V3, with each token attending only to the positions that a lightning indexer picks.
+
+The maths is in three shared files, since other families use it too: layers/mla.py (latent attention),
+layers/sparse.py (the indexer) and layers/deepseek.py (grouped routing and shared experts).
+"""
+
+from transformers import DeepseekV32Config
+
+from ascend_zoo.layers.deepseek import DeepseekLM
+from ascend_zoo.layers.sparse import Indexer, SparseAttention
+
+
+class DeepseekV32ForCausalLM(DeepseekLM):
+    config_class = DeepseekV32Config
+
+    def attention(self, config: DeepseekV32Config, number: int) -> SparseAttention:
+        # MLA rotates pairs (2i, 2i + 1) but the indexer (i, i + 32). Only prompts past index_topk show it.
+        return SparseAttention(config, Indexer(config, interleaved=False))

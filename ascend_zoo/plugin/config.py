@@ -1,0 +1,57 @@
+"""Adjusts vLLM's configuration for this platform, and reads the runtime's options from it."""
+
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+
+from ascend_zoo import registry
+from ascend_zoo.kernels import BLOCK_SIZE
+from ascend_zoo.log import logger
+from ascend_zoo.plugin.refusals import refuse_flags
+from ascend_zoo.plugin.settings import Settings
+from ascend_zoo.runtime.graphs import graph_sizes
+from ascend_zoo.runtime.types import Options, Reasoning
+
+
+def apply_defaults(config: VllmConfig) -> None:
+    """Nothing is compiled. vLLM counts graph sizes in tokens, and the runtime in requests."""
+    compilation = config.compilation_config
+    compilation.mode = CompilationMode.NONE
+    if config.model_config is None or compilation.cudagraph_mode == CUDAGraphMode.NONE:
+        return
+    if compilation.cudagraph_mode not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
+        logger.info("cudagraph_mode %s runs as FULL_DECODE_ONLY", compilation.cudagraph_mode.name)
+    compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    if compilation.cudagraph_capture_sizes is None and compilation.max_cudagraph_capture_size is None:
+        scheduler, drafts = config.scheduler_config, config.num_speculative_tokens
+        limits = Options(scheduler.max_num_seqs, scheduler.max_num_batched_tokens, 0, drafts)
+        compilation.cudagraph_capture_sizes = [size * limits.width for size in graph_sizes(limits)] or None
+
+
+def check_and_update(config: VllmConfig) -> None:
+    if config.parallel_config.worker_cls == "auto":
+        config.parallel_config.worker_cls = "ascend_zoo.plugin.worker.Worker"
+    if config.model_config is None:
+        return
+    registry.model_class(config.model_config.architectures)
+    refuse_flags(config)
+    Settings.read(config.additional_config)
+    config.cache_config.block_size = BLOCK_SIZE
+
+
+def runtime_options(config: VllmConfig) -> Options:
+    model, drafts, reasoning = config.model_config, config.num_speculative_tokens, None
+    if (marks := config.reasoning_config) and marks.reasoning_start_token_ids:
+        reasoning = Reasoning(
+            marks.reasoning_start_token_ids,
+            marks.natural_reasoning_end_token_ids,
+            marks.reasoning_end_token_ids,
+        )
+    return Options(
+        max_requests=config.scheduler_config.max_num_seqs,
+        max_tokens=config.scheduler_config.max_num_batched_tokens,
+        max_length=model.max_model_len,
+        drafts=drafts,
+        graph_sizes=[-(-size // (1 + drafts)) for size in config.compilation_config.cudagraph_capture_sizes],
+        logprobs_mode=model.logprobs_mode,
+        reasoning=reasoning,
+        seed=model.seed,
+    )

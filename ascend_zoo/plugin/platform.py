@@ -1,0 +1,76 @@
+"""The vLLM platform. It loads in the middle of `import vllm.config`, so most imports must wait."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from ascend_zoo.plugin.choice import usable_device
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class AscendPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = device_type = usable_device()  # vLLM hands both to torch.device
+    dist_backend = "hccl" if device_type == "npu" else "gloo"
+    device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
+    supported_quantization: ClassVar[list[str]] = ["ascend", "fp8"]
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16]
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from ascend_zoo.plugin.compat import register_quantization_names
+
+        register_quantization_names(cls.supported_quantization)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from ascend_zoo.plugin.config import apply_defaults
+
+        apply_defaults(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from ascend_zoo.plugin.config import check_and_update
+
+        check_and_update(vllm_config)
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from ascend_zoo.plugin.refusals import refuse_request
+
+        refuse_request(params)
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "Ascend NPU" if cls.device_type == "npu" else "CPU"
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        torch.get_device_module(device).set_device(device)
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        """For vLLM's own tensors, which never reach the device."""
+        return False
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        """The block size is final: there are no vLLM attention backends to consult."""
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's CUDA extensions stay unloaded."""

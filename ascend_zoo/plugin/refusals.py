@@ -1,0 +1,78 @@
+"""vLLM leaves many flags and request fields to the worker. What ours does not honour is refused here."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+
+from ascend_zoo.kernels import BLOCK_SIZE
+
+MAX_BAD_WORD_CHARACTERS = 16384
+OFF = (None, False)
+
+# flag -> where VllmConfig keeps it, and the values that are honoured
+FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
+    "--dtype": ("model_config.dtype", (torch.bfloat16, torch.float16)),
+    "--runner": ("model_config.runner_type", ("generate",)),
+    "--model-impl": ("model_config.model_impl", ("auto", "vllm")),
+    "--quantization-config": ("model_config.quantization_config", OFF),
+    "--logits-processors": ("model_config.logits_processors", (None, [])),
+    "--masked-token-ids": ("model_config.masked_token_ids", (None, [])),
+    "--enable-prompt-embeds": ("model_config.enable_prompt_embeds", OFF),
+    "--enable-trace-replay": ("model_config.enable_trace_replay", OFF),
+    "--return-sampling-mask": ("model_config.return_sampling_mask", OFF),
+    "--use-fp64-gumbel": ("model_config.use_fp64_gumbel", OFF),
+    "--enable-return-routed-experts": ("aux_output_config.enable_return_routed_experts", OFF),
+    "--kv-cache-dtype": ("cache_config.cache_dtype", ("auto",)),
+    "--prefix-match-unit": ("cache_config.prefix_match_unit", OFF),
+    "--kv-offloading-size": ("cache_config.kv_offloading_size", OFF),
+    "--load-format": ("load_config.load_format", ("auto", "hf", "safetensors")),
+    "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", OFF),
+    "--offload-group-size": ("offload_config.prefetch.offload_group_size", OFF),
+    "--tensor-parallel-size": ("parallel_config.tensor_parallel_size", (1,)),
+    "--pipeline-parallel-size": ("parallel_config.pipeline_parallel_size", (1,)),
+    "--data-parallel-size": ("parallel_config.data_parallel_size", (1,)),
+    "--decode-context-parallel-size": ("parallel_config.decode_context_parallel_size", (1,)),
+    "--prefill-context-parallel-size": ("parallel_config.prefill_context_parallel_size", (1,)),
+    "--enable-dbo": ("parallel_config.enable_dbo", OFF),
+    "--enable-lora": ("lora_config", OFF),
+    "--speculative-config": ("speculative_config", OFF),
+    "--kv-transfer-config": ("kv_transfer_config", OFF),
+    "--ec-transfer-config": ("ec_transfer_config", OFF),
+    "--weight-transfer-config": ("weight_transfer_config", OFF),
+    "--watermark-config": ("watermark_config", OFF),
+    "--profiler-config": ("profiler_config.profiler", OFF),
+    "--attention-backend": ("attention_config.backend", OFF),
+}
+
+
+def refuse_flags(config: VllmConfig) -> None:
+    for flag, (path, honoured) in FLAGS.items():
+        if (value := attrgetter(path)(config)) not in honoured:
+            given = f"{flag} {value}" if type(value) in (str, int, float, torch.dtype) else flag
+            choices = " or ".join(str(choice) for choice in honoured if choice).replace("torch.", "")
+            raise ValueError(
+                f"ascend-zoo does not support {given}; {f'use {choices}' if choices else 'drop it'}."
+            )
+    cache = config.cache_config
+    if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:
+        raise ValueError(f"ascend-zoo does not support --block-size {cache.block_size}; use {BLOCK_SIZE}.")
+
+
+def refuse_request(params: Any) -> None:
+    """Raises the error that the server answers with a 400."""
+    for name in ("prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids"):
+        if getattr(params, name) is not None:
+            raise VLLMValidationError(f"ascend-zoo does not support {name}; leave it out.", parameter=name)
+    if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
+        raise VLLMValidationError(
+            "prompt_logprobs needs the whole prompt computed; leave skip_reading_prefix_cache unset.",
+            parameter="skip_reading_prefix_cache",
+        )
+    if sum(map(len, params.bad_words or ())) > MAX_BAD_WORD_CHARACTERS:
+        raise VLLMValidationError(
+            f"bad_words may hold {MAX_BAD_WORD_CHARACTERS} characters in all; send fewer.",
+            parameter="bad_words",
+        )

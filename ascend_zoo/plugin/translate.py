@@ -1,0 +1,88 @@
+"""vLLM's scheduler output into the runtime's types, and the runtime's result back."""
+
+import numpy as np
+import torch
+from vllm.compilation.cuda_graph import CUDAGraphStat
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
+
+from ascend_zoo.runtime.results import Pending
+from ascend_zoo.runtime.types import Arrival, Sampling, Schedule, Work
+
+
+def sampling(params: SamplingParams, vocabulary: int) -> Sampling:
+    def how_many(count: int | None) -> int | None:
+        return count and (vocabulary if count == -1 else min(count, vocabulary))
+
+    return Sampling(
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        seed=params.seed,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        logit_bias=params.logit_bias or {},
+        allowed_tokens=params.allowed_token_ids,
+        bad_words=[word for word in params.bad_words_token_ids or () if word],
+        min_tokens=params.min_tokens,
+        stop_tokens=sorted(params.all_stop_token_ids),
+        thinking_budget=params.thinking_token_budget,
+        logprobs=how_many(params.num_logprobs),
+        logprob_tokens=params.logprob_token_ids or (),
+        prompt_logprobs=how_many(params.prompt_logprobs),
+    )
+
+
+def schedule(step: SchedulerOutput, vocabulary: int) -> Schedule:
+    new, cached = step.scheduled_new_reqs, step.scheduled_cached_reqs
+    progress = [(request.req_id, request.num_computed_tokens, request.block_ids) for request in new]
+    progress += zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
+    counts, drafts = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
+    return Schedule(
+        # Only the number of drafts counts: their ids are placeholders, and the device holds the real ones.
+        [
+            Work(name, start, counts[name], len(drafts.get(name, ())), more or ())
+            for name, start, more in progress
+        ],
+        [
+            Arrival(r.req_id, r.prefill_token_ids, r.prompt_len, sampling(r.sampling_params, vocabulary))
+            for r in new
+        ],
+        [*step.finished_req_ids, *(step.preempted_req_ids or ())],
+    )
+
+
+def grammars(output: GrammarOutput | None, width: int) -> dict[str, np.ndarray]:
+    if output is None:
+        return {}
+    names = output.structured_output_request_ids
+    return dict(zip(names, output.grammar_bitmask.reshape(len(names), width, -1), strict=True))
+
+
+class AsyncOutput(AsyncModelRunnerOutput):
+    """vLLM calls `get_output` once it has scheduled the next step, perhaps on another thread."""
+
+    def __init__(self, pending: Pending, tokens: int | None) -> None:
+        """`tokens` is the step's size, given under --cudagraph-metrics."""
+        self.pending, self.tokens = pending, tokens
+
+    def get_output(self) -> ModelRunnerOutput:
+        result, width = self.pending.result(), self.pending.width
+        output = ModelRunnerOutput(result.ids, result.tokens)
+        if result.scores:
+            output.logprobs = LogprobsLists(
+                *result.scores, list(range(0, len(result.scores.ranks) + 1, width))
+            )
+        for name, scores in result.prompt_scores.items():
+            output.prompt_logprobs_dict[name] = LogprobsTensors(*map(torch.from_numpy, scores))
+        if self.tokens is not None:
+            padded = self.pending.graph_rows * width or self.tokens
+            mode = "FULL" if self.pending.graph_rows else "NONE"
+            output.cudagraph_stats = CUDAGraphStat(self.tokens, padded, padded - self.tokens, mode)
+        return output
+
+    def get_kv_connector_output(self) -> None:
+        """There is no connector."""

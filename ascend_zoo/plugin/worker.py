@@ -1,0 +1,89 @@
+"""The vLLM worker: each call that the engine makes, handed on to the runtime."""
+
+import time
+from typing import Any
+
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from ascend_zoo.layers import CausalLM
+from ascend_zoo.log import logger
+from ascend_zoo.plugin import compat, models, translate
+from ascend_zoo.plugin.config import runtime_options
+from ascend_zoo.runtime import memory
+from ascend_zoo.runtime.device import Device, Npu
+from ascend_zoo.runtime.runner import Runner
+
+
+class Worker(WorkerBase):
+    def init_device(self) -> None:
+        on_npu = self.current_platform.device_type == "npu"
+        self.hardware = Npu(self.local_rank) if on_npu else Device()
+        self.device = self.hardware.torch
+        self.budget = self.free_at_start = self.hardware.free_bytes()
+        if isinstance(self.hardware, Npu):
+            allowed = int(self.hardware.total_bytes * self.cache_config.resolved_gpu_memory_utilization)
+            self.budget = min(allowed, self.free_at_start)
+        else:
+            logger.info("No Ascend NPU is in use: running on the CPU, with the operators' host twins")
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        options = runtime_options(self.vllm_config)
+        self.model, proposer = models.load(self.vllm_config, options, self.hardware, self.budget)
+        self.runner = Runner(self.model, proposer, options, self.hardware)
+
+    def get_model(self) -> CausalLM:
+        return self.model
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBNHC"]
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        return compat.declare_caches(self.runner.caches)
+
+    def determine_available_memory(self) -> int:
+        if given := self.cache_config.kv_cache_memory_bytes:
+            return given
+        if isinstance(self.hardware, Npu):
+            return memory.measured_cache_bytes(self.runner, self.hardware, self.budget, self.free_at_start)
+        return min(memory.modest_cache_bytes(self.runner), self.hardware.free_bytes())
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        """It only ever shrinks, so the runtime's tables stay large enough."""
+        self.model_config.max_model_len = max_model_len
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        self.blocks = kv_cache_config.num_blocks
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        began = time.perf_counter()
+        unmeasured = isinstance(self.hardware, Npu) and bool(self.cache_config.kv_cache_memory_bytes)
+        self.runner.start(self.blocks, warm_up=unmeasured)
+        logger.info("Decode graphs for batches of %s requests", self.runner.graphs.sizes or "no")
+        return CompilationTimes(time.perf_counter() - began, 0.0)
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        """The step is one graph, sampling included, so it starts in `sample_tokens`, which has the grammars."""
+        self.runner.update(translate.schedule(scheduler_output, self.vocab_size))
+        return None if self.runner.work else ModelRunnerOutput([])
+
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> translate.AsyncOutput:
+        pending = self.runner.launch(translate.grammars(grammar_output, self.runner.options.width))
+        counted = self.observability_config.cudagraph_metrics
+        return translate.AsyncOutput(
+            pending, sum(work.count for work in self.runner.work) if counted else None
+        )
+
+    def take_draft_token_ids(self) -> DraftTokenIds:
+        names = [work.id for work in self.runner.work]
+        return DraftTokenIds(names, [self.runner.drafts(name) for name in names])
+
+    def synchronize_device(self) -> None:
+        self.hardware.mark()()
+
+    def reset_encoder_cache(self) -> None:
+        """Text models have none."""

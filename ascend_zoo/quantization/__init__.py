@@ -1,0 +1,59 @@
+"""One method a scheme, for linear layers and for experts."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from ascend_zoo.checkpoint import CheckpointError
+from ascend_zoo.quantization import dynamic, floating, static
+from ascend_zoo.quantization.method import (
+    Activation,
+    Expert,
+    ExpertsMethod,
+    Int8,
+    LinearMethod,
+    Quantizer,
+    SideBySide,
+)
+from ascend_zoo.quantization.shard import Shard
+
+__all__ = ["Activation", "Expert", "Int8", "Quantizer", "Shard", "load_experts", "load_linear"]
+
+LINEAR: dict[str, type[LinearMethod]] = {
+    "FLOAT": floating.FloatLinear,
+    "W8A8": static.StaticLinear,
+    "W8A8_DYNAMIC": dynamic.DynamicLinear,
+}
+EXPERTS: dict[str, type[ExpertsMethod]] = {
+    "FLOAT": floating.FloatExperts,
+    "W8A8_DYNAMIC": dynamic.DynamicExperts,
+}
+Method = TypeVar("Method")
+
+
+def method_for(shard: Shard, methods: dict[str, Method]) -> Method:
+    if shard.scheme not in methods:
+        raise CheckpointError(
+            f"{shard.weights.name} has quantization type {shard.scheme}, which is not supported there; "
+            f"use a checkpoint in which it is one of {', '.join(methods)}"
+        )
+    return methods[shard.scheme]
+
+
+def load_linear(parts: Sequence[Shard]) -> LinearMethod:
+    """One product for parts that read the same input, unless their types or input scales differ."""
+    methods = [method_for(part, LINEAR) for part in parts]
+    kinds = {(method, method.input_key(part)) for method, part in zip(methods, parts, strict=True)}
+    if len(kinds) == 1:
+        return methods[0](parts)
+    return SideBySide([method([part]) for method, part in zip(methods, parts, strict=True)])
+
+
+def load_experts(experts: Sequence[Expert]) -> ExpertsMethod:
+    first = experts[0].gate
+    for shard in (shard for expert in experts for shard in expert):
+        if shard.scheme != first.scheme:
+            raise CheckpointError(
+                f"{shard.weights.name} is {shard.scheme} but {first.weights.name} is {first.scheme}; "
+                "quantize all routed experts of a layer alike"
+            )
+    return method_for(first, EXPERTS)(experts)

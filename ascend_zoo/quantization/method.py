@@ -1,0 +1,79 @@
+"""What a quantization method is, and the values that pass between a norm and one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.quantization.shard import Shard
+
+
+class Int8(NamedTuple):
+    values: Tensor
+    scale: Tensor | None  # one a token, or None where the consumer's own static scale was used
+
+
+Activation = Tensor | Int8
+
+
+class Quantizer(Protocol):
+    """How a method wants its input. Equal quantizers give equal results, so consumers can share one."""
+
+    def __call__(self, x: Tensor) -> Int8: ...
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> tuple[Int8, Tensor]:
+        """quantize(norm(x + residual)) and x + residual, in one launch."""
+
+
+class LinearMethod(ABC):
+    """y = x @ W.T + b, where W is the parts one under another."""
+
+    quantizer: Quantizer | None = None
+
+    @abstractmethod
+    def __init__(self, parts: Sequence[Shard]) -> None: ...
+
+    @abstractmethod
+    def __call__(self, x: Activation) -> Tensor: ...
+
+    @staticmethod
+    def input_key(part: Shard) -> Hashable:
+        """Parts can be joined only if this is equal for all."""
+        return None
+
+    def swiglu(self, gate_up: Tensor) -> Activation:
+        """silu(gate) * up, in the form that this method takes most cheaply."""
+        return kernels.swiglu(gate_up)
+
+
+class SideBySide(LinearMethod):
+    """Parts that cannot share one product."""
+
+    def __init__(self, methods: Sequence[LinearMethod]) -> None:
+        self.methods = methods
+
+    def __call__(self, x: Activation) -> Tensor:
+        return torch.cat([method(x) for method in self.methods], -1)
+
+
+class Expert(NamedTuple):
+    gate: Shard
+    up: Shard
+    down: Shard
+
+
+class ExpertsMethod(ABC):
+    """down(silu(gate(x)) * up(x)) for rows that are sorted by expert."""
+
+    takes_int8: bool
+
+    @abstractmethod
+    def __init__(self, experts: Sequence[Expert]) -> None: ...
+
+    @abstractmethod
+    def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor: ...

@@ -1,0 +1,38 @@
+"""The one table of architectures, and their registration with vLLM."""
+
+from collections.abc import Sequence
+from pkgutil import resolve_name
+
+from ascend_zoo.layers import CausalLM
+
+MODELS = {
+    "DeepseekV32ForCausalLM": "deepseek_v3_2:DeepseekV32ForCausalLM",
+    "LlamaForCausalLM": "llama:LlamaForCausalLM",
+}
+
+
+def load_class(entry: str) -> type:
+    return resolve_name(f"ascend_zoo.models.{entry}")
+
+
+def register() -> None:
+    """Replace vLLM's classes of these names. Given a class, not its name, vLLM starts no subprocess."""
+    from vllm import ModelRegistry
+
+    for architecture, entry in MODELS.items():
+        ModelRegistry.register_model(architecture, load_class(entry))
+
+
+def model_class(architectures: Sequence[str]) -> type[CausalLM]:
+    """What vLLM's registry holds for a checkpoint: a family of ours, or one that another package added."""
+    from vllm import ModelRegistry
+
+    classes = {name: getattr(entry, "model_cls", object) for name, entry in ModelRegistry.models.items()}
+    zoo = {name: found for name, found in classes.items() if issubclass(found, CausalLM)}
+    for architecture in architectures:
+        if architecture in zoo:
+            return zoo[architecture]
+    raise ValueError(
+        f"Architecture {', '.join(architectures)} is not in ascend-zoo, which has {', '.join(sorted(zoo))}. "
+        "To use vLLM's own models on another platform, set ASCEND_ZOO_DEVICE=off."
+    )

@@ -1,0 +1,1 @@
+"""One step: requests -> Batch -> graph -> sample -> draft. It runs with or without vLLM."""

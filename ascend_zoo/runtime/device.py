@@ -1,0 +1,117 @@
+"""The little that differs between a CPU and an NPU: memory, copies, events and graph capture."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from ascend_zoo.kernels.table import bind
+
+Output = TypeVar("Output")
+GIB = 1 << 30
+
+
+class Graph(Generic[Output]):
+    """A function of fixed buffers. A CPU replays it by calling it, so padding faults show there too."""
+
+    def __init__(self, function: Callable[[], Output]) -> None:
+        self.function = function
+
+    def replay(self, kv_lengths: list[list[int]]) -> Output:
+        """`kv_lengths` holds the host list of each dense attention call, in the order of the calls."""
+        return self.function()
+
+
+class Device:
+    """The host's processor, with the twins as its operators."""
+
+    pins_memory = False
+
+    def __init__(self) -> None:
+        bind("host")
+        self.torch = torch.device("cpu")
+
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available
+
+    def host_buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """torch reuses pinned memory only once its copies have run, so take a new one for each copy."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.pins_memory)
+
+    def upload(self, values: np.ndarray, into: Tensor | None = None) -> Tensor:
+        """Start a copy to the device, without waiting for it."""
+        source = torch.from_numpy(values)
+        staged = self.host_buffer(*source.shape, dtype=source.dtype).copy_(source)
+        if into is None:
+            into = torch.empty(source.shape, dtype=source.dtype, device=self.torch)
+        return into.copy_(staged, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> np.ndarray:
+        """Start a copy to the host. It may be read after waiting for a later `mark`."""
+        return self.host_buffer(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True).numpy()
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for all the work queued so far."""
+        return lambda: None
+
+    def capture(self, function: Callable[[], Output]) -> Graph[Output]:
+        return Graph(function)
+
+
+class NpuGraph(Graph[Output]):
+    def __init__(self, function: Callable[[], Output], pool: Any) -> None:
+        super().__init__(function)
+        self.graph = npu().NPUGraph()
+        # auto_dispatch_capture makes each fused attention call a task whose host lists can be replaced.
+        with npu().graph(self.graph, pool=pool, auto_dispatch_capture=True):
+            self.output = function()
+
+    def replay(self, kv_lengths: list[list[int]]) -> Output:
+        if kv_lengths:  # the operator's two versions name the list differently; each takes its own
+            self.graph.update([{"actual_seq_lengths_kv": kv, "actual_seq_kvlen": kv} for kv in kv_lengths])
+        self.graph.replay()
+        return self.output
+
+
+class Npu(Device):
+    pins_memory = True
+
+    def __init__(self, index: int = 0) -> None:
+        bind("npu")
+        self.torch = torch.device("npu", index)
+        npu().set_device(self.torch)
+        self.total_bytes: int = npu().mem_get_info()[1]
+        self.new_pool()
+
+    def new_pool(self) -> None:
+        """All graphs share one memory pool, which ends with the last of them."""
+        self.pool = npu().graph_pool_handle()
+
+    def free_bytes(self) -> int:
+        npu().synchronize()
+        npu().empty_cache()
+        return npu().mem_get_info()[0]
+
+    def peak_bytes(self, function: Callable[[], object]) -> int:
+        """The memory that a function takes while it runs, and then gives back."""
+        self.free_bytes()
+        npu().reset_peak_memory_stats()
+        function()
+        self.free_bytes()
+        return npu().max_memory_reserved() - npu().memory_reserved()
+
+    def mark(self) -> Callable[[], None]:
+        event = npu().Event()
+        event.record()
+        return event.synchronize
+
+    def capture(self, function: Callable[[], Output]) -> Graph[Output]:
+        return NpuGraph(function, self.pool)
+
+
+def npu() -> Any:
+    """torch.npu, which exists once torch_npu has been imported."""
+    return torch.get_device_module("npu")

@@ -1,0 +1,57 @@
+"""Decode steps as graphs: for each padded batch size, one that is greedy and one with the full sampler."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ascend_zoo.runtime.batches import Lengths
+from ascend_zoo.runtime.device import Graph
+from ascend_zoo.runtime.inputs import Inputs, Plan, Staging
+from ascend_zoo.runtime.step import Outputs, Step
+from ascend_zoo.runtime.types import Options, Work
+
+
+def graph_sizes(options: Options) -> list[int]:
+    """By default 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ... and always the largest batch that can decode."""
+    most = min(options.max_requests, options.max_tokens // options.width)
+    sizes = options.graph_sizes
+    if sizes is None:
+        sizes = [1, 2, 4, 8, *(base << shift for shift in range(most.bit_length()) for base in (16, 24))]
+    return sorted({min(size, most) for size in sizes} - {0})
+
+
+class Captured(NamedTuple):
+    inputs: Inputs
+    lengths: Lengths
+    graphs: dict[bool, Graph[Outputs]]  # by whether the step is greedy
+
+    def replay(self, greedy: bool) -> Outputs:
+        lists = {depth: self.lengths.at(depth).kv_lengths for depth in set(self.lengths.reads)}
+        return self.graphs[greedy].replay([lists[depth] for depth in self.lengths.reads])
+
+
+class Graphs:
+    def __init__(self, step: Step, staging: Staging) -> None:
+        self.step, self.staging, self.options = step, staging, step.table.options
+        self.sizes = graph_sizes(self.options)
+        self.captured: dict[int, Captured] = {}
+
+    def capture(self, *, warm_up: bool = False) -> None:
+        """Largest first, so that the smaller ones fit in the memory that it leaves in the pool."""
+        table, width = self.step.table, self.options.width
+        for size in reversed(self.sizes):
+            plan = Plan.of((), table, padding=[width] * size)
+            inputs, lengths = self.staging.views(plan), Lengths(plan.count, width)
+            self.staging.send(plan)
+            if warm_up:  # CANN loads a kernel on its first use, which a capture may not do
+                self.step(inputs, lengths, False)
+            graphs = {g: table.device.capture(partial(self.step, inputs, lengths, g)) for g in (False, True)}
+            self.captured[size] = Captured(inputs, lengths, graphs)
+
+    def find(self, work: Sequence[Work]) -> Captured | None:
+        """The smallest graph that holds the step. Any row of a decode's width fits, a prompt's too."""
+        index = bisect_left(self.sizes, len(work))
+        if index == len(self.sizes) or any(item.count != self.options.width for item in work):
+            return None
+        return self.captured[self.sizes[index]]

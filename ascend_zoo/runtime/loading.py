@@ -1,0 +1,39 @@
+"""Loading in two passes: a listing from the JSON files alone, then the tensors, held to that listing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from ascend_zoo.checkpoint import Files, Format, Listing, Weights
+from ascend_zoo.kernels.table import bound
+from ascend_zoo.layers import Layer
+from ascend_zoo.parallel import Mesh
+
+
+class Loader:
+    """Layers that one checkpoint holds. Building it needs no weight file, and tells their size."""
+
+    def __init__(
+        self, layers: Sequence[Layer], format: Format, dtype: torch.dtype, positions: int, mesh: Mesh
+    ) -> None:
+        self.layers, self.listing = layers, Listing()
+        self.weights = Weights(self.listing, format, torch.device("meta"), dtype, positions, mesh)
+        with bound("shapes"):
+            for layer in layers:
+                layer.load(self.weights)
+        self.device_bytes = sum(self.weights.allocated)
+
+    @torch.inference_mode()
+    def load(self, folder: Path, device: torch.device, *, progress: bool = False) -> None:
+        files = Files(folder, self.weights.format.fp8_block)
+        files.verify(self.listing)
+        weights = replace(self.weights, source=files, device=device, allocated=[])
+        with tqdm(
+            desc="Loading weights", total=self.listing.reads, unit="tensor", disable=not progress
+        ) as bar:
+            files.on_read = bar.update
+            for layer in self.layers:
+                layer.load(weights)

@@ -1,0 +1,70 @@
+"""Whether a model fits, and how much memory that leaves for the cache."""
+
+import numpy as np
+import torch
+
+from ascend_zoo.kernels import BLOCK_SIZE
+from ascend_zoo.log import logger
+from ascend_zoo.runtime.batches import Lengths
+from ascend_zoo.runtime.caches import blocks_for
+from ascend_zoo.runtime.device import GIB, Npu
+from ascend_zoo.runtime.inputs import Plan
+from ascend_zoo.runtime.runner import Runner
+
+
+def require_fit(weights: int, cache: int, tokens: int, budget: int) -> None:
+    """`cache` is the bytes for one request of `tokens` tokens, without which the engine cannot start."""
+    if weights + cache <= budget:
+        return
+    remedy = "lower --max-model-len" if weights < budget else "use more devices or a smaller checkpoint"
+    raise MemoryError(
+        f"The model does not fit, by {(weights + cache - budget) / GIB:.2f} GiB: its weights take "
+        f"{weights / GIB:.2f} GiB and the cache for one request of {tokens} tokens {cache / GIB:.2f} GiB, but "
+        f"the device offers {budget / GIB:.2f} GiB. No weight has been fetched or read; {remedy}."
+    )
+
+
+def modest_cache_bytes(runner: Runner) -> int:
+    """On a CPU: 1 GiB, but at least one request of full length and at most a full batch of them."""
+    one, null = runner.caches.bytes_for(runner.options.positions), runner.caches.block_bytes
+    return null + min(max(GIB, one), one * runner.options.max_requests)
+
+
+def largest_step(runner: Runner) -> None:
+    """The most rows and the most tokens, with prompts as long as they get. All of it is padding."""
+    options = runner.options
+    counts = np.ones(min(options.max_requests, options.max_tokens), np.int64)
+    room = (options.max_length - 1) * np.arange(len(counts))[::-1]  # in the rows after each
+    counts += (options.max_tokens - len(counts) - room).clip(0, options.max_length - 1)
+    plan = Plan.of((), runner.table, counts.tolist())
+    plan.start = np.minimum(options.max_length - counts, BLOCK_SIZE)  # so that cached context is read
+    runner.staging.send(plan)
+    lengths = Lengths(counts, options.width)
+    lengths.ends = plan.start + counts
+    runner.step(runner.staging.views(plan), lengths, False)
+
+
+@torch.inference_mode()
+def measured_cache_bytes(runner: Runner, device: Npu, budget: int, free_at_start: int) -> int:
+    """What is left of `budget` after the weights, the largest step's peak and every graph."""
+    options, caches = runner.options, runner.caches
+    before_caches = device.free_bytes()
+    caches.allocate(
+        2 * options.max_requests + blocks_for(options.max_tokens), options.max_tokens, device.torch
+    )
+    before_run = device.free_bytes()
+    peak = device.peak_bytes(lambda: largest_step(runner))
+    runner.graphs.capture(warm_up=True)
+    graphs = before_run - device.free_bytes()
+    runner.graphs.captured.clear()
+    caches.allocate(0, 0, device.torch)
+    device.new_pool()
+    device.free_bytes()
+
+    held = free_at_start - before_caches
+    cache = budget - held - peak - graphs - caches.bytes_for(runner.spare_slots)
+    logger.info(
+        "Memory: %.2f GiB allowed = %.2f weights and buffers + %.2f activations + %.2f graphs + %.2f cache",
+        *(size / GIB for size in (budget, held, peak, graphs, budget - held - peak - graphs)),
+    )
+    return cache

@@ -1,0 +1,73 @@
+"""The running requests. Each has a seat: a row in host tables, and in the device's record of tokens."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from ascend_zoo.kernels import BLOCK_SIZE
+from ascend_zoo.runtime.caches import blocks_for
+from ascend_zoo.runtime.device import Device
+from ascend_zoo.runtime.rules import Rules
+from ascend_zoo.runtime.types import Arrival, Options, Sampling, Scores, Work
+
+if TYPE_CHECKING:
+    from ascend_zoo.runtime.results import Pending
+
+NO_DRAFT = -1  # equals no sampled token, so it is always rejected
+
+
+@dataclass
+class Request:
+    seat: int
+    tokens: np.ndarray  # those that it arrived with; later ones are on the device only
+    prompt_length: int
+    sampling: Sampling
+    rules: Rules | None
+    speculated: bool = False  # once drafts were tested, only the device knows how many tokens are cached
+    latest: "tuple[Pending, int] | None" = None  # its last step, and its row there
+    prompt_scores: list[Scores] = field(default_factory=list)
+
+
+class Requests:
+    def __init__(self, options: Options, vocabulary: int, device: Device) -> None:
+        self.options, self.vocabulary, self.device = options, vocabulary, device
+        self.by_id: dict[str, Request] = {}
+        self.free = list(reversed(range(options.max_requests)))
+        self.padding_seat = options.max_requests
+        seats = options.max_requests + 1
+        self.block_table = np.zeros((seats, blocks_for(options.positions)), np.int32)
+        self.capacity = np.zeros(seats, np.int64)  # the tokens that its blocks hold
+        self.seed, self.top_k = np.zeros(seats, np.int64), np.ones(seats, np.int64)
+        self.knobs = np.ones((seats, 4), np.float32)  # temperature, top_p, min_p, repetition penalty
+        self.random = np.random.default_rng(options.seed)  # alike on all ranks, which must sample alike
+        # On the device: each seat's tokens, followed by its drafts, and how many of them are cached.
+        self.history = torch.zeros(seats, options.positions, dtype=torch.int32, device=device.torch)
+        self.computed = torch.zeros(seats, dtype=torch.int64, device=device.torch)
+
+    def remove(self, request_id: str) -> None:
+        """The scheduler also reports requests that ended before they ever ran."""
+        if request := self.by_id.pop(request_id, None):
+            self.free.append(request.seat)
+
+    def add(self, arrival: Arrival) -> None:
+        self.remove(arrival.id)
+        seat, sampling = self.free.pop(), arrival.sampling
+        tokens = np.array([*arrival.tokens, *[NO_DRAFT] * self.options.drafts], np.int32)
+        self.device.upload(tokens, self.history[seat, : len(tokens)])
+        rules = Rules.of(sampling, arrival.prompt_length, self.vocabulary)
+        known = tokens[: len(arrival.tokens)]
+        self.by_id[arrival.id] = Request(seat, known, arrival.prompt_length, sampling, rules)
+        self.block_table[seat], self.capacity[seat] = 0, 0
+        random = self.random if sampling.seed is None else np.random.default_rng(sampling.seed % 2**64)
+        self.seed[seat] = random.integers(2**32)
+        self.top_k[seat] = sampling.top_k if 0 < sampling.top_k < self.vocabulary else self.vocabulary
+        self.knobs[seat] = sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty
+
+    def extend(self, work: Work) -> None:
+        if work.new_blocks and (blocks := work.new_blocks[0]):
+            seat = self.by_id[work.id].seat
+            held = self.capacity[seat] // BLOCK_SIZE
+            self.block_table[seat, held : held + len(blocks)] = blocks
+            self.capacity[seat] += len(blocks) * BLOCK_SIZE

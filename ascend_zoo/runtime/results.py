@@ -1,0 +1,46 @@
+"""A step's result on its way to the host."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from threading import Lock
+
+import numpy as np
+
+from ascend_zoo.runtime.types import Result, Scores
+
+
+@dataclass
+class Pending:
+    """The runner and the engine's output thread may both ask for it; only the first waits."""
+
+    ids: list[str]
+    samples: np.ndarray
+    width: int
+    graph_rows: int  # the padded batch size, or 0 for an eager step
+    record: np.ndarray  # as in step.Outputs
+    scores: Scores | None
+    prompt_scores: dict[str, list[Scores]]
+    synchronize: Callable[[], None] | None
+    lock: Lock = field(default_factory=Lock)
+
+    def wait(self) -> np.ndarray:
+        with self.lock:
+            if self.synchronize:
+                self.synchronize()
+                self.synchronize = None
+        return self.record
+
+    def computed(self, row: int) -> int:
+        return int(self.wait()[row, 1])
+
+    def drafts(self, row: int) -> list[int]:
+        return self.wait()[row, 2 + self.width :].tolist() if self.samples[row] else []
+
+    def result(self) -> Result:
+        rows = zip(self.wait()[: len(self.ids)].tolist(), self.samples, strict=False)
+        tokens = [sampled[: accepted + 1] if samples else [] for (accepted, _, *sampled), samples in rows]
+        prompts = {
+            name: Scores(*map(np.concatenate, zip(*parts, strict=True)))
+            for name, parts in self.prompt_scores.items()
+        }
+        return Result(self.ids, tokens, self.scores, prompts)

@@ -1,0 +1,55 @@
+"""A request's token constraints, compiled once into arrays."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ascend_zoo.runtime.types import Sampling
+
+# Finite, so that a grammar or allowed_token_ids (minus infinity) prevails when together they ban everything.
+BAN = -1e30
+NEVER = 2**62
+
+
+@dataclass
+class Rules:
+    """An edit adds a value to a token's logit while lo ≤ sequence length < hi, after a given prefix."""
+
+    edits: dict[int, np.ndarray]  # prefix length -> rows of (token, lo, hi, *prefix)
+    values: dict[int, np.ndarray]
+    allowed: np.ndarray | None  # packed as a grammar's mask: bit t % 32 of word t // 32
+    penalized: bool
+
+    @classmethod
+    def of(cls, sampling: Sampling, prompt_length: int, vocabulary: int) -> "Rules | None":
+        """None for a request that the sampler can serve without constraints.py."""
+        edits = [((token, 0, NEVER), value) for token, value in sampling.logit_bias.items()]
+        if sampling.min_tokens:
+            edits += [
+                ((token, 0, prompt_length + sampling.min_tokens), BAN) for token in sampling.stop_tokens
+            ]
+        # A bad word counts only if all of it is output.
+        edits += [
+            ((last, prompt_length + len(rest), NEVER, *rest), BAN) for *rest, last in sampling.bad_words
+        ]
+        groups = defaultdict(list)
+        for edit, value in edits:
+            if edit[0] < vocabulary:  # a tokenizer may know tokens that the model cannot produce
+                groups[len(edit) - 3].append((edit, value))
+
+        allowed = None
+        if sampling.allowed_tokens is not None:
+            bits = np.zeros(-(-vocabulary // 32) * 32, bool)
+            bits[list(sampling.allowed_tokens)] = True
+            allowed = np.packbits(bits, bitorder="little").view(np.int32)
+
+        penalties = sampling.repetition_penalty - 1, sampling.frequency_penalty, sampling.presence_penalty
+        if not (groups or any(penalties)) and allowed is None and sampling.thinking_budget is None:
+            return None
+        return cls(
+            {length: np.array([edit for edit, _ in group], np.int64) for length, group in groups.items()},
+            {length: np.array([value for _, value in group], np.float32) for length, group in groups.items()},
+            allowed,
+            any(penalties),
+        )

@@ -1,0 +1,67 @@
+"""The device's work in one step. It never waits and never branches on a value, so it can be captured."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.layers import CausalLM
+from ascend_zoo.runtime.batches import Batches, Lengths
+from ascend_zoo.runtime.caches import Caches
+from ascend_zoo.runtime.drafting import Proposer, Verified
+from ascend_zoo.runtime.inputs import Inputs
+from ascend_zoo.runtime.requests import Requests
+from ascend_zoo.runtime.sampler import Sampler
+
+
+class Outputs(NamedTuple):
+    hidden: Tensor  # [T, hidden]
+    sampled: Tensor  # [B, W]
+    record: Tensor  # [B, 2 + W + k]: drafts accepted, tokens now cached, tokens sampled, new drafts
+
+
+@dataclass
+class Step:
+    model: CausalLM
+    proposer: Proposer | None
+    sampler: Sampler
+    table: Requests
+    caches: Caches
+    causal_mask: Tensor
+
+    def __call__(self, inputs: Inputs, lengths: Lengths, greedy: bool) -> Outputs:
+        history, width = self.table.history, self.table.options.width
+        batches = Batches(
+            inputs, lengths, self.table.computed, self.caches.first_spare_slot, self.causal_mask
+        )
+        tokens = history[inputs.seat[inputs.owner], batches.positions].long()
+        hidden, features = self.model(tokens.clamp(min=0), batches.positions, batches.target)
+
+        # Sample after each request's last certain token, and after each of its drafts.
+        column = torch.arange(width, device=tokens.device)
+        rows = (inputs.query_ends - 1)[:, None] - (inputs.drafts[:, None] - column).clamp(min=0)
+        logits = self.model.compute_logits(hidden[rows.flatten()]).unflatten(0, (-1, width))
+        positions = batches.positions[rows]
+        sampled = self.sampler.greedy(logits) if greedy else self.sampler.sample(logits, inputs, positions)
+
+        # A draft stands if the target picked it too, so the output has exactly the target's distribution.
+        wrong = (tokens[rows.roll(-1, 1)] != sampled) | (column >= inputs.drafts[:, None])
+        accepted = torch.where(wrong, column, width).amin(1, keepdim=True)
+        last = positions.gather(1, accepted)
+        self.table.computed[inputs.seat] = last[:, 0] + 1
+        self.append(inputs, last + 1, sampled.gather(1, accepted))
+
+        record = [accepted, last + 1, sampled]
+        if self.proposer:
+            verified = Verified(batches, history, features, last[:, 0], rows.gather(1, accepted)[:, 0])
+            record.append(self.proposer(verified, width - 1))
+            self.append(inputs, last + 1 + column[1:], record[-1])
+        return Outputs(hidden, sampled, torch.cat(record, 1))
+
+    def append(self, inputs: Inputs, positions: Tensor, tokens: Tensor) -> None:
+        """Record new tokens, except for an unfinished prefill, whose next tokens are its prompt's."""
+        where = inputs.seat[:, None], positions
+        self.table.history[where] = torch.where(
+            inputs.samples[:, None], tokens.int(), self.table.history[where]
+        )

@@ -1,0 +1,101 @@
+"""What a scheduler tells the runtime, and what it gets back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """The token sequences that open and close a model's thinking."""
+
+    start: Sequence[int]
+    end: Sequence[int]
+    forced_end: Sequence[int]  # what is written when the budget runs out
+
+
+@dataclass(frozen=True)
+class Options:
+    max_requests: int
+    max_tokens: int  # in one step
+    max_length: int  # of one request
+    drafts: int = 0
+    graph_sizes: Sequence[int] | None = None  # in requests. None: the default ladder. Empty: no graphs
+    logprobs_mode: str = "raw_logprobs"
+    reasoning: Reasoning | None = None
+    seed: int = 0
+
+    @property
+    def width(self) -> int:
+        """The tokens of a decoding request: the last one sampled, and the drafts under test."""
+        return 1 + self.drafts
+
+    @property
+    def positions(self) -> int:
+        """Drafting runs past a request's last token."""
+        return self.max_length + 2 * self.width
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0  # 0: all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_tokens: Sequence[int] | None = None
+    bad_words: Sequence[Sequence[int]] = ()
+    min_tokens: int = 0
+    stop_tokens: Sequence[int] = ()  # banned until min_tokens are out
+    thinking_budget: int | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to report
+    logprob_tokens: Sequence[int] = ()  # report these instead
+    prompt_logprobs: int | None = None
+
+
+class Arrival(NamedTuple):
+    """A new request, or a preempted one with its output so far."""
+
+    id: str
+    tokens: Sequence[int]
+    prompt_length: int
+    sampling: Sampling
+
+
+class Work(NamedTuple):
+    """One request's part in a step."""
+
+    id: str
+    start: int  # tokens already cached. While drafts are in flight this is only an upper bound
+    count: int  # type: ignore[assignment]  # tokens to compute, drafts included
+    drafts: int = 0
+    new_blocks: Sequence[Sequence[int]] = ()  # for each cache group
+
+
+@dataclass
+class Schedule:
+    work: Sequence[Work] = ()
+    arrivals: Sequence[Arrival] = ()
+    departures: Sequence[str] = ()  # finished, aborted or preempted
+
+
+class Scores(NamedTuple):
+    """Log-probabilities, a row a position. Column 0 is the chosen token; the ones asked for follow."""
+
+    tokens: np.ndarray
+    values: np.ndarray
+    ranks: np.ndarray  # of the chosen token, from 1
+
+
+@dataclass
+class Result:
+    ids: list[str]
+    tokens: list[list[int]]  # accepted drafts and one token more; none for an unfinished prefill
+    scores: Scores | None  # request i's rows start at i * width
+    prompt_scores: dict[str, Scores]  # sent once, with the first token
