@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels.host.attention import MASK_SIZE
+from ascend_zoo.kernels.host.rotary import steps_by_row
 from ascend_zoo.kernels.table import ops
 
 # The one size that every attention operator accepts.
@@ -18,7 +19,8 @@ def rope(
     Value i pairs with value i + rot / 2, or, if `interleaved`, each even value with the next.
     """
     mode = "interleave" if interleaved else "half"
-    new_q, new_k = ops.npu_mrope(positions, q.flatten(1), k.flatten(1), table, q.shape[2], rotary_mode=mode)
+    rows = (x if steps_by_row(x) else x.contiguous() for x in (q.flatten(1), k.flatten(1)))
+    new_q, new_k = ops.npu_mrope(positions, *rows, table, q.shape[2], rotary_mode=mode)
     return new_q.view(q.shape), new_k.view(k.shape)
 
 

@@ -21,7 +21,7 @@ def matmul_scale(scale: Tensor, dtype: torch.dtype, *, per_token: bool) -> Tenso
     """Encode float32 scales [n] for an `int8_matmul` whose result has type `dtype`."""
     if per_token or dtype != torch.float16:
         return scale
-    # Left as float32, they would be packed by an extra launch in every call. The hardware truncates, so round.
+    # As float32 they would cost every call a launch that packs them. The hardware truncates, so round here.
     half_step = 1 << (IGNORED_SCALE_BITS - 1)
     bits = (scale.view(torch.int32).long() + half_step) & 0xFFFFFFFF
     return bits >> IGNORED_SCALE_BITS << IGNORED_SCALE_BITS
@@ -36,7 +36,10 @@ def int8_matmul(
     bias: Tensor | None = None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """(x [T, k] @ weight [k, n]) · scale [n] · token_scale [T]. An int32 bias is added first, a float one last."""
+    """(x [T, k] @ weight [k, n]) · scale [n] · token_scale [T].
+
+    An int32 bias is added before the scales, and a float one after them.
+    """
     return ops.npu_quant_matmul(x, weight, scale, pertoken_scale=token_scale, bias=bias, output_dtype=dtype)
 
 

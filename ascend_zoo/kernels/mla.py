@@ -142,7 +142,7 @@ def sparse_attention(
     kv_lengths: Tensor,
     scale: float,
 ) -> Tensor:
-    """softmax(scale · (q_latent · latent + q_rope · rope)) @ latent over the chosen positions: [T, N, 512]."""
+    """softmax(scale · (q_latent · latent + q_rope · rope)) @ latent at `indices`: [T, N, 512]."""
     return ops.npu_sparse_flash_attention(
         q_latent.contiguous(),
         latent_cache,

@@ -6,13 +6,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.quantize import SWIGLU_QUANT_WIDTH
 from ascend_zoo.kernels.table import ops
 
 
 @dataclass(frozen=True)
 class StaticScale:
-    """The calibrated rule round(x / scale + offset), with the [width] operands that carry it to the device."""
+    """The calibrated rule round(x / scale + offset), and its [width] operands on the device."""
 
     scale: float
     offset: float
@@ -53,6 +52,5 @@ def swiglu(x: Tensor) -> Tensor:
 
 def swiglu_quant(x: Tensor) -> tuple[Tensor, Tensor]:
     """`swiglu`, then `quantize_dynamic`."""
-    if x.shape[-1] > SWIGLU_QUANT_WIDTH:
-        return quantize_dynamic(swiglu(x))
-    return ops.npu_swiglu_quant(x, activate_left=True, quant_mode=1)
+    # Not npu_swiglu_quant: it stops at a width of 8192, and its kernel reads smoothing scales even if absent.
+    return ops.npu_dequant_swiglu_quant(x.contiguous(), activate_left=True, quant_mode=1)

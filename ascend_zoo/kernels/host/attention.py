@@ -94,6 +94,7 @@ def npu_fused_infer_attention_score(
     documented(
         paged("key", key, (kv_heads * size,), query.dtype).shape[1] == block_size, "block_size must be key's"
     )
+    documented(block_size <= 512, "block_size must be at most 512")
     operand("value", value, key.shape, query.dtype)
     operand("atten_mask", atten_mask, (MASK_SIZE, MASK_SIZE), torch.bool, torch.int8)
     batch = len(actual_seq_lengths or ())

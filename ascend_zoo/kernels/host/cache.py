@@ -27,7 +27,7 @@ def sequences(
     documented(query_ends[-1] == tokens, "the last cumulative query length must be the number of tokens")
     offsets = torch.arange(size, device=cache.device)
     for table, start, end, length in zip(block_table, [0, *query_ends], query_ends, kv_lengths, strict=False):
-        documented(start <= end, "query lengths must be cumulative")
+        documented(start <= end <= tokens, "query lengths must be cumulative")
         documented(length <= len(table) * size, "block_table must cover each key length")
         implemented(end - start <= length, "a sequence must have a key for each of its queries")
         if start < end:

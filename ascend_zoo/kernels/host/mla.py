@@ -64,7 +64,7 @@ def npu_kv_rmsnorm_rope_cache_v2(
     ckv_cache_dtype: Unused = None,
 ) -> Results:
     implemented(cache_mode == "PA" and kv.shape[2:3] == (1,), "cache_mode must be 'PA', with one token a row")
-    rows = operand("kv", kv, (None, 1, 1, LATENT_SIZE + ROPE_SIZE), *HALF, strided=True).shape[:3]
+    rows = operand("kv", kv, (None, 1, 1, LATENT_SIZE + ROPE_SIZE), *HALF).shape[:3]
     operand("gamma", gamma, (LATENT_SIZE,), kv.dtype)
     operand("cos", cos, (*rows, ROPE_SIZE), kv.dtype)
     operand("sin", sin, cos.shape, kv.dtype)

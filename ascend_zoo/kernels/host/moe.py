@@ -127,6 +127,8 @@ def _check_groups(x: Tensor, weight: Tensor, counts: Tensor | None, list_type: i
     operand("group_list", counts, (experts,), torch.int64)
     documented(experts <= 1024, "there must be at most 1024 groups")
     documented(max(k, n) <= MAX_INNER_SIZE, "k and n must be at most 65535")
+    if x.dtype == torch.int8:
+        documented(k % 16 == 0 and n % 32 == 0, "an int8 weight must be whole NZ tiles of 16 by 32")
     return m, experts, n
 
 
@@ -228,7 +230,6 @@ def npu_grouped_matmul_swiglu_quant_v2(
     documented(x.dtype == torch.int8, "x must be int8")
     m, experts, n = _check_groups(x, _only("weight", weight), group_list, group_list_type)
     documented(n <= GROUPED_SWIGLU_WIDTH, "n must be at most 10240")
-    documented(n % 32 == 0 and x.shape[1] % 16 == 0, "weight must be whole NZ tiles of 16 by 32")
     operand("weight_scale", _only("weight_scale", weight_scale), (experts, n), *FLOAT)
     operand("x_scale", x_scale, (m,), torch.float32)
     return Result((m, n // 2), torch.int8), Result((m,), torch.float32)

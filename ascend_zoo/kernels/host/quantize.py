@@ -7,8 +7,6 @@ from ascend_zoo.kernels.host.limits import FLOAT, HALF, as_dtype, documented, im
 from ascend_zoo.kernels.host.maths import gate, quantize_rows, saturate
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
-SWIGLU_QUANT_WIDTH = 8192
-
 
 def check_static_scale(x: Tensor, scales: Tensor, zero_points: Tensor | None) -> None:
     """The operands of round(x / scales + zero_points), whose types follow from that of x."""
@@ -61,19 +59,26 @@ def npu_swiglu(input: Tensor, dim: Unused = -1) -> Results:
 
 
 @twin(lambda x: quantize_rows(gate(x)))
-def npu_swiglu_quant(
+def npu_dequant_swiglu_quant(
     x: Tensor,
     *,
-    smooth_scales: Unused = None,
-    offsets: Unused = None,
+    weight_scale: Unused = None,
+    activation_scale: Unused = None,
+    bias: Unused = None,
+    quant_scale: Unused = None,
+    quant_offset: Unused = None,
     group_index: Unused = None,
     activate_left: bool = False,
     quant_mode: int = 0,
-    group_list_type: Unused = 0,
     dst_type: Unused = None,
+    round_mode: Unused = None,
+    activate_dim: Unused = None,
+    swiglu_mode: Unused = 0,
+    clamp_limit: Unused = 7.0,
+    glu_alpha: Unused = 1.702,
+    glu_bias: Unused = 1.0,
 ) -> Results:
-    documented(x.ndim >= 2, "x must have at least 2 dimensions")
-    operand("x", x, x.shape, *FLOAT, strided=True)
-    documented(x.shape[-1] <= SWIGLU_QUANT_WIDTH, "the last dimension must be at most 8192")
+    implemented(x.dtype != torch.int32, "x must be half")
     implemented(activate_left and quant_mode == 1, "activate_left must be True and quant_mode 1")
-    return Result(_halved(x), torch.int8), Result(x.shape[:-1], torch.float32)
+    operand("x", x, (None, None), *HALF)
+    return Result(_halved(x), torch.int8), Result(x.shape[:1], torch.float32)

@@ -5,9 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.limits import HALF, INDEX, ROPE_SIZE, documented, implemented, operand
+from ascend_zoo.kernels.host.limits import HALF, ROPE_SIZE, documented, implemented, operand
 from ascend_zoo.kernels.host.maths import rotate_pairs
 from ascend_zoo.kernels.host.twin import Results, Unused, like, twin
+
+
+def steps_by_row(x: Tensor) -> bool:
+    """Whether `npu_mrope` can read x in place: its kernel knows one stride, in units of 32 bytes."""
+    return x.is_contiguous() or (x.stride(1) == 1 and x.stride(0) % 16 == 0)
 
 
 def _mrope(
@@ -38,9 +43,10 @@ def npu_mrope(
     implemented(not any(mrope_section or ()), "mrope_section must be all zeros")
     # The operator's page spells it "interleaved", which the wrapper rejects.
     documented(rotary_mode in ("half", "interleave"), "rotary_mode must be 'half' or 'interleave'")
-    tokens = len(operand("positions", positions, (None,), *INDEX, strided=True))
+    tokens = len(operand("positions", positions, (None,), torch.int64))
     operand("query", query, (tokens, None), *HALF, strided=True)
     operand("key", key, (tokens, None), query.dtype, strided=True)
+    documented(steps_by_row(query) and steps_by_row(key), "rows must be dense and 32 bytes aligned")
     rotated = operand("cos_sin_cache", cos_sin_cache, (None, None), query.dtype).shape[1]
     documented(head_size % 32 == 0 and rotated % 32 == 0, "head and rotary sizes must be multiples of 32")
     documented(rotated <= head_size, "the rotary size must not exceed head_size")
