@@ -9,6 +9,11 @@ MODELS = {
     "DeepseekV32ForCausalLM": "deepseek_v3_2:DeepseekV32ForCausalLM",
     "LlamaForCausalLM": "llama:LlamaForCausalLM",
 }
+# The names that vLLM gives to drafts
+DRAFTS = {
+    "DeepSeekMTPModel": "deepseek_v3_2:DeepseekMTP",
+    "DeepseekV32MTPModel": "deepseek_v3_2:DeepseekMTP",
+}
 
 
 def load_class(entry: str) -> type:
@@ -19,7 +24,7 @@ def register() -> None:
     """Replace vLLM's classes of these names. Given a class, not its name, vLLM starts no subprocess."""
     from vllm import ModelRegistry
 
-    for architecture, entry in MODELS.items():
+    for architecture, entry in (MODELS | DRAFTS).items():
         ModelRegistry.register_model(architecture, load_class(entry))
 
 
@@ -36,3 +41,10 @@ def model_class(architectures: Sequence[str]) -> type[CausalLM]:
         f"Architecture {', '.join(architectures)} is not in ascend-zoo, which has {', '.join(sorted(zoo))}. "
         "To use vLLM's own models on another platform, set ASCEND_ZOO_DEVICE=off."
     )
+
+
+def draft_class(architectures: Sequence[str]) -> type:
+    """The class of a draft that has a checkpoint of its own."""
+    if architectures[0] not in DRAFTS:
+        raise ValueError(f"Draft architecture {architectures[0]} is not one of {', '.join(DRAFTS)}")
+    return load_class(DRAFTS[architectures[0]])

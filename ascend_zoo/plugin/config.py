@@ -1,18 +1,20 @@
 """Adjusts vLLM's configuration for this platform, and reads the runtime's options from it."""
 
+import math
+
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from ascend_zoo import registry
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
+from ascend_zoo.plugin.chat import choose_chat_format
 from ascend_zoo.plugin.refusals import refuse_flags
 from ascend_zoo.plugin.settings import Settings
-from ascend_zoo.runtime.graphs import graph_sizes
 from ascend_zoo.runtime.types import Options, Reasoning
 
 
 def apply_defaults(config: VllmConfig) -> None:
-    """Nothing is compiled. vLLM counts graph sizes in tokens, and the runtime in requests."""
+    """Nothing is compiled, and only decode steps are captured."""
     compilation = config.compilation_config
     compilation.mode = CompilationMode.NONE
     if config.model_config is None or compilation.cudagraph_mode == CUDAGraphMode.NONE:
@@ -20,10 +22,6 @@ def apply_defaults(config: VllmConfig) -> None:
     if compilation.cudagraph_mode not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
         logger.info("cudagraph_mode %s runs as FULL_DECODE_ONLY", compilation.cudagraph_mode.name)
     compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
-    if compilation.cudagraph_capture_sizes is None and compilation.max_cudagraph_capture_size is None:
-        scheduler, drafts = config.scheduler_config, config.num_speculative_tokens
-        limits = Options(scheduler.max_num_seqs, scheduler.max_num_batched_tokens, 0, drafts)
-        compilation.cudagraph_capture_sizes = [size * limits.width for size in graph_sizes(limits)] or None
 
 
 def check_and_update(config: VllmConfig) -> None:
@@ -34,6 +32,7 @@ def check_and_update(config: VllmConfig) -> None:
     registry.model_class(config.model_config.architectures)
     refuse_flags(config)
     Settings.read(config.additional_config)
+    choose_chat_format(config.model_config)
     config.cache_config.block_size = BLOCK_SIZE
 
 
@@ -45,12 +44,15 @@ def runtime_options(config: VllmConfig) -> Options:
             marks.natural_reasoning_end_token_ids,
             marks.reasoning_end_token_ids,
         )
+    compilation = config.compilation_config
+    sizes = compilation.decode_cudagraph_capture_request_sizes or ()
+    most_tokens = compilation.max_decode_cudagraph_capture_tokens or math.inf
     return Options(
         max_requests=config.scheduler_config.max_num_seqs,
         max_tokens=config.scheduler_config.max_num_batched_tokens,
         max_length=model.max_model_len,
         drafts=drafts,
-        graph_sizes=[-(-size // (1 + drafts)) for size in config.compilation_config.cudagraph_capture_sizes],
+        graph_sizes=[size for size in sizes if size * (1 + drafts) <= most_tokens],
         logprobs_mode=model.logprobs_mode,
         reasoning=reasoning,
         seed=model.seed,

@@ -1,5 +1,8 @@
 """Finds the checkpoint that vLLM's flags name, checks that the model fits, and only then fetches it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -8,6 +11,7 @@ from vllm.config import ModelConfig, VllmConfig
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import CheckpointError, detect_format
+from ascend_zoo.checkpoint.errors import read_json
 from ascend_zoo.checkpoint.formats import DESCRIPTION, BlockFp8, ModelSlim
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import CausalLM, Layer
@@ -16,10 +20,18 @@ from ascend_zoo.parallel import Mesh
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.device import Device
-from ascend_zoo.runtime.drafting import Proposer
+from ascend_zoo.runtime.drafting import ModelProposer, NgramProposer, Proposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.memory import require_fit
+from ascend_zoo.runtime.runner import networks
 from ascend_zoo.runtime.types import Options
+
+
+@dataclass
+class Models:
+    target: CausalLM
+    proposer: Proposer | None
+    loaders: list[tuple[ModelConfig, Loader]]  # one for each checkpoint
 
 
 def fetch(config: VllmConfig, model: ModelConfig, pattern: str) -> Path:
@@ -56,16 +68,52 @@ def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], options: O
     return Loader(layers, format, config.model_config.dtype, options.positions, mesh)
 
 
-def load(
-    config: VllmConfig, options: Options, device: Device, budget: int
-) -> tuple[CausalLM, Proposer | None]:
-    target = config.model_config
+def plan_models(config: VllmConfig, options: Options, mesh: Mesh) -> Models:
+    target, speculation = config.model_config, config.speculative_config
     model = registry.model_class(target.architectures)(vllm_config=config)
-    loader = plan(config, target, [model], options, Mesh())
+    method = speculation and speculation.method
+    if method == "mtp":
+        if (draft := model.mtp()) is None:
+            raise CheckpointError(f"Speculative method mtp needs a draft layer, and {target.model} has none")
+        with naming_mtp(model):
+            return Models(
+                model, ModelProposer(draft), [(target, plan(config, target, [model, draft], options, mesh))]
+            )
+    models = Models(model, None, [(target, plan(config, target, [model], options, mesh))])
+    if method == "ngram":
+        models.proposer = NgramProposer(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+    elif method == "eagle3":
+        source = speculation.draft_model_config
+        draft = registry.draft_class(source.architectures)(
+            read_json(fetch(config, source, "*.json") / "config.json"), model
+        )
+        models.proposer = ModelProposer(draft)
+        models.loaders.append((source, plan(config, source, [draft], options, mesh)))
+    return models
+
+
+@contextmanager
+def naming_mtp(model: CausalLM) -> Iterator[None]:
+    """Exports often drop the draft's tensors, and then the remedy is another one."""
+    try:
+        yield
+    except CheckpointError as error:
+        if not any(f"{module}." in str(error) for module in model.draft_modules()):
+            raise
+        raise CheckpointError(
+            f"Speculative method mtp needs the draft layer's tensors; drop --speculative-config, "
+            f"or use a checkpoint that has them. {error}"
+        ) from error
+
+
+def load(config: VllmConfig, options: Options, mesh: Mesh, device: Device, budget: int) -> Models:
+    models = plan_models(config, options, mesh)
     # Under --max-model-len -1, vLLM shortens requests until one fits.
-    tokens = BLOCK_SIZE if target.original_max_model_len == -1 else options.max_length
-    require_fit(loader.device_bytes, Caches(loader.layers).bytes_for(tokens), tokens, budget)
-    loader.load(
-        fetch(config, target, "*.safetensors"), device.torch, progress=config.load_config.use_tqdm_on_load
-    )
-    return model, None
+    tokens = BLOCK_SIZE if config.model_config.original_max_model_len == -1 else options.max_length
+    weights = sum(loader.device_bytes for _, loader in models.loaders)
+    require_fit(weights, Caches(networks(models.target, models.proposer)).bytes_for(tokens), tokens, budget)
+    for source, loader in models.loaders:
+        with naming_mtp(models.target):
+            folder = fetch(config, source, "*.safetensors")
+            loader.load(folder, device.torch, progress=config.load_config.use_tqdm_on_load)
+    return models

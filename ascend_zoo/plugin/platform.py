@@ -1,5 +1,6 @@
 """The vLLM platform. It loads in the middle of `import vllm.config`, so most imports must wait."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -57,6 +58,19 @@ class AscendPlatform(Platform):
     @classmethod
     def support_static_graph_mode(cls) -> bool:
         return True
+
+    def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
+        """Graphs reach the largest batch that can decode, so that none silently runs eagerly."""
+        scheduler, width = vllm_config.scheduler_config, 1 + vllm_config.num_speculative_tokens
+        most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // width)
+        return replace(super().get_cudagraph_capture_defaults(vllm_config), max_decode_requests=most)
+
+    @classmethod
+    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
+        from ascend_zoo.runtime.graphs import graph_sizes
+        from ascend_zoo.runtime.types import Options
+
+        return graph_sizes(Options(max_requests, max_tokens=max_requests, max_length=0))
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -38,7 +38,6 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--prefill-context-parallel-size": ("parallel_config.prefill_context_parallel_size", (1,)),
     "--enable-dbo": ("parallel_config.enable_dbo", OFF),
     "--enable-lora": ("lora_config", OFF),
-    "--speculative-config": ("speculative_config", OFF),
     "--kv-transfer-config": ("kv_transfer_config", OFF),
     "--ec-transfer-config": ("ec_transfer_config", OFF),
     "--weight-transfer-config": ("weight_transfer_config", OFF),
@@ -47,18 +46,37 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--attention-backend": ("attention_config.backend", OFF),
 }
 
+# The same for the keys of --speculative-config
+SPECULATION: dict[str, tuple[object, ...]] = {
+    "method": ("mtp", "eagle3", "ngram"),
+    "num_speculative_tokens": tuple(range(1, 8)),  # the delta rule's operator takes 8 tokens a request
+    "draft_sample_method": ("greedy",),
+    "rejection_sample_method": ("standard",),
+    "num_speculative_tokens_per_batch_size": OFF,
+    "enable_adaptive_verification": OFF,
+    "parallel_drafting": OFF,
+    "draft_lm_head_quantization": OFF,
+    "kv_cache_dtype": (None, "auto"),
+    "subfolder": OFF,
+}
+
+
+def require(setting: str, value: object, honoured: tuple[object, ...]) -> None:
+    if value not in honoured:
+        given = f"{setting} {value}" if type(value) in (str, int, float, torch.dtype) else setting
+        choices = " or ".join(str(choice) for choice in honoured if choice)
+        remedy = f"use {choices}" if choices else "drop it"
+        raise ValueError(f"ascend-zoo does not support {given}; {remedy}.".replace("torch.", ""))
+
 
 def refuse_flags(config: VllmConfig) -> None:
     for flag, (path, honoured) in FLAGS.items():
-        if (value := attrgetter(path)(config)) not in honoured:
-            given = f"{flag} {value}" if type(value) in (str, int, float, torch.dtype) else flag
-            choices = " or ".join(str(choice) for choice in honoured if choice).replace("torch.", "")
-            raise ValueError(
-                f"ascend-zoo does not support {given}; {f'use {choices}' if choices else 'drop it'}."
-            )
-    cache = config.cache_config
-    if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:
-        raise ValueError(f"ascend-zoo does not support --block-size {cache.block_size}; use {BLOCK_SIZE}.")
+        require(flag, attrgetter(path)(config), honoured)
+    if config.speculative_config:
+        for key, honoured in SPECULATION.items():
+            require(f"--speculative-config {key}", getattr(config.speculative_config, key), honoured)
+    if config.cache_config.user_specified_block_size:
+        require("--block-size", config.cache_config.block_size, (BLOCK_SIZE,))
 
 
 def refuse_request(params: Any) -> None:

@@ -9,11 +9,13 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.log import logger
+from ascend_zoo.parallel import Mesh
 from ascend_zoo.plugin import compat, models, translate
 from ascend_zoo.plugin.config import runtime_options
 from ascend_zoo.runtime import memory
 from ascend_zoo.runtime.device import Device, Npu
 from ascend_zoo.runtime.runner import Runner
+from ascend_zoo.runtime.types import Schedule
 
 
 class Worker(WorkerBase):
@@ -30,8 +32,9 @@ class Worker(WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         options = runtime_options(self.vllm_config)
-        self.model, proposer = models.load(self.vllm_config, options, self.hardware, self.budget)
-        self.runner = Runner(self.model, proposer, options, self.hardware)
+        loaded = models.load(self.vllm_config, options, Mesh(), self.hardware, self.budget)
+        self.model = loaded.target
+        self.runner = Runner(self.model, loaded.proposer, options, self.hardware)
 
     def get_model(self) -> CausalLM:
         return self.model
@@ -67,7 +70,7 @@ class Worker(WorkerBase):
         return CompilationTimes(time.perf_counter() - began, 0.0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        """The step is one graph, sampling included, so it starts in `sample_tokens`, which has the grammars."""
+        """Sampling is part of the graph, so the step starts in `sample_tokens`, which has the grammars."""
         self.runner.update(translate.schedule(scheduler_output, self.vocab_size))
         return None if self.runner.work else ModelRunnerOutput([])
 
@@ -81,6 +84,15 @@ class Worker(WorkerBase):
     def take_draft_token_ids(self) -> DraftTokenIds:
         names = [work.id for work in self.runner.work]
         return DraftTokenIds(names, [self.runner.drafts(name) for name in names])
+
+    def probe_forward(self) -> None:
+        self.execute_dummy_batch()
+        self.synchronize_device()
+
+    def execute_dummy_batch(self) -> None:
+        """A step of padding alone."""
+        self.runner.update(Schedule())
+        self.runner.launch({})
 
     def synchronize_device(self) -> None:
         self.hardware.mark()()

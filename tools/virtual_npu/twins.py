@@ -42,6 +42,8 @@ def find(op: torch._ops.OpOverload) -> Callable[..., Any]:
     if name not in TWINS:
         raise NotImplementedError(f"virtual-npu: {op} has no twin; add one to ascend_zoo/kernels/host")
     twin = TWINS[name]
+    if op.name() == "npu::_npu_moe_token_unpermute":  # this inner operator also returns the rows
+        return lambda rows, *args: (twin(rows, *args), rows)
     if op._overloadname == "out":
         return lambda *args, out, workspace=None, **kwargs: twin(*args, **kwargs)
     return twin

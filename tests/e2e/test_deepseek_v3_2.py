@@ -1,0 +1,61 @@
+"""DeepSeek V3.2 through `vllm serve`, in the three forms that users have."""
+
+import pytest
+
+from ascend_zoo.gates.parity import FP8_AS_INT8_LIMIT, LIMIT
+from tests.support.miniatures import miniature
+from tests.support.paths import FIXTURES
+from tests.support.server import SMALL, Server, check_parity, check_prefix_hits, decode_events, on
+
+FLAGS = {
+    "bf16": (),
+    "fp8": (),
+    "fp8as16": ("--additional-config", '{"fp8_weights": "bf16"}', "--enforce-eager"),
+    "w8a8": (),
+    "w8a8flag": ("--quantization", "ascend", "--no-async-scheduling"),
+}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        on("npu", "bf16"),
+        on("cpu", "fp8"),
+        on("npu", "w8a8", shared=True),
+        on("cpu", "bf16", full=True),
+        on("npu", "fp8", full=True),
+        on("npu", "fp8as16", full=True),
+        on("cpu", "w8a8flag", full=True, shared=True),
+    ],
+)
+def server(request):
+    device, form = request.param
+    if form.startswith("w8a8"):
+        folder = FIXTURES / "deepseek_v32-w8a8"
+    else:
+        folder = miniature("deepseek_v3_2", form.removesuffix("as16"))
+    with Server(folder, *SMALL, *FLAGS[form], device=device) as running:
+        running.form, running.limit = form, FP8_AS_INT8_LIMIT if form == "fp8" else LIMIT
+        yield running
+
+
+def test_parity(server):
+    check_parity(server, server.limit)
+
+
+def test_parity_on_prefix_hits(server):
+    check_prefix_hits(server, server.limit)
+
+
+def test_the_conversion_of_fp8_is_logged_once(server):
+    assert server.log.count("become int8 while loading") == (server.form == "fp8")
+
+
+def test_a_decode_step_is_one_replay_and_one_wait(server):
+    if server.device == "cpu":
+        assert "Decode graphs for batches of [1, 2, 4, 6]" in server.log
+    elif server.form == "fp8as16":
+        events = decode_events(server, 20)
+        assert (events["replay"], events["wait"]) == (0, 20)
+    else:
+        assert decode_events(server, 20) == {"replay": 20, "wait": 20, "copy": 40}
