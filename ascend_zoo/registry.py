@@ -7,7 +7,11 @@ from ascend_zoo.layers import CausalLM
 
 MODELS = {
     "DeepseekV32ForCausalLM": "deepseek_v3_2:DeepseekV32ForCausalLM",
+    "GlmMoeDsaForCausalLM": "glm5:GlmMoeDsaForCausalLM",
     "LlamaForCausalLM": "llama:LlamaForCausalLM",
+    "Qwen2ForCausalLM": "qwen:Qwen2ForCausalLM",
+    "Qwen3ForCausalLM": "qwen:Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM": "qwen:Qwen3MoeForCausalLM",
 }
 # The names that vLLM gives to drafts
 DRAFTS = {

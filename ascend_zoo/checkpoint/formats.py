@@ -14,6 +14,7 @@ class Format:
     """Floating-point weights, as transformers saves them."""
 
     fp8_block: tuple[int, int] | None = None
+    rotated = False  # QuaRot has turned the residual stream
 
     def scheme(self, layer: str) -> str:
         return "FLOAT"
@@ -28,6 +29,8 @@ class ModelSlim(Format):
     description: dict[str, Any]
 
     def __post_init__(self) -> None:
+        optional = self.description.get("optional") or {}
+        self.rotated = "quarot" in optional or bool(self.description.get("is_rot_used"))
         for key in ("kv_cache_type", "kv_quant_type", "fa_quant_type", "indexer_quant_type"):
             if self.description.get(key):
                 raise CheckpointError(

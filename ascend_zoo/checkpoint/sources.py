@@ -1,8 +1,9 @@
 """Where tensors come from. A model loads twice: from a Listing, which costs nothing, then from Files."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from ascend_zoo.checkpoint.errors import CheckpointError, read_json
 FP8, FP8_SCALE = "F8_E4M3", "_scale_inv"
 FLOATS = ("BF16", "F16", "F32")
 TYPES = {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64} | dict.fromkeys(FLOATS, torch.float32)
+PICKLE = "pytorch_model.bin"  # how many EAGLE3 drafts are published
 Index = tuple[slice, ...]
 
 
@@ -29,6 +31,15 @@ class Listing:
     wanted: dict[str, Wanted] = field(default_factory=dict)
     unused: set[str] = field(default_factory=set)  # tensors, or modules with all that they hold
     reads: int = 0
+    stored: Container[str] | None = None  # the files' names, once they are known
+    guesses: dict[str, bool] = field(default_factory=dict)  # until then, what `holds` answered
+
+    def holds(self, name: str, guess: bool) -> bool:
+        return self.guesses.setdefault(name, guess) if self.stored is None else name in self.stored
+
+    def misjudged(self, files: "Files") -> bool:
+        """Whether a guess was wrong, so that the model must be listed again with the files' names."""
+        return any(files.holds(name, guess) != guess for name, guess in self.guesses.items())
 
     def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
         self.wanted[name] = wanted
@@ -50,6 +61,9 @@ class Files:
         self.folder, self.fp8_block = folder, fp8_block
         self.on_read: Callable[[], object] = lambda: None
         self.stored: dict[str, Any] = {}  # name -> safetensors' lazy slice
+        if (folder / PICKLE).exists() and not any(folder.glob("*.safetensors*")):
+            self.stored = read_pickle(folder / PICKLE)
+            return
         for path in shard_paths(folder):
             try:
                 file = safe_open(path, "pt", backend="pread")
@@ -82,6 +96,9 @@ class Files:
                 "Download the checkpoint again, or check that all its files come from one export."
             )
 
+    def holds(self, name: str, guess: bool) -> bool:
+        return name in self.stored
+
     def is_fp8(self, name: str) -> bool:
         return name in self.stored and self.stored[name].get_dtype() == FP8
 
@@ -104,6 +121,36 @@ class Files:
         """Surplus tensors were settled by `verify`."""
 
 
+@dataclass
+class Unpickled:
+    """A tensor, with the interface of safetensors' lazy slice."""
+
+    tensor: Tensor
+
+    def get_shape(self) -> torch.Size:
+        return self.tensor.shape
+
+    def get_dtype(self) -> str:
+        names = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", torch.int64: "I64"}
+        return names.get(self.tensor.dtype, str(self.tensor.dtype))
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.tensor[index]
+
+
+def read_pickle(path: Path) -> dict[str, Unpickled]:
+    """`weights_only` admits tensors and plain containers, so the file cannot run code."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (UnpicklingError, RuntimeError, OSError):
+        content = None
+    if not (isinstance(content, dict) and all(isinstance(value, Tensor) for value in content.values())):
+        raise CheckpointError(
+            f"{path} is damaged or holds more than tensors; download it again, or convert it to safetensors"
+        )
+    return {name: Unpickled(tensor) for name, tensor in content.items()}
+
+
 def shard_paths(folder: Path) -> list[Path]:
     """The files that the index names or, without an index, every safetensors file."""
     indexes = sorted(folder.glob("*.safetensors.index.json"))
@@ -114,7 +161,7 @@ def shard_paths(folder: Path) -> list[Path]:
     else:
         paths = sorted(folder.glob("*.safetensors"))
     if not paths:
-        raise CheckpointError(f"{folder} has no .safetensors weights; download them (.bin is never loaded)")
+        raise CheckpointError(f"{folder} has no .safetensors weights; download them")
     return paths
 
 

@@ -35,6 +35,10 @@ class Weights:
     def adds(self, suffix: str) -> bool:
         return self.format.adds(self.full_name(suffix))
 
+    def holds(self, suffix: str, *, guess: bool) -> bool:
+        """Whether a tensor is stored, where no JSON file tells. A listing without files takes the guess."""
+        return self.source.holds(self.full_name(suffix), guess)
+
     def skip(self, suffix: str) -> None:
         """Declare a tensor or module unused by design. Any other leftover is an error."""
         self.source.skip(self.full_name(suffix))

@@ -1,6 +1,6 @@
 """The layers that families are made of, and the Batch that they read."""
 
-from ascend_zoo.layers.attention import PagedAttention
+from ascend_zoo.layers.attention import GroupedAttention, PagedAttention
 from ascend_zoo.layers.base import Layer, Layers
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache
@@ -24,6 +24,7 @@ __all__ = [
     "ColumnLinear",
     "Decoder",
     "Draft",
+    "GroupedAttention",
     "Layer",
     "LayerNorm",
     "Layers",

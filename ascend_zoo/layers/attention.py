@@ -1,11 +1,16 @@
 """Dense causal attention over a paged cache, for prefill, decode and any mix of them."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache
+from ascend_zoo.layers.linear import ColumnLinear, RowLinear
+from ascend_zoo.layers.rope import Rotation
+from ascend_zoo.quantization import Activation
 
 
 class PagedAttention(Layer):
@@ -31,3 +36,25 @@ class PagedAttention(Layer):
             scale=self.scale,
         )
         return batch.narrow(attended).flatten(1)
+
+
+class GroupedAttention(Layer):
+    """Llama's attention: each key head serves a group of query heads, and both are rotated."""
+
+    readers = ("qkv",)
+
+    def __init__(self, config: Any, size: int, *, qkv_bias: bool, o_bias: bool, inputs: int = 0) -> None:
+        super().__init__()
+        q, kv = config.num_attention_heads * size, config.num_key_value_heads * size
+        parts = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        self.qkv = ColumnLinear(inputs or config.hidden_size, parts, unit=size, bias=qkv_bias)
+        self.attend = PagedAttention(config.num_key_value_heads, size)
+        self.o_proj = RowLinear(q, config.hidden_size, bias=o_bias)
+
+    def project(self, x: Activation) -> tuple[Tensor, ...]:
+        """q, k and v before the rotation, [T, heads, size] each."""
+        return self.qkv.heads(x)
+
+    def forward(self, x: Activation, rope: Rotation, batch: Batch) -> Tensor:
+        q, k, v = self.project(x)
+        return self.o_proj(self.attend(*rope(q, k), v, batch))

@@ -1,6 +1,6 @@
 """The outline that every family shares: embed, a stack of pre-norm blocks, norm, head."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +13,15 @@ from ascend_zoo.layers.draft import Draft
 from ascend_zoo.layers.embedding import Vocabulary
 from ascend_zoo.layers.norm import AddRMSNorm
 from ascend_zoo.layers.rope import Rope, Rotation
+
+
+def require_settings(
+    config: Mapping[str, Any], fixed: Mapping[str, object], file: str = "config.json"
+) -> None:
+    """Refuse a setting at any value but the one that is implemented."""
+    for key, value in {"hidden_act": "silu", **fixed}.items():
+        if (found := config.get(key, value)) != value:
+            raise CheckpointError(f"{file} has {key} = {found!r}; only {value!r} is supported")
 
 
 class Block(Layer):
@@ -74,9 +83,7 @@ class CausalLM(Layer):
         given = config or vllm_config.model_config.hf_text_config
         # Under --trust-remote-code the checkpoint brings a config class of its own, with other defaults.
         self.config = self.config_class.from_dict(given.to_dict())
-        for key, value in ({"hidden_act": "silu"} | self.fixed).items():
-            if (found := getattr(self.config, key, value)) != value:
-                raise CheckpointError(f"config.json has {key} = {found!r}; only {value!r} is supported")
+        require_settings(vars(self.config), self.fixed)
         self.model = self.decoder(self.config)
         tied = self.config.tie_word_embeddings
         self.lm_head = None if tied else Vocabulary(self.config.vocab_size, self.config.hidden_size)
@@ -95,6 +102,7 @@ class CausalLM(Layer):
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
+        self.rotated = weights.format.rotated
         for unused in self.draft_modules() + ([] if self.lm_head else ["lm_head.weight"]):
             weights.skip(unused)
 

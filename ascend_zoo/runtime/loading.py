@@ -19,16 +19,22 @@ class Loader:
     def __init__(
         self, layers: Sequence[Layer], format: Format, dtype: torch.dtype, positions: int, mesh: Mesh
     ) -> None:
-        self.layers, self.listing = layers, Listing()
-        self.weights = Weights(self.listing, format, torch.device("meta"), dtype, positions, mesh)
+        self.layers = layers
+        self.weights = Weights(Listing(), format, torch.device("meta"), dtype, positions, mesh)
+        self.fill(Listing())
+
+    def fill(self, listing: Listing) -> None:
+        self.listing, self.weights = listing, replace(self.weights, source=listing, allocated=[])
         with bound("shapes"):
-            for layer in layers:
+            for layer in self.layers:
                 layer.load(self.weights)
         self.device_bytes = sum(self.weights.allocated)
 
     @torch.inference_mode()
     def load(self, folder: Path, device: torch.device, *, progress: bool = False) -> None:
         files = Files(folder, self.weights.format.fp8_block)
+        if self.listing.misjudged(files):
+            self.fill(Listing(stored=files.stored))
         files.verify(self.listing)
         weights = replace(self.weights, source=files, device=device, allocated=[])
         with tqdm(

@@ -1,0 +1,3 @@
+from ascend_zoo.models.glm5.model import GlmMoeDsaForCausalLM
+
+__all__ = ["GlmMoeDsaForCausalLM"]

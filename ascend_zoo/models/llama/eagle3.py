@@ -1,0 +1,149 @@
+"""EAGLE3: one Llama layer that drafts from the residual stream of three of the target's layers.
+
+g = fc(taps)                      at later depths, the last o instead
+a = g + attention(input_layernorm(embed(token)) ‖ hidden_norm(g))
+o = a + mlp(post_attention_layernorm(a));   logits = lm_head(norm(o))
+"""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LlamaConfig
+
+from ascend_zoo.checkpoint import CheckpointError, Weights
+from ascend_zoo.layers import (
+    MLP,
+    AddRMSNorm,
+    Batch,
+    CausalLM,
+    Draft,
+    GroupedAttention,
+    Layer,
+    Linear,
+    RMSNorm,
+    Rope,
+    Rotation,
+    Vocabulary,
+)
+from ascend_zoo.layers.decoder import require_settings
+
+FIXED = {
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "use_aux_hidden_state": True,
+    "norm_before_fc": False,
+    "fc_norm": False,
+    "norm_output": False,
+    "use_sliding_window": False,
+}
+TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+def flatten(config: dict[str, Any]) -> dict[str, Any]:
+    """The layouts of SafeAILab, SpecForge and speculators as one, without their nulls."""
+    nested, layer = dict(config.get("eagle_config") or {}), config.get("transformer_layer_config")
+    if nested.get(TAPS):  # SpecForge names the layers that the states leave, not those that they enter
+        nested[TAPS] = [number + 1 for number in nested[TAPS]]
+    parts = [{"norm_before_residual": bool(layer)}, nested, config, layer or {}]
+    return deepcopy({key: value for part in parts for key, value in part.items() if value is not None})
+
+
+def choose_taps(settings: dict[str, Any], target: Any) -> tuple[int, ...]:
+    """The target's layers that the draft reads, once it is known to fit that target."""
+    for key, own in (("hidden_size",) * 2, ("target_hidden_size", "hidden_size"), ("vocab_size",) * 2):
+        if settings.get(key, wanted := getattr(target, own)) != wanted:
+            raise CheckpointError(
+                f"The EAGLE3 draft has {key} = {settings[key]} but the model has {own} = {wanted}; "
+                "use a draft that was trained for this model"
+            )
+    depth = target.num_hidden_layers
+    taps = tuple(settings.get(TAPS) or (2, depth // 2, depth - 3))
+    if not all(0 <= tap < depth for tap in taps):
+        raise CheckpointError(
+            f"The EAGLE3 draft reads layers {list(taps)} but the model has {depth}; "
+            f"use a draft that was trained for this model, or set {TAPS} in its config.json"
+        )
+    return taps
+
+
+class Midlayer(Layer):
+    def __init__(self, config: LlamaConfig, norm_before_residual: bool) -> None:
+        super().__init__()
+        hidden, eps, bias = config.hidden_size, config.rms_norm_eps, config.attention_bias
+        self.norm_before_residual = norm_before_residual
+        self.input_layernorm, self.hidden_norm = RMSNorm(hidden, eps), RMSNorm(hidden, eps)
+        self.self_attn = GroupedAttention(
+            config, config.head_dim, qkv_bias=bias, o_bias=bias, inputs=2 * hidden
+        )
+        self.post_attention_layernorm = AddRMSNorm(hidden, eps)
+        self.mlp = MLP(hidden, config.intermediate_size, bias=config.mlp_bias)
+
+    def forward(
+        self, embedded: Tensor, states: Tensor, rope: Rotation, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        normed = self.hidden_norm(states)
+        attended = self.self_attn(torch.cat([self.input_layernorm(embedded), normed], -1), rope, batch)
+        x, residual = self.post_attention_layernorm(attended, normed if self.norm_before_residual else states)
+        return self.mlp(x), residual
+
+
+class Eagle3(Draft):
+    """`config` is the draft's own config.json. Load it from its own folder, after the target."""
+
+    def __init__(self, config: dict[str, Any], target: CausalLM) -> None:
+        super().__init__()
+        settings = flatten(config)
+        require_settings(settings, FIXED, "The EAGLE3 draft's config.json")
+        target.model.taps = choose_taps(settings, target.config)
+        self.borrowed = (target,)  # in a tuple, so that its caches are not counted as the draft's
+        own = LlamaConfig.from_dict(settings)
+        self.fc = Linear(len(target.model.taps) * own.hidden_size, own.hidden_size)
+        self.rope = Rope(own.head_dim, own.rope_parameters)
+        self.midlayer = Midlayer(own, settings["norm_before_residual"])
+        self.norm = AddRMSNorm(own.hidden_size, own.rms_norm_eps)
+        self.lm_head = Vocabulary(settings.get("draft_vocab_size", own.vocab_size), own.hidden_size)
+
+    def load(self, weights: Weights) -> None:
+        (target,) = self.borrowed
+        if target.rotated:
+            raise CheckpointError(
+                "The model was rotated (QuaRot) when it was quantized, so an EAGLE3 draft cannot read its "
+                "states; use an export without rotation, or the ngram method"
+            )
+        for name in ("fc", "rope", "norm", "lm_head"):
+            getattr(self, name).load(weights / name)
+        numbered = weights.holds("layers.0.hidden_norm.weight", guess=False)
+        self.midlayer.load(weights / ("layers.0" if numbered else "midlayer"))
+
+        table = target.model.embed_tokens
+        if weights.holds("embed_tokens.weight", guess=False):
+            table = Vocabulary(table.tokens, table.hidden)
+            table.load(weights / "embed_tokens")
+        self.embed = table.forward
+
+        ids = torch.arange(self.lm_head.tokens)
+        if len(ids) != table.tokens or weights.holds("d2t", guess=False):
+            offsets = weights.read("d2t", len(ids), types=("I64", "I32"))
+            ids = ids.to(offsets.device) + offsets
+        if not (ids.is_meta or 0 <= ids.min() <= ids.max() < table.tokens):
+            raise CheckpointError("The EAGLE3 draft's d2t points outside the vocabulary; download it again")
+        self.target_ids = weights.put(ids)
+        weights.skip("t2d")
+
+    def adapt(self, features: Tensor) -> Tensor:
+        return self.fc(features)
+
+    def forward(
+        self, tokens: Tensor, states: Tensor, positions: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """Unlike MTP, the next depth takes the state from before the final norm."""
+        return self.norm(*self.midlayer(self.embed(tokens), states, self.rope(positions), batch))
+
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        """Over the draft's own vocabulary: column i is the target's token `target_ids[i]`."""
+        return self.lm_head.logits(hidden)
+
+    def guess(self, hidden: Tensor) -> Tensor:
+        return self.target_ids.index_select(0, super().guess(hidden))

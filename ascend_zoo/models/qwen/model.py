@@ -1,0 +1,65 @@
+"""Qwen: Llama's outline. Qwen2 adds q, k and v biases, Qwen3 per-head norms, Qwen3-MoE routed experts."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor
+from transformers import Qwen2Config, Qwen3Config, Qwen3MoeConfig
+
+from ascend_zoo.layers import (
+    MLP,
+    Activation,
+    Block,
+    CausalLM,
+    Decoder,
+    GroupedAttention,
+    Layer,
+    MoE,
+    RMSNorm,
+    Rope,
+    Router,
+)
+
+
+class NormedAttention(GroupedAttention):
+    def __init__(self, config: Any, size: int) -> None:
+        super().__init__(config, size, qkv_bias=config.attention_bias, o_bias=config.attention_bias)
+        self.q_norm, self.k_norm = RMSNorm(size, config.rms_norm_eps), RMSNorm(size, config.rms_norm_eps)
+
+    def project(self, x: Activation) -> tuple[Tensor, ...]:
+        q, k, v = super().project(x)
+        return self.q_norm(q), self.k_norm(k), v
+
+
+class Qwen2ForCausalLM(CausalLM):
+    config_class: ClassVar[Any] = Qwen2Config
+    fixed: ClassVar[dict[str, object]] = {"use_sliding_window": False, "dual_chunk_attention_config": None}
+
+    def attention(self, config: Any, size: int) -> Layer:
+        return GroupedAttention(config, size, qkv_bias=True, o_bias=False)  # config.json does not say so
+
+    def mlp(self, config: Any, number: int) -> Layer:
+        return MLP(config.hidden_size, config.intermediate_size)
+
+    def decoder(self, config: Any) -> Decoder:
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        numbers = range(config.num_hidden_layers)
+        blocks = [Block(config, self.attention(config, size), self.mlp(config, number)) for number in numbers]
+        return Decoder(config, Rope(size, config.rope_parameters), blocks)
+
+
+class Qwen3ForCausalLM(Qwen2ForCausalLM):
+    config_class: ClassVar[Any] = Qwen3Config
+
+    def attention(self, config: Any, size: int) -> Layer:
+        return NormedAttention(config, size)
+
+
+class Qwen3MoeForCausalLM(Qwen3ForCausalLM):
+    config_class: ClassVar[Any] = Qwen3MoeConfig
+
+    def mlp(self, config: Any, number: int) -> Layer:
+        if number in config.mlp_only_layers or (number + 1) % config.decoder_sparse_step:
+            return super().mlp(config, number)
+        experts, k = config.num_experts, config.num_experts_per_tok
+        router = Router(config.hidden_size, experts, k, scoring="softmax", normalize=config.norm_topk_prob)
+        return MoE(router, config.moe_intermediate_size)
