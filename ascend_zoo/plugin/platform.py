@@ -63,7 +63,12 @@ class AscendPlatform(Platform):
         """Graphs reach the largest batch that can decode, so that none silently runs eagerly."""
         scheduler, width = vllm_config.scheduler_config, 1 + vllm_config.num_speculative_tokens
         most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // width)
-        return replace(super().get_cudagraph_capture_defaults(vllm_config), max_decode_requests=most)
+        defaults = super().get_cudagraph_capture_defaults(vllm_config)
+        return replace(defaults, max_prefill_tokens=0, max_decode_requests=most)
+
+    @classmethod
+    def get_prefill_cudagraph_capture_grid(cls, max_tokens: int, dense_head: bool = False) -> list[int]:
+        return []
 
     @classmethod
     def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
@@ -75,6 +80,10 @@ class AscendPlatform(Platform):
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
         return True
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
+        return "ascend_zoo.plugin.pool.SharedPool"
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
