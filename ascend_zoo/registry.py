@@ -6,17 +6,21 @@ from pkgutil import resolve_name
 from ascend_zoo.layers import CausalLM
 
 MODELS = {
+    "DeepseekV2ForCausalLM": "deepseek_v2:DeepseekV2ForCausalLM",
+    "DeepseekV3ForCausalLM": "deepseek_v2:DeepseekV3ForCausalLM",
     "DeepseekV32ForCausalLM": "deepseek_v3_2:DeepseekV32ForCausalLM",
     "GlmMoeDsaForCausalLM": "glm5:GlmMoeDsaForCausalLM",
     "LlamaForCausalLM": "llama:LlamaForCausalLM",
     "Qwen2ForCausalLM": "qwen:Qwen2ForCausalLM",
     "Qwen3ForCausalLM": "qwen:Qwen3ForCausalLM",
     "Qwen3MoeForCausalLM": "qwen:Qwen3MoeForCausalLM",
+    "Qwen3NextForCausalLM": "qwen3_next:Qwen3NextForCausalLM",
 }
 # The names that vLLM gives to drafts
 DRAFTS = {
     "DeepSeekMTPModel": "deepseek_v3_2:DeepseekMTP",
     "DeepseekV32MTPModel": "deepseek_v3_2:DeepseekMTP",
+    "Qwen3NextMTP": "qwen3_next:Qwen3NextMTP",
 }
 
 

@@ -15,6 +15,7 @@ class Format:
 
     fp8_block: tuple[int, int] | None = None
     rotated = False  # QuaRot has turned the residual stream
+    rotates_for_mtp = False  # and MTP takes the target's state through the stored matrix `rot`
 
     def scheme(self, layer: str) -> str:
         return "FLOAT"
@@ -29,8 +30,8 @@ class ModelSlim(Format):
     description: dict[str, Any]
 
     def __post_init__(self) -> None:
-        optional = self.description.get("optional") or {}
-        self.rotated = "quarot" in optional or bool(self.description.get("is_rot_used"))
+        self.rotates_for_mtp = bool(self.description.get("is_rot_used"))
+        self.rotated = self.rotates_for_mtp or "quarot" in (self.description.get("optional") or {})
         for key in ("kv_cache_type", "kv_quant_type", "fa_quant_type", "indexer_quant_type"):
             if self.description.get(key):
                 raise CheckpointError(

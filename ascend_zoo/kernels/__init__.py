@@ -5,6 +5,8 @@ size, N heads, D the head size and E experts.
 """
 
 from ascend_zoo.kernels.attention import BLOCK_SIZE, causal_mask, paged_attention, rope, write_kv, write_rows
+from ascend_zoo.kernels.dense_mla import absorbed_attention, merge_attention, packed_attention
+from ascend_zoo.kernels.delta import Chunks, chunked_delta_rule, recurrent_delta_rule
 from ascend_zoo.kernels.matmul import head_matmul, int8_matmul, linear, matmul_scale, to_nz
 from ascend_zoo.kernels.mla import (
     mla_prolog,
@@ -29,12 +31,15 @@ from ascend_zoo.kernels.quantize import StaticScale, quantize_dynamic, quantize_
 
 __all__ = [
     "BLOCK_SIZE",
+    "Chunks",
     "Dispatched",
     "StaticScale",
+    "absorbed_attention",
     "add_rms_norm",
     "add_rms_norm_dynamic_quant",
     "add_rms_norm_quant",
     "causal_mask",
+    "chunked_delta_rule",
     "combine",
     "dispatch",
     "grouped_int8_matmul",
@@ -45,11 +50,14 @@ __all__ = [
     "int8_matmul",
     "linear",
     "matmul_scale",
+    "merge_attention",
     "mla_prolog",
     "mla_prolog_fits",
+    "packed_attention",
     "paged_attention",
     "quantize_dynamic",
     "quantize_static",
+    "recurrent_delta_rule",
     "rms_norm",
     "rope",
     "rope_interleaved",

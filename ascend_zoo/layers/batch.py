@@ -1,10 +1,12 @@
 """What a layer knows of the step: T tokens of B requests, packed one request after another."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from ascend_zoo.kernels import Chunks
 
 
 class HostLengths(NamedTuple):
@@ -21,6 +23,19 @@ class Window(NamedTuple):
     rows: Tensor  # [B]: the true position's row among the B * width
 
 
+class StateRows(NamedTuple):
+    """The slots of recurrent state, for each of G groups of layers. The D decodes have Td tokens."""
+
+    sources: Tensor  # [G, B]: the state that each request starts from, and that a prefill replaces
+    kept: Tensor  # the tokens after which state is stored: all of a decode's, and a prefill's last
+    targets: Tensor  # [G, kept]: where
+    taps: Tensor  # [T, width]: a convolution's inputs, among the T tokens and then the B tails
+    lengths: Tensor  # [D] int32. This and the next two are operands of kernels.recurrent_delta_rule
+    slots: Tensor  # [G, Td] int32
+    resume: Tensor  # [D] int32
+    chunks: Chunks | None  # of the prefills
+
+
 @dataclass
 class Batch:
     slots: Tensor  # [T] int64: where each token goes in a paged cache
@@ -33,6 +48,8 @@ class Batch:
     decodes: int  # the leading requests that bring no more tokens than a decode does
     window: Window | None = None
     chosen: Tensor | None = None  # the positions that the latest indexer picked, [T, 1, count]
+    memo: dict[object, Any] = field(default_factory=dict, kw_only=True)  # worked out once for all layers
+    states: StateRows | None = None
 
     def widen(self, queries: Tensor) -> Tensor:
         """Queries as the host's lengths count them. Each fills its window, so one copy is in place."""

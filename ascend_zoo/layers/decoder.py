@@ -103,6 +103,8 @@ class CausalLM(Layer):
     def load(self, weights: Weights) -> None:
         super().load(weights)
         self.rotated = weights.format.rotated
+        if weights.format.rotates_for_mtp:
+            weights.skip("rot.weight")
         for unused in self.draft_modules() + ([] if self.lm_head else ["lm_head.weight"]):
             weights.skip(unused)
 

@@ -25,6 +25,14 @@ class Vocabulary(Layer):
         self.weight = weights.empty(count, self.hidden, dtype=weights.dtype)
         fill(self.weight[: len(rows)], rows)
 
+    def or_stored(self, weights: Weights, *, guess: bool) -> "Vocabulary":
+        """For a draft: its own table if the checkpoint stores one, else this one, the target's."""
+        if not weights.holds("weight", guess=guess):
+            return self
+        own = Vocabulary(self.tokens, self.hidden)
+        own.load(weights)
+        return own
+
     def forward(self, tokens: Tensor) -> Tensor:
         """[T] ids to [T, hidden]."""
         if self.ranks.size == 1:

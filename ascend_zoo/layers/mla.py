@@ -1,9 +1,9 @@
-"""Multi-head latent attention, in its absorbed form.
+"""Multi-head latent attention, and its absorbed form.
 
     r              = norm(q_a_proj(x))
     q_nope | q_pe  = q_b_proj(r)                     for each head
     c | k_pe       = kv_a_proj_with_mqa(x)           norm(c) and rope(k_pe) are all that is cached
-    k_nope | v     = kv_b_proj(c)                    never computed: W_k goes into the query, W_v after
+    k_nope | v     = kv_b_proj(c)                    absorbed: W_k goes into the query, W_v after
     score          = (q_nope·W_k·c + rope(q_pe)·rope(k_pe)) * scale
 
 A family says which keys a query attends to. Everything before that is the prolog, chosen once at load.
@@ -56,39 +56,67 @@ class Latents(Layer):
 
 
 class Prolog(Layer):
-    """From hidden states to absorbed queries and both cache writes, by separate operators."""
+    """From hidden states to queries and both cache writes, by separate operators."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.sizes = [config.qk_nope_head_dim, config.qk_rope_head_dim]
+        self.config, self.sizes = config, [config.qk_nope_head_dim, config.qk_rope_head_dim]
+        self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, EPS)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """q [T, heads * (nope + rope)], c | k_pe, and r."""
+        raise NotImplementedError
+
+    def unabsorbed(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
+        """Writes the caches too. In place of the latent query stands q_nope itself."""
+        q, kv, r = self.project(x)
+        q_nope, q_pe = q.unflatten(-1, (-1, sum(self.sizes))).split(self.sizes, -1)
+        caches = latents.content.pages, latents.rotary.pages
+        kernels.write_latent(kv, self.kv_a_layernorm.weight, *rope.cos_sin, *caches, batch.slots, EPS)
+        return Queries(q_nope, kernels.rope_interleaved(q_pe, *rope.cos_sin), r)
+
+    def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
+        q_nope, q_pe, r = self.unabsorbed(x, rope, latents, batch)
+        return Queries(kernels.head_matmul(q_nope, latents.w_k), q_pe, r)
+
+
+class FullRankProlog(Prolog):
+    """V2-Lite has one q_proj, and so r is x."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        size = sum(self.sizes)
+        self.q_proj = ColumnLinear(config.hidden_size, config.num_attention_heads * size, unit=size)
+        self.kv_a_proj_with_mqa = Linear(config.hidden_size, config.kv_lora_rank + config.qk_rope_head_dim)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.q_proj(x), self.kv_a_proj_with_mqa(x), x
+
+
+class LowRankProlog(Prolog):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
         hidden, rank, size = config.hidden_size, config.q_lora_rank, sum(self.sizes)
         latent = config.kv_lora_rank + config.qk_rope_head_dim
         self.compress = Linear(hidden, {"q_a_proj": rank, "kv_a_proj_with_mqa": latent})
         self.q_a_layernorm = RMSNorm(rank, EPS)
         self.q_b_proj = ColumnLinear(rank, config.num_attention_heads * size, unit=size)
-        self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, EPS)
 
-    def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         r, kv = self.compress.parts(x)
         r = self.q_a_layernorm(r)
-        q_nope, q_pe = self.q_b_proj.heads(r)[0].split(self.sizes, -1)
-        caches = latents.content.pages, latents.rotary.pages
-        kernels.write_latent(kv, self.kv_a_layernorm.weight, *rope.cos_sin, *caches, batch.slots, EPS)
-        return Queries(
-            kernels.head_matmul(q_nope, latents.w_k), kernels.rope_interleaved(q_pe, *rope.cos_sin), r
-        )
+        return self.q_b_proj(r), kv, r
 
 
-class FusedProlog(Layer):
-    """The same in one launch. The operator takes float or dynamic int8 weights, and no bias."""
+class FusedProlog(Prolog):
+    """The low-rank prolog in one launch. The operator takes float or dynamic int8 weights, and no bias."""
 
     SCHEMES = (("FLOAT",) * 3, ("FLOAT", "FLOAT", "W8A8_DYNAMIC"), ("W8A8_DYNAMIC",) * 3)
 
-    def __init__(self, separate: Prolog) -> None:
-        super().__init__()
-        self.q_a_layernorm, self.kv_a_layernorm = separate.q_a_layernorm, separate.kv_a_layernorm
+    def __init__(self, separate: LowRankProlog) -> None:
+        super().__init__(separate.config)
+        self.q_a_layernorm = separate.q_a_layernorm
         self.projections = {"compress": separate.compress, "q_b_proj": separate.q_b_proj}
-        self.sizes = separate.sizes
 
     def shards(self, weights: Weights) -> list[Shard]:
         """q_a_proj, kv_a_proj_with_mqa, q_b_proj"""
@@ -111,6 +139,19 @@ class FusedProlog(Layer):
                 self.operands[f"w_{name}"] = kernels.to_nz(weights.put(shard.matrix().T, weights.dtype))
             else:
                 self.operands[f"w_{name}"], self.operands[f"{name}_scale"] = load_int8([shard])
+
+    def products(self, x: Tensor, *names: str) -> list[Tensor]:
+        """x times the operator's own weights, so that separate operators need no second copy of them."""
+        if f"{names[0]}_scale" not in self.operands:
+            return [x @ self.operands[f"w_{name}"] for name in names]
+        pairs = [(self.operands[f"w_{name}"], self.operands[f"{name}_scale"]) for name in names]
+        values, scale = kernels.quantize_dynamic(x)
+        return [kernels.int8_matmul(values, *pair, token_scale=scale, dtype=x.dtype) for pair in pairs]
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        r, kv = self.products(x, "dq", "dkv")
+        r = self.q_a_layernorm(r)
+        return self.products(r, "uq")[0], kv, r
 
     def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
         x, x_scale = kernels.quantize_dynamic(x) if self.operands["w_dq"].dtype == torch.int8 else (x, None)
@@ -138,7 +179,7 @@ class LatentAttention(Layer):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.prolog: Prolog | FusedProlog = Prolog(config)
+        self.prolog: Prolog = LowRankProlog(config) if config.q_lora_rank else FullRankProlog(config)
         self.latents = Latents(config)
         self.o_proj = RowLinear(config.num_attention_heads * config.v_head_dim, config.hidden_size)
         # YaRN sharpens the softmax at every length, not only past the original one.
@@ -146,7 +187,7 @@ class LatentAttention(Layer):
         self.scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * gain**2
 
     def load(self, weights: Weights) -> None:
-        if isinstance(self.prolog, Prolog) and (fused := FusedProlog(self.prolog)).fits(weights):
+        if isinstance(self.prolog, LowRankProlog) and (fused := FusedProlog(self.prolog)).fits(weights):
             self.prolog = fused
         if weights.adds("kv_a_layernorm.bias"):
             raise CheckpointError(f"{weights.name}.kv_a_layernorm has a bias; leave it out of smoothing")

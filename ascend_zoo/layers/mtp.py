@@ -3,48 +3,47 @@
 import torch
 from torch import Tensor
 
+from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Weights
-from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.decoder import Block, CausalLM
 from ascend_zoo.layers.draft import Draft
-from ascend_zoo.layers.embedding import Vocabulary
 from ascend_zoo.layers.linear import Linear
 from ascend_zoo.layers.norm import AddRMSNorm, RMSNorm
 
 
-class SharedHead(Layer):
-    """Despite its name it is not lm_head: QuaRot folds a different norm into each."""
-
-    def __init__(self, vocabulary: int, hidden: int, eps: float) -> None:
-        super().__init__()
-        self.norm = AddRMSNorm(hidden, eps)
-        self.head = Vocabulary(vocabulary, hidden)
-
-
 class DeepseekMTP(Draft):
-    inline = ("block",)
-
     def __init__(self, target: CausalLM, block: Block) -> None:
         super().__init__()
         config = target.config
         self.prefix, self.rope = target.draft_modules()[0], target.model.rope.forward
-        self.embed_tokens = Vocabulary(config.vocab_size, config.hidden_size)
+        self.borrowed = (target,)  # in a tuple, so that its caches are not counted as the draft's
         self.enorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.hnorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.eh_proj = Linear(2 * config.hidden_size, config.hidden_size)
         self.block = block
-        self.shared_head = SharedHead(config.vocab_size, config.hidden_size, config.rms_norm_eps)
+        self.norm = AddRMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def load(self, weights: Weights) -> None:
-        super().load(weights / self.prefix)
+        (target,), own = self.borrowed, weights / self.prefix
+        for name in ("enorm", "hnorm", "eh_proj"):
+            getattr(self, name).load(own / name)
+        self.block.load(own)
+        self.norm.load(own / "shared_head.norm")
+        # A stored head is not lm_head, despite its name: QuaRot folds a different norm into each.
+        table = target.model.embed_tokens
+        self.embed = table.or_stored(own / "embed_tokens", guess=True).forward
+        self.head = (target.lm_head or table).or_stored(own / "shared_head.head", guess=True).logits
+        turns = weights.format.rotates_for_mtp
+        self.rot = weights.load("rot.weight", table.hidden, table.hidden) if turns else None
 
     def forward(
         self, tokens: Tensor, states: Tensor, positions: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        x = self.eh_proj(torch.cat([self.enorm(self.embed_tokens(tokens)), self.hnorm(states)], -1))
-        hidden, _ = self.shared_head.norm(*self.block(x, None, self.rope(positions), batch))
+        states = states if self.rot is None else kernels.linear(states, self.rot)
+        x = self.eh_proj(torch.cat([self.enorm(self.embed(tokens)), self.hnorm(states)], -1))
+        hidden, _ = self.norm(*self.block(x, None, self.rope(positions), batch))
         return hidden, hidden
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
-        return self.shared_head.head.logits(hidden)
+        return self.head(hidden)

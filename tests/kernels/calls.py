@@ -71,7 +71,15 @@ def calls(dtype, device):
     yield call(
         k.sparse_attention, rand(3, 2, 512), rand(3, 2, 64), latents, ropes, indices, scale=0.1, **batch
     )
+    for form, ends in (("", [1, 3]), (" single", [1, 2])):
+        dense = {"block_table": table, "query_ends": ends, "kv_lengths": [3, 2], "scale": 0.1}
+        queries = rand(ends[1], 2, 512), rand(ends[1], 2, 64)
+        yield call(
+            k.absorbed_attention, *queries, latents, ropes, mask=k.causal_mask(device), form=form, **dense
+        )
     if dtype == torch.bfloat16:
+        packed = rand(3, 1, 128), rand(3, 1, 64), rand(5, 1, 128), rand(5, 1, 64), rand(5, 1, 128)
+        yield call(k.packed_attention, *packed, mask=None, query_ends=[1, 3], key_ends=[3, 5], scale=0.1)
         prolog = {"w_uk": rand(1, 128, 512), "q_norm": rand(1536), "kv_norm": rand(512), "eps": 1e-6}
         prolog |= {"cos": cos, "sin": sin, "latent_cache": latents, "rope_cache": ropes, "slots": slots}
         shapes = {"w_dq": (1024, 1536), "w_uq": (1536, 192), "w_dkv": (1024, 576)}
@@ -96,6 +104,12 @@ def calls(dtype, device):
     yield call(k.grouped_int8_matmul, int8(6, 64), scale(6), w, encoded, counts, dtype=dtype)
     yield call(k.grouped_int8_swiglu, int8(6, 64), scale(6), w, scale(4, 64), counts, dtype=dtype)
     yield call(k.combine, rand(6, 64), ints([0, 2, 3, 4, 5, 1]), scale(3, 2))
+
+    q, key, v, states = (
+        rand(*shape, dtype=torch.bfloat16) for shape in ((3, 1, 32),) * 2 + ((3, 2, 16), (4, 2, 16, 32))
+    )
+    where = {"lengths": ints([2, 1]), "slots": ints([3, 0, 1]), "resume": ints([2, 1])}
+    yield call(k.recurrent_delta_rule, q, key, v, -scale(3, 2), scale(3, 2).bfloat16(), states, **where)
 
 
 def on_host(dtype):

@@ -1,4 +1,4 @@
-"""The twin of dense attention, in its paged, causal, token-major form."""
+"""The twin of dense attention, in its token-major forms. Those of latent attention are in dense_mla.py."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ascend_zoo.kernels.host import dense_mla
 from ascend_zoo.kernels.host.cache import causal_chunks, load, sequences
 from ascend_zoo.kernels.host.limits import HALF, documented, implemented, operand, paged, proven
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
@@ -17,14 +18,32 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    atten_mask: Tensor,
+    query_rope: Tensor | None,
+    key_rope: Tensor,
+    atten_mask: Tensor | None,
     actual_seq_lengths: Sequence[int],
     actual_seq_lengths_kv: Sequence[int],
     block_table: Tensor,
     scale: float,
-) -> tuple[Tensor, None]:
-    sample = atten_mask[::255, ::255].bool()
-    documented(sample.equal(torch.ones_like(sample).triu(1)), "atten_mask must be ones above the diagonal")
+    softmax_lse_flag: bool,
+) -> tuple[Tensor, Tensor | None]:
+    if atten_mask is not None:
+        sample = atten_mask[::255, ::255].bool()
+        documented(
+            sample.equal(torch.ones_like(sample).triu(1)), "atten_mask must be ones above the diagonal"
+        )
+    if query_rope is not None:
+        query, causal = torch.cat([query, query_rope], -1), atten_mask is not None
+        out, lse = dense_mla.attend(
+            query,
+            (key, key_rope, value),
+            block_table,
+            actual_seq_lengths,
+            actual_seq_lengths_kv,
+            causal,
+            scale,
+        )
+        return out, lse if softmax_lse_flag else None
     tokens, heads, size = query.shape
     out = torch.empty_like(query)
     for rows, slots in sequences(key, block_table, actual_seq_lengths, actual_seq_lengths_kv, tokens):
@@ -65,8 +84,8 @@ def npu_fused_infer_attention_score(
     key_shared_prefix: Unused = None,
     value_shared_prefix: Unused = None,
     actual_shared_prefix_len: Unused = None,
-    query_rope: Unused = None,
-    key_rope: Unused = None,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
     key_rope_antiquant_scale: Unused = None,
     num_heads: int = 1,
     scale: float = 1.0,
@@ -80,25 +99,44 @@ def npu_fused_infer_attention_score(
     antiquant_mode: Unused = 0,
     key_antiquant_mode: Unused = 0,
     value_antiquant_mode: Unused = 0,
-    softmax_lse_flag: Unused = False,
+    softmax_lse_flag: bool = False,
 ) -> Results:
-    implemented(input_layout == "TND" and sparse_mode == 3, "input_layout must be 'TND' and sparse_mode 3")
-    implemented(block_table is not None and key.ndim == 3, "the caches must be paged, [blocks, size, N·D]")
+    implemented(input_layout == "TND", "input_layout must be 'TND'")
     size = operand("query", query, (None, num_heads, None), *HALF).shape[2]
-    proven(size in (64, 128, 256), "the head size must be 64, 128 or 256")
-    kv_heads = num_key_value_heads or num_heads
+    kv_heads, query_ends = num_key_value_heads or num_heads, actual_seq_lengths or ()
     documented(num_heads <= 256, "there must be at most 256 heads")
-    documented(
-        num_heads % kv_heads == 0 and num_heads <= 64 * kv_heads, "a key head must serve 1 to 64 heads"
-    )
+    documented(1 <= len(query_ends) <= 4096, "there must be 1 to 4096 sequences")
+    documented(len(actual_seq_lengths_kv or ()) == len(query_ends), "each sequence must have a key length")
+    if query_rope is None and key_rope is None:
+        implemented(
+            sparse_mode == 3 and not softmax_lse_flag, "sparse_mode must be 3, without softmax_lse_flag"
+        )
+        implemented(
+            block_table is not None and key.ndim == 3, "the caches must be paged, [blocks, size, N·D]"
+        )
+        _check_grouped(query, key, size, kv_heads, block_size)
+    else:
+        dense_mla.check_rotary(query, key, query_rope, key_rope)
+        if block_table is None:
+            dense_mla.check_packed(query, key, kv_heads)
+        else:
+            documented(not softmax_lse_flag, "absorbed attention has no softmax_lse_flag")
+            dense_mla.check_absorbed(query, key, kv_heads, block_size, query_ends, sparse_mode == 3)
+    operand("value", value, key.shape, query.dtype)
+    if sparse_mode == 3:
+        operand("atten_mask", atten_mask, (MASK_SIZE, MASK_SIZE), torch.bool, torch.int8)
+    else:
+        implemented(sparse_mode == 0 and atten_mask is None, "sparse_mode must be 3, or 0 without a mask")
+    if block_table is not None:
+        operand("block_table", block_table, (len(query_ends), None), torch.int32)
+    return like(query), Result((len(query), num_heads, 1) if softmax_lse_flag else (0,), torch.float32)
+
+
+def _check_grouped(query: Tensor, key: Tensor, size: int, kv_heads: int, block_size: int) -> None:
+    heads = query.shape[1]
+    proven(size in (64, 128, 256), "the head size must be 64, 128 or 256")
+    documented(heads % kv_heads == 0 and heads <= 64 * kv_heads, "a key head must serve 1 to 64 heads")
     documented(
         paged("key", key, (kv_heads * size,), query.dtype).shape[1] == block_size, "block_size must be key's"
     )
     documented(block_size <= 512, "block_size must be at most 512")
-    operand("value", value, key.shape, query.dtype)
-    operand("atten_mask", atten_mask, (MASK_SIZE, MASK_SIZE), torch.bool, torch.int8)
-    batch = len(actual_seq_lengths or ())
-    documented(1 <= batch <= 4096, "there must be 1 to 4096 sequences")
-    documented(len(actual_seq_lengths_kv or ()) == batch, "each sequence must have a key length")
-    operand("block_table", block_table, (batch, None), torch.int32)
-    return like(query), Result((0,), torch.float32)

@@ -117,10 +117,7 @@ class Eagle3(Draft):
         numbered = weights.holds("layers.0.hidden_norm.weight", guess=False)
         self.midlayer.load(weights / ("layers.0" if numbered else "midlayer"))
 
-        table = target.model.embed_tokens
-        if weights.holds("embed_tokens.weight", guess=False):
-            table = Vocabulary(table.tokens, table.hidden)
-            table.load(weights / "embed_tokens")
+        table = target.model.embed_tokens.or_stored(weights / "embed_tokens", guess=False)
         self.embed = table.forward
 
         ids = torch.arange(self.lm_head.tokens)
