@@ -3,7 +3,7 @@
 from ascend_zoo.layers.attention import GroupedAttention, PagedAttention
 from ascend_zoo.layers.base import Layer, Layers
 from ascend_zoo.layers.batch import Batch
-from ascend_zoo.layers.cache import PagedCache
+from ascend_zoo.layers.cache import PagedCache, StateCache
 from ascend_zoo.layers.decoder import Block, CausalLM, Decoder
 from ascend_zoo.layers.draft import Draft
 from ascend_zoo.layers.embedding import Vocabulary
@@ -37,5 +37,6 @@ __all__ = [
     "Rotation",
     "Router",
     "RowLinear",
+    "StateCache",
     "Vocabulary",
 ]

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from ascend_zoo.checkpoint import Weights
@@ -25,3 +26,18 @@ class PagedCache(Layer):
     @property
     def page_bytes(self) -> int:
         return math.prod(self.page_shape) * self.dtype.itemsize
+
+
+class StateCache(Layer):
+    """A recurrent state: a matrix for each head, and the last inputs of a convolution.
+
+    A subclass sets the shapes and the tails' type in `load`. All the states of a model must be alike.
+    """
+
+    matrix_shape: tuple[int, ...]
+    tail_shape: tuple[int, int]  # tokens, channels
+    dtype: torch.dtype
+
+    group: int  # which of a request's state slots is this layer's
+    matrices: Tensor  # [slots, *matrix_shape]
+    tails: Tensor  # [slots, *tail_shape]

@@ -52,12 +52,22 @@ def register_quantization_names(names: Iterable[str]) -> None:
 
 def declare_caches(caches: Caches) -> dict[str, Any]:
     """Pages of unequal widths form one group, with one block table."""
-    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-    from vllm.v1.kv_cache_interface import AttentionSpec
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
+    from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
     declared = {}
     for name, cache in caches.paged.items():
-        tokens, heads, size = cache.page_shape
-        spec = AttentionSpec(tokens, num_kv_heads=heads, head_size=size, head_size_v=0, dtype=cache.dtype)
+        _, heads, size = cache.page_shape
+        spec = AttentionSpec(
+            caches.block_size, num_kv_heads=heads, head_size=size, head_size_v=0, dtype=cache.dtype
+        )
         declared[name] = FullAttentionManager.layer_config(spec)
+    options = caches.options
+    span = caches.block_size if options.prefix_caching else options.max_length  # of one block of state
+    for group in range(caches.groups):
+        declared[f"states.{group}"] = MambaManager.layer_config(
+            MambaSpec(span, ((caches.block_bytes,),), (torch.int8,)),
+            enable_prefix_caching=options.prefix_caching,
+            num_speculative_blocks=options.drafts,
+        )
     return declared

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from ascend_zoo import registry
@@ -33,7 +34,10 @@ def check_and_update(config: VllmConfig) -> None:
     refuse_flags(config)
     Settings.read(config.additional_config)
     choose_chat_format(config.model_config)
-    config.cache_config.block_size = BLOCK_SIZE
+    if (
+        config.cache_config.num_gpu_blocks is None
+    ):  # vLLM calls again once a hybrid model's larger size is set
+        config.cache_config.block_size = BLOCK_SIZE
 
 
 def runtime_options(config: VllmConfig) -> Options:
@@ -56,4 +60,8 @@ def runtime_options(config: VllmConfig) -> Options:
         logprobs_mode=model.logprobs_mode,
         reasoning=reasoning,
         seed=model.seed,
+        state_dtype=torch.float32
+        if config.cache_config.mamba_ssm_cache_dtype == "float32"
+        else torch.bfloat16,
+        prefix_caching=config.cache_config.enable_prefix_caching,
     )

@@ -111,7 +111,9 @@ def load(config: VllmConfig, options: Options, mesh: Mesh, device: Device, budge
     # Under --max-model-len -1, vLLM shortens requests until one fits.
     tokens = BLOCK_SIZE if config.model_config.original_max_model_len == -1 else options.max_length
     weights = sum(loader.device_bytes for _, loader in models.loaders)
-    require_fit(weights, Caches(networks(models.target, models.proposer)).bytes_for(tokens), tokens, budget)
+    require_fit(
+        weights, Caches(networks(models.target, models.proposer), options).bytes_for(tokens), tokens, budget
+    )
     for source, loader in models.loaders:
         with naming_mtp(models.target):
             folder = fetch(config, source, "*.safetensors")

@@ -27,6 +27,13 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--enable-return-routed-experts": ("aux_output_config.enable_return_routed_experts", OFF),
     "--kv-cache-dtype": ("cache_config.cache_dtype", ("auto",)),
     "--prefix-match-unit": ("cache_config.prefix_match_unit", OFF),
+    "--mamba-ssm-cache-dtype": ("cache_config.mamba_ssm_cache_dtype", ("auto", "bfloat16", "float32")),
+    "--mamba-cache-dtype": ("cache_config.mamba_cache_dtype", ("auto", "bfloat16")),
+    "--mamba-block-size": ("cache_config.mamba_block_size", OFF),
+    "--enable-mamba-shared-prefix-checkpoint": ("cache_config.enable_mamba_shared_prefix_checkpoint", OFF),
+    "--use-replayssm": ("cache_config.use_replayssm", OFF),
+    "--mamba-backend": ("mamba_config.backend.name", ("TRITON",)),  # vLLM's default, which names no choice
+    "--mamba-prefill-backend": ("mamba_config.prefill_backend.name", ("TRITON",)),
     "--kv-offloading-size": ("cache_config.kv_offloading_size", OFF),
     "--load-format": ("load_config.load_format", ("auto", "hf", "safetensors")),
     "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", OFF),
@@ -75,7 +82,7 @@ def refuse_flags(config: VllmConfig) -> None:
     if config.speculative_config:
         for key, honoured in SPECULATION.items():
             require(f"--speculative-config {key}", getattr(config.speculative_config, key), honoured)
-    if config.cache_config.user_specified_block_size:
+    if config.cache_config.user_specified_block_size and config.cache_config.num_gpu_blocks is None:
         require("--block-size", config.cache_config.block_size, (BLOCK_SIZE,))
 
 

@@ -19,8 +19,8 @@ def require_fit(weights: int, cache: int, tokens: int, budget: int) -> None:
     remedy = "lower --max-model-len" if weights < budget else "use more devices or a smaller checkpoint"
     raise MemoryError(
         f"The model does not fit, by {(weights + cache - budget) / GIB:.2f} GiB: its weights take "
-        f"{weights / GIB:.2f} GiB and the cache for one request of {tokens} tokens {cache / GIB:.2f} GiB, but "
-        f"the device offers {budget / GIB:.2f} GiB. No weight has been fetched or read; {remedy}."
+        f"{weights / GIB:.2f} GiB and the cache for one request of {tokens} tokens {cache / GIB:.2f} GiB, "
+        f"but the device offers {budget / GIB:.2f} GiB. No weight has been fetched or read; {remedy}."
     )
 
 
@@ -49,9 +49,8 @@ def measured_cache_bytes(runner: Runner, device: Npu, budget: int, free_at_start
     """What is left of `budget` after the weights, the largest step's peak and every graph."""
     options, caches = runner.options, runner.caches
     before_caches = device.free_bytes()
-    caches.allocate(
-        2 * options.max_requests + blocks_for(options.max_tokens), options.max_tokens, device.torch
-    )
+    blocks = blocks_for(2 * options.max_requests * BLOCK_SIZE + options.max_tokens, caches.block_size)
+    caches.allocate(blocks, options.max_tokens, device.torch)
     before_run = device.free_bytes()
     peak = device.peak_bytes(lambda: largest_step(runner))
     runner.graphs.capture(warm_up=True)
@@ -62,9 +61,14 @@ def measured_cache_bytes(runner: Runner, device: Npu, budget: int, free_at_start
     device.free_bytes()
 
     held = free_at_start - before_caches
-    cache = budget - held - peak - graphs - caches.bytes_for(runner.spare_slots)
+    cache = budget - held - peak - graphs - caches.spare_bytes(runner.spare_slots)
     logger.info(
         "Memory: %.2f GiB allowed = %.2f weights and buffers + %.2f activations + %.2f graphs + %.2f cache",
         *(size / GIB for size in (budget, held, peak, graphs, budget - held - peak - graphs)),
     )
+    if caches.states and cache < caches.fewest_blocks * caches.block_bytes:
+        raise MemoryError(
+            f"Drafting for {options.max_requests} requests needs {caches.fewest_blocks} blocks of state, "
+            f"and {max(cache, 0) // caches.block_bytes} fit; lower --max-num-seqs or num_speculative_tokens."
+        )
     return cache

@@ -31,13 +31,16 @@ class Request:
 
 
 class Requests:
-    def __init__(self, options: Options, vocabulary: int, device: Device) -> None:
+    def __init__(
+        self, options: Options, vocabulary: int, device: Device, block_size: int = BLOCK_SIZE
+    ) -> None:
         self.options, self.vocabulary, self.device = options, vocabulary, device
         self.by_id: dict[str, Request] = {}
         self.free = list(reversed(range(options.max_requests)))
         self.padding_seat = options.max_requests
         seats = options.max_requests + 1
-        self.block_table = np.zeros((seats, blocks_for(options.positions)), np.int32)
+        self.pages = block_size // BLOCK_SIZE  # the operators' blocks in each of the scheduler's
+        self.block_table = np.zeros((seats, blocks_for(options.positions, block_size) * self.pages), np.int32)
         self.capacity = np.zeros(seats, np.int64)  # the tokens that its blocks hold
         self.seed, self.top_k = np.zeros(seats, np.int64), np.ones(seats, np.int64)
         self.knobs = np.ones((seats, 4), np.float32)  # temperature, top_p, min_p, repetition penalty
@@ -69,5 +72,6 @@ class Requests:
         if work.new_blocks and (blocks := work.new_blocks[0]):
             seat = self.by_id[work.id].seat
             held = self.capacity[seat] // BLOCK_SIZE
-            self.block_table[seat, held : held + len(blocks)] = blocks
-            self.capacity[seat] += len(blocks) * BLOCK_SIZE
+            pages = (np.array(blocks)[:, None] * self.pages + np.arange(self.pages)).flatten()
+            self.block_table[seat, held : held + len(pages)] = pages
+            self.capacity[seat] += len(pages) * BLOCK_SIZE

@@ -18,6 +18,7 @@ from ascend_zoo.runtime.logprobs import Scorer
 from ascend_zoo.runtime.requests import Requests
 from ascend_zoo.runtime.results import Pending
 from ascend_zoo.runtime.sampler import Sampler
+from ascend_zoo.runtime.states import States
 from ascend_zoo.runtime.step import Outputs, Step
 from ascend_zoo.runtime.types import Options, Schedule, Work
 
@@ -31,17 +32,18 @@ class Runner:
     def __init__(self, model: CausalLM, proposer: Proposer | None, options: Options, device: Device) -> None:
         self.options, self.device = options, device
         layers, vocabulary = networks(model, proposer), model.config.vocab_size
-        self.caches = Caches(layers)
+        self.caches = Caches(layers, options)
         self.reads_host_lengths = any(
             layer.reads_host_lengths for network in layers for layer in network.find(Layer).values()
         )
-        self.table = Requests(options, vocabulary, device)
+        self.table = Requests(options, vocabulary, device, self.caches.block_size)
+        self.states = States(self.caches, self.table) if self.caches.states else None
         self.sampler = Sampler(options, vocabulary, device.torch)
         self.constraints = Constraints(self.sampler, self.table)
         self.scorer = Scorer(options, device, model.compute_logits)
         self.staging = Staging(self.table)
         mask = kernels.causal_mask(device.torch)
-        self.step = Step(model, proposer, self.sampler, self.table, self.caches, mask)
+        self.step = Step(model, proposer, self.sampler, self.table, self.caches, mask, self.states)
         self.graphs = Graphs(self.step, self.staging)
         self.spare_slots = options.max_requests * options.width  # enough for any graph's padding
         self.work: Sequence[Work] = ()
@@ -61,6 +63,8 @@ class Runner:
             self.table.add(arrival)
         for work in schedule.work:
             self.table.extend(work)
+        if self.states:
+            self.states.update(schedule)
         self.work = schedule.work
 
     @torch.inference_mode()
@@ -78,6 +82,8 @@ class Runner:
         if self.reads_host_lengths:
             lengths.ends = self.true_starts(plan) + plan.count
         outputs = graph.replay(greedy) if graph else self.step(inputs, lengths, greedy)
+        if self.states:
+            self.states.keep_edges(plan, lengths.ends)
         return self.fetch(plan, outputs, graph_rows)
 
     def true_starts(self, plan: Plan) -> np.ndarray:

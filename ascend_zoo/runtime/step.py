@@ -13,6 +13,7 @@ from ascend_zoo.runtime.drafting import Proposer, Verified
 from ascend_zoo.runtime.inputs import Inputs
 from ascend_zoo.runtime.requests import Requests
 from ascend_zoo.runtime.sampler import Sampler
+from ascend_zoo.runtime.states import States
 
 
 class Outputs(NamedTuple):
@@ -29,12 +30,15 @@ class Step:
     table: Requests
     caches: Caches
     causal_mask: Tensor
+    states: States | None
 
     def __call__(self, inputs: Inputs, lengths: Lengths, greedy: bool) -> Outputs:
         history, width = self.table.history, self.table.options.width
         batches = Batches(
             inputs, lengths, self.table.computed, self.caches.first_spare_slot, self.causal_mask
         )
+        if self.states:
+            batches.target.states = self.states.rows(inputs, lengths)
         tokens = history[inputs.seat[inputs.owner], batches.positions].long()
         hidden, features = self.model(tokens.clamp(min=0), batches.positions, batches.target)
 
@@ -50,6 +54,8 @@ class Step:
         accepted = torch.where(wrong, column, width).amin(1, keepdim=True)
         last = positions.gather(1, accepted)
         self.table.computed[inputs.seat] = last[:, 0] + 1
+        if self.states:
+            self.states.accept(inputs, accepted[:, 0])
         self.append(inputs, last + 1, sampled.gather(1, accepted))
 
         record = [accepted, last + 1, sampled]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Options:
     logprobs_mode: str = "raw_logprobs"
     reasoning: Reasoning | None = None
     seed: int = 0
+    state_dtype: torch.dtype = torch.bfloat16  # of a recurrent layer's matrices
+    prefix_caching: bool = False
 
     @property
     def width(self) -> int:

@@ -1,6 +1,7 @@
 """A small scheduler that drives the runtime as vLLM does, without vLLM: chunked, and one step ahead."""
 
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import torch
 from transformers import AutoConfig
@@ -8,7 +9,6 @@ from transformers import AutoConfig
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import detect_format
 from ascend_zoo.gates.parity import Sample
-from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.caches import blocks_for
 from ascend_zoo.runtime.device import Device
@@ -53,6 +53,7 @@ class Job:
     prompt_scores: object = None
     accepted: list = field(default_factory=list)  # drafts accepted, for each step that tested some
     blocks: list = field(default_factory=list)
+    states: list = field(default_factory=list)  # columns, each a block for each state group, or () if unheld
     computed: int = 0  # assumes that drafts in flight are accepted
     prefill: int = 0
     hit: int = 0
@@ -70,9 +71,13 @@ class Job:
 
 class Engine:
     def __init__(self, model, proposer=None, *, device=None, blocks=40, prefix_caching=False, **options):
-        self.options = Options(**{"max_requests": 4, "max_tokens": 96, "max_length": 512} | options)
+        limits = {"max_requests": 4, "max_tokens": 96, "max_length": 512}
+        self.options = Options(**limits | options, prefix_caching=prefix_caching)
         self.runner = Runner(model, proposer, self.options, device or Device())
+        self.block_size, self.groups = self.runner.caches.block_size, self.runner.caches.groups
+        blocks += self.groups * self.options.max_requests * (self.options.width + 8)
         self.runner.start(blocks)
+        self.cached_states = {}
         self.free, self.cached = list(range(1, blocks)), {} if prefix_caching else None
         self.waiting, self.running, self.departures, self.jobs = [], [], [], 0
         self.in_flight, self.graph_rows = None, []
@@ -84,8 +89,11 @@ class Engine:
     def poison(self, blocks):
         """A read of an unwritten slot must show. Late drafts read some under a mask, so those stay finite."""
         for cache in self.runner.caches.paged.values():
+            pages = cache.pages.unflatten(0, (-1, self.runner.table.pages))
             for block in blocks:
-                cache.pages[block].fill_(1e4 if self.lookahead else torch.nan)
+                pages[block].fill_(1e4 if self.lookahead else torch.nan)
+        for pool in self.runner.caches.state_pools:
+            pool[blocks] = -1  # NaN in any float type
 
     def add(self, prompt, wanted=8, sampling=SCORED):
         self.jobs += 1
@@ -108,27 +116,37 @@ class Engine:
             return
         self.running.remove(job)
         self.departures.append(job.id)
-        own = [block for block in job.blocks if block not in (self.cached or {}).values()]
+        self.give_back(chain(job.blocks, *job.states))
+        job.blocks, job.states = [], []
+        job.admissions += 1  # voids its step in flight
+
+    def give_back(self, blocks):
+        kept = set(chain((self.cached or {}).values(), *self.cached_states.values()))
+        own = [block for block in blocks if block not in kept]
         self.poison(own)
         self.free += own
-        job.blocks = []
-        job.admissions += 1  # voids its step in flight
 
     def preempt(self, job):
         self.release(job)
         self.waiting.insert(0, job)
 
     def key(self, job, blocks):
-        return tuple(job.tokens[: blocks * BLOCK_SIZE + bool(self.lookahead)])
+        return tuple(job.tokens[: blocks * self.block_size + bool(self.lookahead)])
 
     def admit(self, job):
         self.running.append(job)
         if self.cached is not None and job.sampling.prompt_logprobs is None:
-            while (len(job.blocks) + 1) * BLOCK_SIZE < len(job.tokens):
+            while (len(job.blocks) + 1) * self.block_size < len(job.tokens):
                 if (key := self.key(job, len(job.blocks) + 1)) not in self.cached:
                     break
                 job.blocks.append(self.cached[key])
-        job.computed = job.hit = len(job.blocks) * BLOCK_SIZE
+            while self.groups and job.blocks and self.key(job, len(job.blocks)) not in self.cached_states:
+                job.blocks.pop()
+            if self.groups and job.blocks:
+                job.states = [()] * (len(job.blocks) - 1) + [
+                    self.cached_states[self.key(job, len(job.blocks))]
+                ]
+        job.computed = job.hit = len(job.blocks) * self.block_size
         job.prefill = len(job.tokens)
         return Arrival(job.id, job.tokens, len(job.prompt), job.sampling)
 
@@ -137,13 +155,30 @@ class Engine:
         count = min(count, budget, self.options.max_length - 1 - job.computed)
         if count <= 0:
             return None
+        if self.groups and self.cached is not None and job.computed < job.prefill:
+            # As in vLLM, a chunk that passes a block's edge ends on one: the next, if it began off an edge.
+            room = self.block_size - job.computed % self.block_size
+            count = min(count, room) if room < self.block_size else count - count % room or count
         end = min(job.computed + count + self.lookahead, self.options.max_length)
-        job.blocks += [self.free.pop() for _ in range(blocks_for(end) - len(job.blocks))]
-        work = Work(
-            job.id, job.computed, count, (count - 1) * (job.computed >= job.prefill), [job.blocks[held:]]
-        )
+        job.blocks += [self.free.pop() for _ in range(blocks_for(end, self.block_size) - len(job.blocks))]
+        tables = [job.blocks[held:], *self.more_states(job, job.computed + count, arriving=not held)]
+        work = Work(job.id, job.computed, count, (count - 1) * (job.computed >= job.prefill), tables)
         job.computed += count
         return work
+
+    def more_states(self, job, end, arriving):
+        """As vLLM's MambaManager: the last 1 + k columns are held, and skipped scratch blocks move up."""
+        first, had = 0 if self.cached is None else (end - 1) // self.block_size, len(job.states)
+        if not self.groups or had >= first + self.options.width:
+            return [[]] * self.groups
+        job.states += [()] * (first - had)
+        for column in () if arriving else range(had - self.options.drafts, min(had, first)):
+            job.states.append(job.states[column])
+            job.states[column] = ()
+        while len(job.states) < first + self.options.width:
+            job.states.append(tuple(self.free.pop() for _ in range(self.groups)))
+        new = job.states[0 if arriving else had :]
+        return [[column[group] if column else 0 for column in new] for group in range(self.groups)]
 
     def step(self, budget=None):
         budget, schedule = budget or self.options.max_tokens, Schedule([], [], self.departures)
@@ -184,10 +219,19 @@ class Engine:
                     job.scores.append([part[place] for part in result.scores])
                     job.logprobs.append(float(result.scores.values[place, 0]))
             if self.cached is not None:
-                for count in range(1, (len(job.tokens) - 1) // BLOCK_SIZE + 1):
-                    self.cached.setdefault(self.key(job, count), job.blocks[count - 1])
+                self.remember(job)
             if len(job.output) == job.wanted or len(job.tokens) >= self.options.max_length:
                 self.release(job)
+
+    def remember(self, job):
+        """Cache the full blocks, and retire the states that the request has left behind."""
+        for count in range(1, (len(job.tokens) - 1) // self.block_size + 1):
+            self.cached.setdefault(self.key(job, count), job.blocks[count - 1])
+            if self.groups and (column := job.states[count - 1]):
+                self.cached_states.setdefault(self.key(job, count), column)
+                if count * self.block_size < len(job.tokens) - 1:
+                    self.give_back(column)
+                    job.states[count - 1] = ()
 
 
 def scored(**settings):

@@ -1,0 +1,74 @@
+"""Twin of the recurrent gated delta rule."""
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.kernels.host.limits import documented, implemented, operand
+from ascend_zoo.kernels.host.twin import Results, Unused, like, twin
+
+MOST_TOKENS = 8
+
+
+def _recur(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: Tensor,
+    beta: Tensor,
+    scale: float,
+    actual_seq_lengths: Tensor,
+    ssm_state_indices: Tensor,
+    num_accepted_tokens: Tensor,
+    g: Tensor,
+) -> Tensor:
+    lengths, accepted, slots = actual_seq_lengths.long(), num_accepted_tokens.long(), ssm_state_indices.long()
+    documented(((lengths >= 1) & (lengths <= MOST_TOKENS)).all(), "a sequence must have 1 to 8 tokens")
+    documented(lengths.sum() == len(query), "actual_seq_lengths must add up to the tokens")
+    documented(((accepted >= 1) & (accepted <= lengths)).all(), "num_accepted_tokens must be 1 to the length")
+    documented(slots.min() >= 0 and slots.max() < len(state), "ssm_state_indices must be rows of state")
+    documented(not (g > 0).any(), "g must not be positive")
+    # One core runs a sequence's tokens in order, but sequences run side by side.
+    owned = torch.stack([slots, torch.repeat_interleave(lengths)]).unique(dim=1)
+    implemented(owned.shape[1] == len(slots.unique()), "two sequences must not share a state")
+
+    q, k = (x.float().repeat_interleave(value.shape[1] // x.shape[1], 1)[..., None] for x in (query, key))
+    first, out = lengths.cumsum(0) - lengths, torch.empty(value.shape)
+    running = state[slots[first + accepted - 1]].float()  # unrounded from token to token
+    for place in range(int(lengths.max())):
+        going = lengths > place
+        t = first[going] + place
+        s = running[going] * g[t, :, None, None].exp()
+        s += beta[t, :, None, None] * (value[t, :, :, None] - s @ k[t]) * k[t].mT
+        running[going], state[slots[t]], out[t] = s, s.to(state.dtype), scale * (s @ q[t])[..., 0]
+    return out
+
+
+@twin(_recur)
+def npu_recurrent_gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: Tensor,
+    *,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    actual_seq_lengths: Tensor | None = None,
+    ssm_state_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    g: Tensor | None = None,
+    gk: Unused = None,
+) -> Results:
+    tokens, key_heads, key_size = operand("query", query, (None, None, None), torch.bfloat16).shape
+    operand("key", key, query.shape, torch.bfloat16)
+    _, heads, size = operand("value", value, (tokens, None, None), torch.bfloat16).shape
+    operand("state", state, (None, heads, size, key_size), torch.bfloat16, torch.float32)
+    documented(heads % key_heads == 0 and heads <= 256, "value heads must be a multiple of key heads, to 256")
+    documented(max(size, key_size) <= 512, "head sizes must not exceed 512")
+    documented(len(state) >= tokens, "state must have at least a row for each token")
+    implemented(scale is not None, "scale must be given")
+    operand("beta", beta, (tokens, heads), torch.bfloat16)
+    operand("g", g, (tokens, heads), torch.float32)
+    operand("ssm_state_indices", ssm_state_indices, (tokens,), torch.int32)
+    lengths = operand("actual_seq_lengths", actual_seq_lengths, (None,), torch.int32)
+    operand("num_accepted_tokens", num_accepted_tokens, lengths.shape, torch.int32)
+    return like(value)

@@ -1,0 +1,79 @@
+"""Layers that keep one state for a whole sequence, not a row for each token."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.checkpoint import Weights
+from ascend_zoo.layers.batch import Batch
+from ascend_zoo.layers.cache import StateCache
+
+
+class DeltaMemory(StateCache):
+    """A short causal convolution, then the gated delta rule. Each key head serves `ratio` value heads.
+
+    Channels are grouped by key head, as q, k and that head's values, so ranks split whole groups.
+    """
+
+    def __init__(self, key_heads: int, ratio: int, key_size: int, value_size: int, width: int) -> None:
+        super().__init__()
+        self.key_heads, self.ratio, self.width = key_heads, ratio, width
+        self.key_size, self.value_size = key_size, value_size
+        self.parts = [key_size, key_size, ratio * value_size]
+
+    def load(self, weights: Weights) -> None:
+        if weights.dtype != torch.bfloat16:
+            raise ValueError("The gated delta rule's operator takes only bfloat16; use --dtype bfloat16")
+        ranks, heads = weights.mesh.tp, self.key_heads * self.ratio
+
+        # The checkpoint's convolution is not grouped: it has all of q, then all of k, then all of v.
+        stored = weights.read("conv1d.weight", self.key_heads * sum(self.parts), 1, self.width)
+        parts = stored.split([self.key_heads * part for part in self.parts])
+        grouped = torch.cat([part.reshape(self.key_heads, -1, self.width) for part in parts], 1)
+        mine = grouped[ranks.share(self.key_heads)]
+        self.taps = weights.put(mine.flatten(0, 1).T, torch.float32)
+        self.matrix_shape = (len(mine) * self.ratio, self.value_size, self.key_size)
+        self.tail_shape, self.dtype = (self.width - 1, self.taps.shape[1]), weights.dtype
+
+        own = (ranks.share(heads, self.ratio),)
+        self.rate = weights.put(-weights.read("A_log", heads, index=own).float().exp())
+        self.dt_bias = weights.load("dt_bias", heads, dtype=torch.float32, index=own)
+        self.unit = weights.put(torch.full((self.key_size,), self.key_size**-0.5))
+
+    def convolve(self, x: Tensor, batch: Batch) -> Tensor:
+        """silu(Σⱼ tapⱼ · x[t - width + 1 + j]) for each channel of x [T, channels]."""
+        rows = batch.states
+        assert rows is not None
+        tails = self.tails.index_select(0, rows.sources[self.group]).flatten(0, 1)
+        windows = torch.cat([x, tails]).index_select(0, rows.taps.flatten()).unflatten(0, (-1, self.width))
+        kept = windows if rows.chunks is None else windows.index_select(0, rows.kept)
+        self.tails.index_copy_(0, rows.targets[self.group], kept[:, 1:])
+        return F.silu((windows * self.taps).sum(1)).to(x.dtype)
+
+    def forward(self, qkv: Tensor, b: Tensor, a: Tensor, batch: Batch) -> Tensor:
+        """qkv [T, key heads, q ‖ k ‖ values] and b, a [T, value heads], to [T, value heads, value size]."""
+        mixed = self.convolve(qkv.flatten(1), batch).view(qkv.shape)
+        qk = mixed[..., : 2 * self.key_size].unflatten(-1, (2, -1))
+        q, k = kernels.rms_norm(qk, self.unit, 1e-6 / self.key_size).unbind(2)  # x / √(Σx² + 10⁻⁶)
+        v = mixed[..., 2 * self.key_size :].reshape(len(qkv), -1, self.value_size)
+        g = self.rate * F.softplus(a + self.dt_bias)
+        return self.recur((q, k, v, g, b.sigmoid()), batch)
+
+    def recur(self, operands: tuple[Tensor, ...], batch: Batch) -> Tensor:
+        """Decodes go token by token and keep every state, for rollback. Prefills go by chunks."""
+        rows = batch.states
+        assert rows is not None
+        split, outputs = rows.slots.shape[1], []
+        if split:
+            q, k, v, g, beta = (x[:split] for x in operands)
+            where = {"lengths": rows.lengths, "slots": rows.slots[self.group], "resume": rows.resume}
+            outputs.append(kernels.recurrent_delta_rule(q, k, v, g, beta, self.matrices, **where))
+        if rows.chunks is not None:
+            q, k, v, g, beta = (x[split:] for x in operands)
+            slots = rows.sources[self.group, batch.decodes :]
+            initial = self.matrices.index_select(0, slots)
+            o, final = kernels.chunked_delta_rule(q, k, v, g, beta, initial, rows.chunks)
+            kernels.write_rows(self.matrices.flatten(1), final.flatten(1).to(initial.dtype), slots)
+            outputs.append(o)
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
