@@ -3,13 +3,14 @@
 import argparse
 from collections.abc import Sequence
 
-from ascend_zoo.cli import miniature
+from ascend_zoo.cli import miniature, quantize
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="ascend-zoo", description="Tools for the Ascend model zoo.")
     commands = parser.add_subparsers(dest="command", required=True)
     miniature.add_command(commands)
+    quantize.add_command(commands)
     options = parser.parse_args(arguments)
     try:
         options.run(options)

@@ -3,9 +3,9 @@
 import argparse
 import json
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
+from ascend_zoo.cli.folders import new_folder
 from ascend_zoo.cli.miniature.recipe import FORMS, catalogue, read_recipe
 
 
@@ -18,24 +18,13 @@ def write_miniature(
     """
     folder = Path(folder)
     config, recipe = read_recipe(name, form, config_overrides)
-    exists = folder.exists()
-    if exists and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f"{folder} exists and is not an empty folder: choose another, or remove it")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".miniature-", dir=folder if exists else folder.parent) as scratch:
+    with new_folder(folder) as staged:
         # These import torch and transformers, which take seconds.
         from ascend_zoo.cli.miniature.forms import write_checkpoint
         from ascend_zoo.cli.miniature.tokenizer import write_tokenizer
 
-        staged = Path(scratch, "staged")
-        staged.mkdir()
         write_checkpoint(staged, config, recipe, form, seed)
         write_tokenizer(staged, config, recipe.chat)
-        if exists:  # it may be a mount point or a shell's working folder, so it stays
-            for file in list(staged.iterdir()):
-                file.rename(folder / file.name)
-        else:
-            staged.rename(folder)
     return folder
 
 

@@ -1,0 +1,65 @@
+"""What is checked before hours of work, and before their result is handed over."""
+
+import math
+import shutil
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig
+
+from ascend_zoo import registry
+from ascend_zoo.checkpoint import Files, detect_format
+from ascend_zoo.checkpoint.errors import read_json
+from ascend_zoo.checkpoint.formats import DESCRIPTION
+from ascend_zoo.checkpoint.sources import some
+from ascend_zoo.cli.quantize.recipe import Recipe
+from ascend_zoo.parallel import Mesh
+from ascend_zoo.runtime.loading import Loader
+
+
+def open_checkpoint(folder: Path) -> Files:
+    """A folder's tensors, whose names, shapes and types are held to the model and draft that would serve."""
+    settings = read_json(folder / "config.json")
+    architecture = settings["architectures"][0]
+    if architecture not in registry.MODELS:
+        raise ValueError(f"{architecture} is not in ascend-zoo, which has {', '.join(registry.MODELS)}")
+    model = registry.load_class(registry.MODELS[architecture])(AutoConfig.from_pretrained(folder))
+    format = detect_format(folder, settings.get("quantization_config"), "int8")
+    modules = tuple(f"{name}." for name in model.draft_modules())
+    has_draft = any(name.startswith(modules) for name in Files(folder).stored)
+    layers = [model, model.mtp()] if has_draft else [model]
+    return Loader(layers, format, torch.bfloat16, 1, Mesh()).open(folder)
+
+
+def require_space(files: Files, output: Path, recipe: Recipe | None) -> None:
+    bits = 4 if recipe and "W4A8_DYNAMIC" in recipe.layers.values() else 8
+    least = sum(math.prod(stored.get_shape()) for stored in files.stored.values()) * bits / 8
+    if (free := shutil.disk_usage(output).free) < least:
+        raise OSError(f"The result needs over {least / 1e9:.1f} GB, and OUT's disk has {free / 1e9:.1f} GB")
+
+
+def check_output(source: Files, output: Path, type_of: Callable[[str], str]) -> str:
+    """Every weight is kept with the type asked for, scales are finite, and the loader accepts the whole."""
+    description, files = read_json(output / DESCRIPTION), Files(output)
+    asked = {
+        name: type_of(name.removesuffix(".weight")) for name in source.stored if name.endswith(".weight")
+    }
+    faults = [
+        f"{name} is {description.get(name) if name in files.stored else 'missing'}, not {kind}"
+        for name, kind in asked.items()
+        if name not in files.stored or description.get(name) != kind
+    ]
+    for name, stored in files.stored.items():
+        if name.endswith("_scale") and not stored[...].isfinite().all():
+            faults.append(f"{name} is not finite")
+    counts = Counter(kind for kind in asked.values() if kind != "FLOAT")
+    if faults or not counts:
+        raise ValueError(
+            f"The result is not quantized as asked, and was discarded: {some(faults) or 'all is FLOAT'}. "
+            "Check that the source model generates sound text, or try another --scheme."
+        )
+    open_checkpoint(output)
+    size = sum(file.stat().st_size for file in output.rglob("*"))
+    return ", ".join([*(f"{count} layers {kind}" for kind, count in counts.items()), f"{size / 1e9:.2f} GB"])

@@ -1,0 +1,62 @@
+"""Runs msmodelslim's command line on a CPU. A script for the tool's environment: it imports none of ours.
+
+No quantizer or writer is altered.
+"""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+PRODUCTS = {torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.bmm}
+MOVES = {torch.Tensor.to, torch._C._nn._parse_to}
+
+
+class OnCpu(TorchFunctionMode):
+    """Products in float32, as 16-bit ones crawl on most CPUs. DeepSeek's adapters' "npu" means "cpu"."""
+
+    def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def call(change: Callable) -> Any:
+            return function(*map(change, args), **{key: change(x) for key, x in (kwargs or {}).items()})
+
+        if function in PRODUCTS and args[0].is_floating_point():
+            return call(lambda x: x.float() if torch.is_tensor(x) else x).to(args[0].dtype)
+        if function in MOVES:
+            return call(lambda x: "cpu" if isinstance(x, str | torch.device) and "npu" in str(x) else x)
+        return function(*args, **(kwargs or {}))
+
+
+def adapt_deepseek_v3() -> None:
+    """Its adapter expects the code published with the weights. We run no such code, but transformers'."""
+    from transformers.models.deepseek_v3 import modeling_deepseek_v3 as v3
+
+    class DeepseekV3DecoderLayer(v3.DeepseekV3DecoderLayer):
+        def forward(self, x: Any, attention_mask: Any = None, position_ids: Any = None, **_: Any) -> tuple:
+            angles = v3.DeepseekV3RotaryEmbedding(self.self_attn.config)(x, position_ids)
+            return (super().forward(x, attention_mask, position_ids, position_embeddings=angles),)
+
+    class DeepseekV3TopkRouter(v3.DeepseekV3TopkRouter):
+        def __init__(self, config: Any) -> None:
+            super().__init__(config)
+            bias = self._buffers.pop("e_score_correction_bias")  # the tool reads and saves no buffers
+            self.e_score_correction_bias = torch.nn.Parameter(bias.float())
+
+    v3.DeepseekV3DecoderLayer, v3.DeepseekV3TopkRouter = DeepseekV3DecoderLayer, DeepseekV3TopkRouter
+
+
+def main() -> None:
+    from msmodelslim.cli.__main__ import main as modelslim
+
+    adapt_deepseek_v3()
+    # V3.2's adapter calls Tensor.npu(). Declared so, it ends in Tensor.to, and so on the CPU.
+    torch.utils.rename_privateuse1_backend("npu")
+    torch.utils.generate_methods_for_privateuse1_backend()
+    gc.freeze()  # the tool collects garbage after every step
+    with OnCpu():
+        modelslim()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""One run of msmodelslim: its input laid out as it expects, its log turned into progress."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+from tqdm import tqdm
+from transformers import AutoConfig, AutoTokenizer
+
+from ascend_zoo.checkpoint import Files
+from ascend_zoo.cli.quantize.calibration import cut_samples, read_texts
+from ascend_zoo.cli.quantize.environment import cache_folder, ensure_environment
+from ascend_zoo.cli.quantize.recipe import Recipe
+from ascend_zoo.cli.quantize.source import Source, write_json
+from ascend_zoo.cli.quantize.writer import Writer
+
+DRIVER = Path(__file__).with_name("driver.py")
+DEFAULT_TEXT = "lib/*/site-packages/msmodelslim/lab_calib/mix_calib.jsonl"
+
+
+def require_plain_path(path: Path, remedy: str) -> None:
+    if re.search(r"[^\w/.-]", str(path), re.ASCII):
+        raise ValueError(f"msmodelslim takes only A-Z, a-z, 0-9 and _/.- in paths, unlike {path}: {remedy}")
+
+
+def run(source: Source, files: Files, recipe: Recipe, texts: list[str] | None, output: Path) -> None:
+    """Fill `output` with weights and their description. Its parent is scratch space."""
+    require_plain_path(cache_folder(), "set XDG_CACHE_HOME to another folder")
+    for name in recipe.needs:
+        if not (source.folder / name).exists():
+            raise ValueError(
+                f"msmodelslim's {recipe.adapter} adapter needs {name}, as in the published full-size model, "
+                f"and {source.name} lacks it: give the FP8 release, where --scheme w8a8-dynamic always works"
+            )
+        require_plain_path((source.folder / name).resolve(), "move the model")
+    model, dataset, plan, saved = (output.parent / name for name in ("in", "text.json", "plan.yaml", "out"))
+    tokenizer = stage(source, model)
+    python = ensure_environment()
+    samples: list[str] = []
+    if recipe.calibrated:
+        texts = texts or read_texts(next(python.parents[1].glob(DEFAULT_TEXT)))
+        samples, tokens = cut_samples(texts, tokenizer, source.config["max_position_embeddings"])
+        print(f"Calibrating on {len(samples)} samples, {tokens} tokens", file=sys.stderr)
+    write_json(dataset, samples)
+    plan.write_text(yaml.safe_dump(recipe.plan(dataset), sort_keys=False))
+    command = [python, "-I", DRIVER, "quant", "--device", "cpu", "--model_type", recipe.adapter]
+    command += ["--model_path", model, "--save_path", saved, "--config_path", plan]
+    drafts = source.config.get("num_nextn_predict_layers", 0) if recipe.keep is None else 0
+    follow(command, source.config["num_hidden_layers"] + drafts, output.parent)
+    collect(saved, output)
+    writer = Writer(output)
+    for name in files.stored:
+        if recipe.keep and name.startswith(recipe.keep):
+            writer.add(name, files.stored[name][...], "FLOAT")
+    writer.finish()
+
+
+def stage(source: Source, folder: Path) -> Any:
+    """Links to the weights, with a config and a tokenizer that transformers 4 reads as 5 does."""
+    folder.mkdir()
+    for file in source.folder.glob("*.safetensors*"):
+        (folder / file.name).symlink_to(file)
+    # Under the names that transformers 5 saves, 4 would silently calibrate with default rotary settings.
+    rope = dict(AutoConfig.from_pretrained(source.folder).rope_parameters)
+    config = source.config | {
+        key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope
+    }
+    config.pop("auto_map", None)
+    if config.pop("rope_parameters", None):
+        config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+    write_json(folder / "config.json", config)
+    if not any(
+        (source.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
+        raise ValueError(f"{source.name} has no tokenizer: copy the model's tokenizer files into it")
+    tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False).backend_tokenizer
+    tokenizer.no_truncation()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    # The tool pads nothing, yet fails without a padding token, and Llama 3 has none.
+    padding = tokenizer.id_to_token(min(tokenizer.get_added_tokens_decoder(), default=0))
+    write_json(
+        folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": padding}
+    )
+    return tokenizer
+
+
+def follow(command: list[Any], layers: int, scratch: Path) -> None:
+    """Run the tool, showing the layers that it has done. Its log is kept only if it fails."""
+    lines = []
+    with (
+        subprocess.Popen(
+            command,
+            cwd=scratch,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        ) as tool,
+        tqdm(desc="Quantizing", total=layers, unit="layer") as bar,
+    ):
+        try:
+            for line in tool.stdout or ():
+                lines.append(line)
+                if started := re.search(r'Run processor .* for "model\.layers\.(\d+)"', line):
+                    bar.update(max(0, int(started[1]) - bar.n))
+            if tool.wait() == 0:
+                bar.update(layers - bar.n)
+                return
+        finally:
+            tool.kill()
+            tool.wait()
+    log = cache_folder() / f"failed-{os.getpid()}.log"
+    log.write_text("".join(lines))
+    # Its last error blames the release of transformers whatever happened, and its first one tells.
+    cause = re.search(r"^[\w.]*(Error|Exception)\b.*", "".join(lines), re.MULTILINE)
+    ending = "killed, probably for lack of memory" if tool.returncode == -9 else f"status {tool.returncode}"
+    raise OSError(f"msmodelslim failed: {cause[0] if cause else ending}. Its log is {log}")
+
+
+def collect(saved: Path, output: Path) -> None:
+    """Take what the tool made, but not its copies of our staged files."""
+    for path in saved.iterdir():
+        if path.name.startswith("quant_model") or path.name == "optional":
+            path.rename(output / path.name)

@@ -1,0 +1,57 @@
+"""The model to quantize: a folder, or a hub name whose weights are fetched only once they are needed."""
+
+import json
+import shutil
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+# What a served copy needs beside its weights, and the licence that must travel with it
+SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"]
+
+
+class Source:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        folder = self.fetch(["config.json"])
+        try:
+            self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+            self.architecture: str = self.config["architectures"][0]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise ValueError(
+                f"{name} has no config.json that names an architecture ({error!r}): give a model's folder"
+            ) from error
+        self.quantization = self.config.pop("quantization_config", None)
+        self.fp8 = bool(self.quantization) and self.quantization.get("quant_method") == "fp8"
+        if any(folder.glob("quant_model_description*.json")) or (self.quantization and not self.fp8):
+            raise ValueError(f"{name} is already quantized: give the float or FP8 release of the model")
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.fetch([*SETTINGS, "*.safetensors"])
+
+    def fetch(self, patterns: list[str]) -> Path:
+        path = Path(self.name)
+        if path.is_dir():
+            return path.resolve()
+        if path.exists() or self.name.startswith(("/", ".", "~")) or self.name.count("/") != 1:
+            raise ValueError(f"{self.name} is not a folder: give a checkpoint's folder or its hub name")
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        except (OSError, ValueError) as error:
+            raise OSError(f"{self.name} is not a folder, and the hub did not supply it: {error}") from error
+
+    def copy_settings(self, target: Path) -> None:
+        """The tokenizer and its like as they are, and config.json without FP8's settings."""
+        for file in self.folder.iterdir():
+            wanted = any(fnmatch(file.name, pattern) for pattern in SETTINGS)
+            if wanted and file.is_file() and not file.name.endswith(".index.json"):
+                shutil.copyfile(file, target / file.name)
+        write_json(target / "config.json", self.config)
+
+
+def write_json(file: Path, content: Any) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n")
