@@ -67,7 +67,7 @@ class States:
         if blank:  # a state's bits may read as NaN, which a mask does not cancel
             blocks_to_clear = self.upload(np.array(blank))
             for pool in self.caches.page_pools:
-                pool.index_fill_(0, blocks_to_clear, 0)
+                kernels.write_rows(pool, pool.new_zeros(len(blank), pool.shape[1]), blocks_to_clear)
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         sources, targets = sources.flatten(), targets.flatten()

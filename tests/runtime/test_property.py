@@ -12,6 +12,7 @@ from tests.support.proposers import FEW, Guesser
 MODELS = {
     "dense": ("llama", {}),
     "sparse": ("deepseek_v3_2", {"hidden_size": 256, "q_lora_rank": 128}),
+    "hybrid": ("qwen3_next", {}),
 }
 
 

@@ -21,12 +21,21 @@ POSITIONS = 1024
 SCORED = Sampling(logprobs=0, prompt_logprobs=0)
 
 
-def plan(folder, *, mtp=False, fp8_weights="int8", mesh=None, dtype=torch.bfloat16, **overrides):
+def plan(
+    folder,
+    *,
+    mtp=False,
+    fp8_weights="int8",
+    mesh=None,
+    dtype=torch.bfloat16,
+    positions=POSITIONS,
+    **overrides,
+):
     """The loader of a checkpoint's model and, if asked, its MTP draft."""
     config = AutoConfig.from_pretrained(folder, **overrides)
     model = registry.load_class(registry.MODELS[config.architectures[0]])(config)
     format = detect_format(folder, getattr(config, "quantization_config", None), fp8_weights)
-    return Loader([model, model.mtp()] if mtp else [model], format, dtype, POSITIONS, mesh or Mesh())
+    return Loader([model, model.mtp()] if mtp else [model], format, dtype, positions, mesh or Mesh())
 
 
 def load(folder, device=None, **settings):
@@ -91,7 +100,7 @@ class Engine:
         for cache in self.runner.caches.paged.values():
             pages = cache.pages.unflatten(0, (-1, self.runner.table.pages))
             for block in blocks:
-                pages[block].fill_(1e4 if self.lookahead else torch.nan)
+                pages[block].fill_(127 if pages.dtype == torch.int8 else 1e4 if self.lookahead else torch.nan)
         for pool in self.runner.caches.state_pools:
             pool[blocks] = -1  # NaN in any float type
 
