@@ -42,7 +42,8 @@ class States:
     def update(self, schedule: Schedule) -> None:
         """Take in new blocks, and make the moves that the step needs."""
         size, arrived = self.caches.block_size, {arrival.id for arrival in schedule.arrivals}
-        moves, blank = [], []
+        moves = []
+        blank: list[int] = []
         for work in schedule.work:
             seat = self.table.by_id[work.id].seat
             pages, *more = work.new_blocks or [[]] * (1 + self.caches.groups)
