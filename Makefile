@@ -23,10 +23,10 @@ serve: setup
 	$(BIN)/vllm serve "$(MODEL)" --host 127.0.0.1 $(ARGS)
 
 test: setup
-	$(BIN)/pytest -m "not full" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not full" $(ARGS)
 
 test-full: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

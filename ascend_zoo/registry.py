@@ -20,6 +20,8 @@ MODELS = {
 DRAFTS = {
     "DeepSeekMTPModel": "deepseek_v3_2:DeepseekMTP",
     "DeepseekV32MTPModel": "deepseek_v3_2:DeepseekMTP",
+    "Eagle3LlamaForCausalLM": "llama.eagle3:Eagle3",
+    "LlamaForCausalLMEagle3": "llama.eagle3:Eagle3",
     "Qwen3NextMTP": "qwen3_next:Qwen3NextMTP",
 }
 

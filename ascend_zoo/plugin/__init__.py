@@ -1,7 +1,7 @@
 """vLLM's entry points. Every vLLM process imports this file, in the middle of importing vLLM itself."""
 
 
-def platform() -> str | None:
+def choose_platform() -> str | None:
     """vLLM swallows errors raised here, so a broken host is reported when the platform is imported."""
     from ascend_zoo.plugin.choice import wanted_device
 

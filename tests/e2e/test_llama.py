@@ -22,7 +22,7 @@ from tests.support.server import (
 def server(request):
     """As users start it, but for a smaller batch: the virtual NPU really computes its profiling step."""
     flags = ("--max-num-seqs", "6", "--max-num-batched-tokens", "160")
-    with Server(SMOLLM, *flags, device=request.param, spawn=True, env={"OMP_NUM_THREADS": "2"}) as running:
+    with Server(SMOLLM, *flags, device=request.param, spawn=True) as running:
         yield running
 
 

@@ -62,7 +62,6 @@ class Server:
         command = [*command_for(device, "vllm", "--trace", self.trace_path, *npu), "serve", model, *flags]
         command += ["--host", "127.0.0.1", "--port", self.port, "--enable-prompt-tokens-details"]
         env = os.environ | ({} if spawn else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}) | (env or {})
-        env.setdefault("OMP_NUM_THREADS", "1")  # the server's processes already fill the cores
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)), stdout=log, stderr=log, env=env, start_new_session=True
@@ -113,7 +112,7 @@ class Server:
 
     def post(self, path, headers=None, **body):
         response = self.client.post(path, json=body, headers=headers)
-        assert response.is_success, f"{response.text}\n{self.log[-6000:]}"
+        assert response.is_success, response.text
         return response.json()
 
     def complete(self, prompt, max_tokens=8, **body):

@@ -1,0 +1,255 @@
+"""The OpenAI routes, on V3.2 with MTP drafts and too few blocks, and on Llama with n-gram drafts."""
+
+import json
+import re
+import time
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.engine import random_tokens
+from tests.support.miniatures import miniature, reference
+from tests.support.proposers import FEW, favouring_few
+from tests.support.server import (
+    SMALL,
+    Server,
+    assert_parity,
+    check_parity,
+    check_prefix_hits,
+    on,
+    output_sample,
+    speculate,
+    together,
+)
+
+PROMPT = [30, 40, 50]
+TIGHT = (*SMALL, "--num-gpu-blocks-override", "8", "--enable-auto-tool-choice")
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"enum": ["Oslo", "Lima"]}},
+            "required": ["city"],
+        },
+    },
+}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        on("cpu", "mtp", "async"),
+        on("npu", "ngram", "sync"),
+        on("npu", "mtp", "sync", full=True),
+        on("cpu", "ngram", "async", full=True),
+    ],
+)
+def server(request, tmp_path_factory):
+    device, method, scheduling = request.param
+    flags = [*TIGHT, "--async-scheduling" if scheduling == "async" else "--no-async-scheduling"]
+    if method == "mtp":
+        source = miniature("deepseek_v3_2", hidden_size=256, q_lora_rank=128)
+        folder = favouring_few(source, tmp_path_factory.mktemp("served") / source.name)
+        flags += [*speculate("deepseek_mtp", 3), "--tool-call-parser", "deepseek_v31"]
+        flags += ["--reasoning-parser", "deepseek_v3"]
+    else:
+        folder = miniature("llama")
+        flags += [
+            *speculate("ngram", 3, prompt_lookup_min=1, prompt_lookup_max=3),
+            "--tool-call-parser",
+            "hermes",
+        ]
+        flags += ["--reasoning-parser", "qwen3"]
+    with Server(folder, *flags, device=device) as running:
+        running.method, running.tokenizer = method, AutoTokenizer.from_pretrained(folder)
+        yield running
+
+
+def test_parity(server):
+    check_parity(server)
+    check_prefix_hits(server)
+
+
+def test_parity_under_preemption(server):
+    before, prompts = server.metric("num_preemptions_total"), [random_tokens(110, seed) for seed in range(6)]
+    answers = together(lambda prompt: server.complete(prompt, 40, logprobs=0, temperature=1, seed=1), prompts)
+    assert server.metric("num_preemptions_total") > before
+    assert_parity(server.model, resumed=list(map(output_sample, prompts, answers)))
+
+
+def test_accepted_drafts_keep_parity_and_fill_the_metrics(server):
+    before = server.metric("spec_decode_num_accepted_tokens_total")
+    answers = together(
+        lambda seed: server.complete(PROMPT, 60, logprobs=0, temperature=2, seed=seed, allowed_token_ids=FEW),
+        range(3),
+    )
+    assert (
+        before
+        < server.metric("spec_decode_num_accepted_tokens_total")
+        < server.metric("spec_decode_num_draft_tokens_total")
+    )
+    assert_parity(server.model, drafted=[output_sample(PROMPT, answer) for answer in answers])
+
+
+def test_a_request_runs_up_to_the_length_limit(server):
+    prompt = random_tokens(470, 3)
+    answer = server.complete(prompt, 42, logprobs=0)
+    assert len(answer["token_ids"]) == 42
+    assert_parity(server.model, last=[output_sample(prompt, answer)])
+
+
+def test_streaming_gives_the_same_tokens(server):
+    body = {
+        "prompt": PROMPT,
+        "max_tokens": 12,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
+    streamed = [token for chunk in server.stream("/v1/completions", **body) for token in chunk["token_ids"]]
+    assert streamed == server.complete(PROMPT, 12)["token_ids"]
+
+
+def test_a_dropped_stream_is_aborted_and_frees_its_blocks(server):
+    before = server.metric("generation_tokens_total")
+    stream = server.stream("/v1/completions", prompt=PROMPT, max_tokens=500, ignore_eos=True)
+    next(stream)
+    stream.close()
+    server.complete(PROMPT, 4)
+    deadline = time.monotonic() + 60
+    while server.metric("kv_cache_usage_perc") and time.monotonic() < deadline:
+        server.complete(PROMPT, 1)
+    assert server.metric("kv_cache_usage_perc") == 0
+    assert server.metric("generation_tokens_total") - before < 400
+
+
+@pytest.mark.parametrize("setting", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}])
+def test_each_truncation_at_its_tightest_picks_a_likeliest_token(server, setting):
+    answer = server.complete(PROMPT, 10, temperature=1, logprobs=1, **setting)["logprobs"]
+    assert answer["token_logprobs"] == [max(top.values()) for top in answer["top_logprobs"]]
+
+
+def test_seeds_repeat_and_choices_differ(server):
+    def choices():
+        body = {
+            "prompt": PROMPT,
+            "max_tokens": 3,
+            "n": 3,
+            "seed": 5,
+            "temperature": 2,
+            "return_token_ids": True,
+        }
+        return [tuple(choice["token_ids"]) for choice in server.post("/v1/completions", **body)["choices"]]
+
+    first = choices()
+    assert first == choices() and len(set(first)) == 3
+
+
+def test_bias_bans_and_penalties_reach_the_sampler(server):
+    a, b = server.tokenizer.convert_tokens_to_ids(["a", "b"])
+
+    def tokens(**body):
+        return server.complete(PROMPT, 6, **body)["token_ids"]
+
+    assert tokens(logit_bias={a: 100}) == [a] * 6
+    assert tokens(logit_bias={a: 100, b: 50}, bad_words=["a"]) == [b] * 6
+    assert tokens(logit_bias={a: 100, b: 70}, repetition_penalty=2)[:3] == [a, b, a]
+    assert set(tokens(allowed_token_ids=[a, b], temperature=2, seed=0)) == {a, b}
+    assert tokens(logit_bias={1: 100, a: 50}, min_tokens=3, ignore_eos=False) == [a, a, a, 1]
+    plain = server.complete(PROMPT, 30)["token_ids"]
+    for penalty in ("frequency_penalty", "presence_penalty"):
+        assert len(set(server.complete(PROMPT, 30, **{penalty: -2})["token_ids"])) < len(set(plain))
+
+
+def test_named_logprobs(server):
+    body = {"logprobs": 2, "logprob_token_ids": [77, 88], "return_tokens_as_token_ids": True}
+    top = server.complete(PROMPT, 1, **body)["logprobs"]["top_logprobs"][0]
+    expected = reference(server.model).logprobs(PROMPT)[-1, [77, 88]].tolist()
+    assert [top["token_id:77"], top["token_id:88"]] == pytest.approx(expected, abs=0.15)
+
+
+def test_structured_outputs_beside_a_free_request(server):
+    pattern = r"(ab){3}[0-9]{6}(xy){4}"
+    off = {"chat_template_kwargs": {"enable_thinking": False}, "max_tokens": 60}
+    bodies = [{"structured_outputs": {"regex": pattern}, "seed": seed} for seed in range(3)] + [{}]
+    *bound, _ = together(lambda body: server.chat("hello", **off, **body), bodies)
+    assert all(re.fullmatch(pattern, message["content"]) for message in bound), bound
+
+
+def test_a_streamed_tool_call_follows_its_budget_of_reasoning(server):
+    """A random model calls no tool by itself, so a grammar spells one in the maker's own format."""
+    if server.method == "mtp":
+        call = '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{"city": "Oslo"}<｜tool▁call▁end｜><｜tool▁calls▁end｜>'
+        text = "Weather?"
+    else:
+        call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+        text = "Weather? <think>"
+    markers = server.tokenizer.get_added_vocab()
+    deltas = [
+        chunk["delta"]
+        for chunk in server.stream(
+            "/v1/chat/completions",
+            messages=[{"role": "user", "content": text}],
+            tools=[WEATHER],
+            chat_template_kwargs={"thinking": True},
+            thinking_token_budget=5,
+            logit_bias={
+                **dict.fromkeys(markers.values(), -100),
+                server.tokenizer.convert_tokens_to_ids("z"): 20,
+            }
+            | {token: 10 for marker, token in markers.items() if "tool" in marker},
+            structured_outputs={"choice": [call]},
+            temperature=0,
+            max_tokens=120,
+        )
+    ]
+    calls = [part["function"] for delta in deltas for part in delta.get("tool_calls") or ()]
+    assert re.fullmatch("z{1,5}", "".join(delta.get("reasoning") or "" for delta in deltas)), deltas
+    assert "".join(part.get("name") or "" for part in calls) == "weather", deltas
+    assert json.loads("".join(part.get("arguments") or "" for part in calls)) == {"city": "Oslo"}
+
+
+def test_a_text_response_format_is_answered(server):
+    assert server.chat("hello", response_format={"type": "text"}, max_tokens=3)["role"] == "assistant"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": [512]},
+        {"prompt": [-1]},
+        {"prompt": []},
+        {"prompt": [5] * 600},
+        {"logit_bias": {"512": 1}},
+        {"allowed_token_ids": [9999]},
+        {"stop_token_ids": [9999], "min_tokens": 2},
+        {"bad_words": ["x" * 20000]},
+        {"temperature": -1},
+    ],
+    ids=lambda body: next(iter(body)),
+)
+def test_a_bad_request_gets_a_400_and_the_server_goes_on(server, body):
+    assert server.client.post("/v1/completions", json={"prompt": PROMPT} | body).status_code == 400
+    assert len(server.complete(PROMPT, 2)["token_ids"]) == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"top_k": 2**40},
+        {"seed": -(2**63)},
+        {"temperature": 1e-30},
+        {"repetition_penalty": 1e-300},
+        {"repetition_penalty": 1e300},
+        {"allowed_token_ids": [1], "min_tokens": 2},
+        {"logprobs": 20, "prompt_logprobs": 20, "echo": True},
+        {"thinking_token_budget": 2**62},
+    ],
+    ids=lambda body: next(iter(body)),
+)
+def test_an_extreme_request_is_answered_or_refused_and_the_server_goes_on(server, body):
+    response = server.client.post("/v1/completions", json={"prompt": PROMPT, "max_tokens": 3} | body)
+    assert response.status_code in (200, 400)
+    assert len(server.complete(PROMPT, 2)["token_ids"]) == 2

@@ -1,0 +1,163 @@
+"""What vLLM's flags come to on this platform, short of starting an engine."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from ascend_zoo import registry
+from ascend_zoo.checkpoint import CheckpointError
+from ascend_zoo.parallel import Mesh
+from ascend_zoo.runtime.device import Device
+from tests.support.miniatures import miniature
+from tests.support.paths import SHARED
+from tests.support.server import speculate
+from tests.support.vllm_config import configure
+
+
+def options(*flags):
+    from ascend_zoo.plugin.config import runtime_options
+
+    return runtime_options(configure(miniature("llama"), *flags))
+
+
+def load(folder, *flags, budget=1 << 30):
+    from ascend_zoo.plugin import models
+    from ascend_zoo.plugin.config import runtime_options
+
+    config = configure(folder, *flags)
+    return models.load(config, runtime_options(config), Mesh(), Device(), budget)
+
+
+def edited(source, tmp_path, name="config.json", **changes):
+    folder = shutil.copytree(source, tmp_path / "model")
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+    return folder
+
+
+def test_the_registered_class_is_the_one_that_runs():
+    from vllm import ModelRegistry
+
+    model = configure(miniature("llama")).model_config
+    registered, _ = ModelRegistry.resolve_model_cls(model.architectures, model)
+    assert registered.__module__ == "ascend_zoo.models.llama.model"
+    assert type(load(miniature("llama")).target) is registered
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [
+        (["--max-num-seqs", "12"], [1, 2, 4, 8, 12]),
+        (["--max-num-seqs", "700"], [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 700]),
+        (
+            ["--max-num-seqs", "14", "--max-num-batched-tokens", "30", *speculate("ngram", 2)],
+            [1, 2, 4, 8, 10],
+        ),
+        (["--compilation-config", '{"cudagraph_capture_sizes": [3, 12]}', *speculate("ngram", 2)], [1, 4]),
+        (["--compilation-config", '{"cudagraph_mode": "NONE"}'], []),
+        (["--enforce-eager"], []),
+    ],
+)
+def test_graph_sizes(flags, sizes):
+    assert options(*flags).graph_sizes == sizes
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--kv-cache-dtype", "fp8"], "--kv-cache-dtype fp8; use auto"),
+        (["--block-size", "16"], "--block-size 16; use 128"),
+        (["--dtype", "float32"], "--dtype float32; use bfloat16 or float16"),
+        (["--load-format", "dummy"], "--load-format dummy"),
+        (["--cpu-offload-gb", "2"], "--cpu-offload-gb"),
+        (["--enable-prompt-embeds"], "--enable-prompt-embeds; drop it"),
+        (["--logits-processors", "some.module:Processor"], "--logits-processors"),
+        (
+            ["--kv-transfer-config", '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'],
+            "--kv-transfer",
+        ),
+        (["--quantization", "awq"], "awq"),
+        (["--additional-config", '{"fp8_weight": "bf16"}'], "fp8_weight: Extra.*keys are .*fp8_weights"),
+        (["--additional-config", '{"fp8_weights": "fp4"}'], "'int8' or 'bf16'"),
+        (speculate("ngram_gpu", 2), "method ngram_gpu; use mtp or eagle3 or ngram"),
+        (speculate("ngram", 8), "num_speculative_tokens 8"),
+    ],
+)
+def test_a_flag_that_is_not_honoured_stops_start_up(flags, message):
+    with pytest.raises(ValueError, match=message):
+        options(*flags)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt_logprob_token_ids": [[1]]},
+        {"prompt_logprobs": 1, "prompt_logprob_start": 2},
+        {"prompt_logprobs": 1, "skip_reading_prefix_cache": False},
+    ],
+)
+def test_a_parameter_that_is_not_honoured_is_the_clients_error(fields):
+    from vllm import SamplingParams
+    from vllm.exceptions import VLLMValidationError
+    from vllm.platforms import current_platform
+
+    with pytest.raises(VLLMValidationError, match=list(fields)[-1]):
+        current_platform.validate_request(None, SamplingParams(**fields))
+
+
+@pytest.mark.full  # vLLM first inspects its own class, in a new process
+def test_start_up_names_an_architecture_outside_the_zoo(tmp_path):
+    with pytest.raises(ValueError, match="GemmaForCausalLM is not in ascend-zoo"):
+        configure(
+            edited(miniature("llama"), tmp_path, architectures=["GemmaForCausalLM"], model_type="gemma")
+        )
+
+
+def test_an_architecture_outside_the_zoo_is_named_beside_those_in_it():
+    configure(miniature("llama"))
+    with pytest.raises(ValueError, match=r"GemmaForCausalLM is not in ascend-zoo.*LlamaForCausalLM"):
+        registry.model_class(["GemmaForCausalLM"])
+
+
+def test_quantization_ascend_on_a_float_folder_is_refused():
+    with pytest.raises(CheckpointError, match=r"not quantized.*drop the flag"):
+        load(miniature("llama"), "--quantization", "ascend")
+
+
+@pytest.mark.parametrize("flags", [(), ("--quantization", "ascend")])
+def test_a_description_outranks_stale_fp8_settings(tmp_path, flags):
+    stale = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    model = load(edited(miniature("llama", "w8a8"), tmp_path, quantization_config=stale), *flags).target
+    assert type(next(iter(model.model.layers)).self_attn.o_proj.method).__name__ == "StaticLinear"
+
+
+@pytest.mark.parametrize("form", ["bf16", "w8a8"])
+def test_mtp_without_its_tensors_is_refused_by_name(tmp_path, form):
+    source = miniature("deepseek_v3_2", form, hidden_size=256, q_lora_rank=128, miniature={"mtp": None})
+    with pytest.raises(
+        CheckpointError, match=r"method mtp needs the draft layer's tensors.*model\.layers\.2"
+    ):
+        load(edited(source, tmp_path, num_nextn_predict_layers=1), *speculate("mtp", 1))
+
+
+@pytest.mark.shared
+def test_the_full_model_is_refused_from_its_config_alone():
+    with pytest.raises(MemoryError, match=r"does not fit, by 59\d\.\d\d GiB"):
+        load(SHARED / "data/configs/DeepSeek-V3.2", "--skip-tokenizer-init", budget=59 << 30)
+
+
+@pytest.mark.parametrize(
+    ("exp_template", "flags", "mode"),
+    [
+        (True, (), "hf"),
+        (False, (), "deepseek_v32"),
+        (True, ("--tokenizer_mode", "deepseek_v32"), "deepseek_v32"),
+    ],
+)
+def test_the_chat_template_tells_exp_from_v3_2(tmp_path, monkeypatch, exp_template, flags, mode):
+    changes = {} if exp_template else {"chat_template": None}
+    source = miniature("deepseek_v3_2", hidden_size=256, q_lora_rank=128)
+    monkeypatch.setattr(sys, "argv", ["vllm", "serve", *flags])
+    folder = edited(source, tmp_path, "tokenizer_config.json", **changes)
+    assert configure(folder, *flags).model_config.tokenizer_mode == mode
