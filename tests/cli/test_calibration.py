@@ -11,7 +11,7 @@ from ascend_zoo.cli.quantize.calibration import cut_samples, read_texts
 TEXTS = [
     "今天的天气很好，我们一起去公园散步，然后回家做饭。",
     "The quick brown fox\u2028jumps.",
-    "def f(x): return x",
+    "def f(x): return x  # 👩‍🎨 ✅",
 ]
 
 
@@ -40,7 +40,7 @@ def test_every_json_form_gives_the_same_texts(tmp_path, name, encoding, newline)
     assert read_texts(tmp_path / name) == TEXTS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "gb18030"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_plain_text_is_one_text_without_its_blank_lines(tmp_path, encoding):
     rows = ["[1] 引言", *[TEXTS[0]] * 5, "    indented"]
     (tmp_path / "notes").write_text("\n" + "\n \n".join(rows) + "\n", encoding, newline="\r\n")
@@ -54,7 +54,8 @@ def test_plain_text_is_one_text_without_its_blank_lines(tmp_path, encoding):
         ("a.jsonl", b'{"input_ids": [1, 2]}', "holds no text"),
         ("a.txt", b"\r\n\r\n", "holds no text"),
         ("a.json", b"", "holds no text"),
-        ("a.parquet", b"PAR1" + bytes(range(256)) * 9, "is not text"),
+        ("a.parquet", b"PAR1" + bytes(range(256)) * 9, "is not Unicode text"),
+        ("a.txt", TEXTS[0].encode("gbk"), "in UTF-8"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
-
 FIELDS = ("text", "inputs_pretokenized", "messages", "conversations", "content", "value")
 SAMPLE_TOKENS = 1024
 MOST_TOKENS = 131072  # the tool holds every sample's activations at once
@@ -18,10 +16,11 @@ def read_texts(file: Path) -> list[str]:
     """One text for each JSON record, or one for the whole of a plain file."""
     if not file.exists() or file.is_dir():
         raise ValueError(f"Calibration file {file} is not a file: give JSON Lines, JSON or plain text")
-    decoded = from_bytes(file.read_bytes()).best()
-    if decoded is None:
-        raise ValueError(f"{file} is not text: save it as JSON Lines, JSON or plain text, in UTF-8")
-    content = re.sub(r"\r\n?", "\n", str(decoded))
+    data = file.read_bytes()
+    try:
+        content = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not Unicode text: save it as JSON or plain text, in UTF-8") from error
     if file.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*[{"]|\{\s*")', content):
         texts = ["\n".join(strings(record)) for record in records(content, file)]
     else:
@@ -51,7 +50,7 @@ def strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
-        yield from strings(next((value[key] for key in FIELDS if value.get(key)), list(value.values())))
+        yield from strings(next((value[key] for key in FIELDS if key in value), list(value.values())))
     elif isinstance(value, list):
         for item in value:
             yield from strings(item)

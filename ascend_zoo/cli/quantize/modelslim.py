@@ -101,7 +101,7 @@ def follow(command: list[Any], layers: int, scratch: Path) -> None:
             text=True,
             errors="replace",
         ) as tool,
-        tqdm(desc="Quantizing", total=layers, unit="layer") as bar,
+        tqdm(desc="Quantizing", total=layers, unit="layer", miniters=1, smoothing=0) as bar,
     ):
         try:
             for line in tool.stdout or ():
