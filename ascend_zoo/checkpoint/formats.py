@@ -4,51 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from ascend_zoo.checkpoint.base import Format, unsupported
+from ascend_zoo.checkpoint.compressed import CompressedTensors
 from ascend_zoo.checkpoint.errors import CheckpointError, read_json
+from ascend_zoo.checkpoint.modelslim import DESCRIPTION, ModelSlim
 
-DESCRIPTION = "quant_model_description.json"
+__all__ = ["DESCRIPTION", "BlockFp8", "Format", "Fp8Weights", "ModelSlim", "detect_format"]
+
 Fp8Weights = Literal["int8", "bf16"]
-
-
-class Format:
-    """Floating-point weights, as transformers saves them."""
-
-    fp8_block: tuple[int, int] | None = None
-    rotated = False  # QuaRot has turned the residual stream
-    rotates_for_mtp = False  # and MTP takes the target's state through the stored matrix `rot`
-
-    def scheme(self, layer: str) -> str:
-        return "FLOAT"
-
-    def adds(self, tensor: str) -> bool:
-        """Whether a tensor that the architecture lacks, such as a smoothed norm's bias, is stored."""
-        return False
-
-
-@dataclass
-class ModelSlim(Format):
-    description: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        self.rotates_for_mtp = bool(self.description.get("is_rot_used"))
-        self.rotated = self.rotates_for_mtp or "quarot" in (self.description.get("optional") or {})
-        for key in ("kv_cache_type", "kv_quant_type", "fa_quant_type", "indexer_quant_type"):
-            if self.description.get(key):
-                raise CheckpointError(
-                    f"{DESCRIPTION} asks for a quantized cache ({key}: {self.description[key]}), "
-                    "which is not supported; use a checkpoint that quantizes only its linear layers"
-                )
-
-    def scheme(self, layer: str) -> str:
-        if f"{layer}.weight" not in self.description:
-            raise CheckpointError(
-                f"{DESCRIPTION} gives no type for {layer}.weight; "
-                "the description and config.json must come from the same export"
-            )
-        return str(self.description[f"{layer}.weight"])
-
-    def adds(self, tensor: str) -> bool:
-        return tensor in self.description
 
 
 @dataclass
@@ -73,15 +36,25 @@ class BlockFp8(Format):
 
 def detect_format(folder: Path, settings: dict[str, Any] | None, fp8_weights: Fp8Weights) -> Format:
     """`settings` is config.json's quantization_config. A description outranks it: exports leave it stale."""
-    if (folder / DESCRIPTION).exists():
-        return ModelSlim(read_json(folder / DESCRIPTION))
+    # Older exports add the type to the file's name.
+    found = list(folder.glob(DESCRIPTION)) or sorted(folder.glob("quant_model_description_*.json"))
+    if len(found) > 1:
+        raise CheckpointError(f"{folder} has both {found[0].name} and {found[1].name}; keep one")
+    if found:
+        return ModelSlim(read_json(found[0]), folder)
     if not settings:
         return Format()
-    method = settings.get("quant_method")
+    method = str(settings.get("quant_method") or "ascend").lower().replace("_", "-")
+    if method == "ascend" and any(name.endswith(".weight") for name in settings):
+        return ModelSlim(settings, folder)
+    if method == "ascend":
+        raise CheckpointError(
+            f"{folder} has no {DESCRIPTION}, and the quantization_config in its config.json names no "
+            "method that could stand for it; download the checkpoint again"
+        )
+    if method == "compressed-tensors":
+        return CompressedTensors(settings)
     if method == "fp8" and settings.get("weight_block_size"):
         rows, columns = settings["weight_block_size"]
         return BlockFp8((rows, columns), fp8_weights)
-    raise CheckpointError(
-        f"quantization {method!r} in config.json is not supported; "
-        "use a float checkpoint, a block-scaled FP8 one, or a ModelSlim W8A8 export"
-    )
+    raise unsupported("fp8 without a weight_block_size" if method == "fp8" else f"Quantization {method!r}")

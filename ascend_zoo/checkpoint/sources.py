@@ -115,7 +115,10 @@ class Files:
                 wanted.shape, index or (slice(None),) * 2, self.fp8_block, strict=True
             )
         )
-        return tensor.float().mul_(self.stored[name + FP8_SCALE][...].float()[:, columns][rows])
+        scale = self.stored[name + FP8_SCALE][...].float()
+        if not scale.isfinite().all():
+            raise CheckpointError(f"{name}{FP8_SCALE} must be finite; download the checkpoint again")
+        return tensor.float().mul_(scale[:, columns][rows])
 
     def skip(self, name: str) -> None:
         """Surplus tensors were settled by `verify`."""

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ascend_zoo.gates.linear import UNREAD, Linear, int8_linear
+from ascend_zoo.gates.cache import round_through_int8
+from ascend_zoo.gates.linear import UNREAD, Linear, integer_linear, unpack_int4
 from ascend_zoo.gates.stored import Stored
 
 
@@ -79,7 +80,9 @@ def fill(model: Any, stored: Stored, dtype: torch.dtype) -> Any:
             tensors.pop(f"{path}.{suffix}", None)
         if kind == "FLOAT":
             return Linear(weight(f"{path}.weight"), bias)
-        return int8_linear(kind, weight(f"{path}.weight", True), bias, lambda part: take(f"{path}.{part}"))
+        if kind == "W4A8_DYNAMIC" and stored.packs_int4:
+            tensors[f"{path}.weight"] = unpack_int4(tensors[f"{path}.weight"])
+        return integer_linear(kind, weight(f"{path}.weight", True), bias, lambda part: take(f"{path}.{part}"))
 
     def bias(path: str) -> Tensor | None:
         # Smoothing adds biases that the architecture lacks, and only the description tells of them.
@@ -91,6 +94,10 @@ def fill(model: Any, stored: Stored, dtype: torch.dtype) -> Any:
             model.set_submodule(path, linear(path, bias(path)))
         elif type(module).__name__.endswith("RMSNorm") and (shift := bias(path)) is not None:
             module.register_forward_hook(lambda _module, _inputs, y, shift=shift: y + shift)
+        elif f"{path}.k_proj.kv_cache_scale" in stored.kinds:
+            round_through_int8(
+                module, *(take(f"{path}.{p}_proj.kv_cache_{s}") for p in "kv" for s in ("scale", "offset"))
+            )
     rest = {name: weight(name) for name, tensor in model.state_dict().items() if tensor.is_meta}
     model.load_state_dict(rest, strict=False, assign=True)
     _refuse("has no use for", tensors)

@@ -60,19 +60,49 @@ class StaticLinear(Linear):
         return (super().product(q) + self.quant_bias) * self.deq_scale
 
 
-def int8_linear(kind: str, weight: Tensor, bias: Tensor | None, take: Callable[[str], Tensor]) -> Linear:
-    """The layer for a ModelSlim type. `take` hands over one of its other tensors, by suffix."""
+class UnfoldedLinear(Linear):
+    """compressed-tensors' static form: y = ((q - zero) · input_scale) (W · weight_scale)ᵀ + bias."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, scale: Tensor, step: Tensor, zero: Tensor
+    ) -> None:
+        super().__init__(weight * scale.float(), bias)
+        self.step, self.zero = nn.Buffer(step.float()), nn.Buffer(zero.float())
+
+    def product(self, x: Tensor) -> Tensor:
+        q = (x / self.step + self.zero).round().clamp(-128, 127)
+        return super().product((q - self.zero) * self.step)
+
+
+def integer_linear(kind: str, weight: Tensor, bias: Tensor | None, take: Callable[[str], Tensor]) -> Linear:
+    """The layer for a type, given one value to an int8. `take` hands over its other tensors, by suffix."""
     if kind == "W8A8":
         return StaticLinear(weight, take)
-    if take("weight_offset").any():
+    scale, offset = take("weight_scale"), take("weight_offset")
+    if kind == "W8A16":
+        return Linear((weight - offset.float()) * scale.float(), bias)
+    if offset.any():
         raise ValueError(f"{kind} is symmetric, yet a weight_offset is not zero")
-    return DynamicLinear(weight, bias, take("weight_scale"))
+    if kind == UNFOLDED:
+        return UnfoldedLinear(weight, bias, scale, take("input_scale"), take("input_zero_point"))
+    return DynamicLinear(weight, bias, scale)
 
 
-# What each ModelSlim type may store and its formula does not read. W8A8_MIX is read as dynamic.
+def unpack_int4(packed: Tensor) -> Tensor:
+    """[N / 2, K] to [N, K]: row r has output 2r in its low four bits and 2r + 1 in its high four."""
+    byte = packed.view(torch.uint8).long()
+    nibbles = torch.stack([byte % 16, byte // 16], 1).flatten(0, 1)
+    return ((nibbles + 8) % 16 - 8).to(torch.int8)
+
+
+UNFOLDED = "compressed-tensors W8A8"
+# What each type may store and its formula does not read. W8A8_MIX is read as dynamic.
 UNREAD = {
     "FLOAT": (),
     "W8A8": ("weight_scale", "weight_offset"),
     "W8A8_DYNAMIC": (),
     "W8A8_MIX": ("input_scale", "input_offset", "quant_bias", "deq_scale"),
+    "W8A16": (),
+    "W4A8_DYNAMIC": ("scale_bias",),
+    UNFOLDED: (),
 }

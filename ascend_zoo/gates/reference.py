@@ -15,7 +15,7 @@ from ascend_zoo.gates.stored import Stored
 
 
 class Reference:
-    """A float, block-FP8 or ModelSlim W8A8 checkpoint, from a folder or the hub, run on the CPU.
+    """A float, block-FP8, ModelSlim or compressed-tensors checkpoint, local or on the hub, run on the CPU.
 
     Overrides replace keys of config.json, as vLLM's --hf-overrides do. Nothing is read before it is needed.
     """

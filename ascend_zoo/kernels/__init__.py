@@ -5,8 +5,10 @@ size, N heads, D the head size and E experts.
 """
 
 from ascend_zoo.kernels.attention import BLOCK_SIZE, causal_mask, paged_attention, rope, write_kv, write_rows
-from ascend_zoo.kernels.dense_mla import absorbed_attention, merge_attention, packed_attention
 from ascend_zoo.kernels.delta import Chunks, chunked_delta_rule, recurrent_delta_rule
+from ascend_zoo.kernels.dense_mla import absorbed_attention, merge_attention, packed_attention
+from ascend_zoo.kernels.host.narrow import INT4_ALIGNMENT
+from ascend_zoo.kernels.int8_cache import CacheScale, int8_attention, quantize_heads, widen_blocks
 from ascend_zoo.kernels.matmul import head_matmul, int8_matmul, linear, matmul_scale, to_nz
 from ascend_zoo.kernels.mla import (
     mla_prolog,
@@ -20,17 +22,36 @@ from ascend_zoo.kernels.moe import (
     Dispatched,
     combine,
     dispatch,
+    group_of_rows,
     grouped_int8_matmul,
     grouped_int8_swiglu,
     grouped_matmul,
     grouped_scale,
+    grouped_static_matmul,
     route,
 )
+from ascend_zoo.kernels.narrow import (
+    grouped_int4_matmul,
+    grouped_narrow_matmul,
+    int4_operands,
+    int4_to_nz,
+    narrow_bias_dtype,
+    narrow_matmul,
+)
 from ascend_zoo.kernels.norm import add_rms_norm, add_rms_norm_dynamic_quant, add_rms_norm_quant, rms_norm
-from ascend_zoo.kernels.quantize import StaticScale, quantize_dynamic, quantize_static, swiglu, swiglu_quant
+from ascend_zoo.kernels.quantize import (
+    StaticScale,
+    quantize_by_row,
+    quantize_dynamic,
+    quantize_static,
+    swiglu,
+    swiglu_quant,
+)
 
 __all__ = [
     "BLOCK_SIZE",
+    "INT4_ALIGNMENT",
+    "CacheScale",
     "Chunks",
     "Dispatched",
     "StaticScale",
@@ -42,20 +63,31 @@ __all__ = [
     "chunked_delta_rule",
     "combine",
     "dispatch",
+    "group_of_rows",
+    "grouped_int4_matmul",
     "grouped_int8_matmul",
     "grouped_int8_swiglu",
     "grouped_matmul",
+    "grouped_narrow_matmul",
     "grouped_scale",
+    "grouped_static_matmul",
     "head_matmul",
+    "int4_operands",
+    "int4_to_nz",
+    "int8_attention",
     "int8_matmul",
     "linear",
     "matmul_scale",
     "merge_attention",
     "mla_prolog",
     "mla_prolog_fits",
+    "narrow_bias_dtype",
+    "narrow_matmul",
     "packed_attention",
     "paged_attention",
+    "quantize_by_row",
     "quantize_dynamic",
+    "quantize_heads",
     "quantize_static",
     "recurrent_delta_rule",
     "rms_norm",
@@ -67,6 +99,7 @@ __all__ = [
     "swiglu",
     "swiglu_quant",
     "to_nz",
+    "widen_blocks",
     "write_kv",
     "write_latent",
     "write_rows",

@@ -70,7 +70,7 @@ def dispatch(x: Tensor, ids: Tensor, experts: int, *, quantize: bool) -> Dispatc
 
 def grouped_matmul(rows: Tensor, w: Tensor, counts: Tensor) -> Tensor:
     """Multiply each expert's rows [·, k] by its matrix in w [E, k, n]."""
-    return _grouped(rows, w, counts)
+    return grouped(rows, w, counts)
 
 
 def grouped_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -82,7 +82,19 @@ def grouped_int8_matmul(
     rows: Tensor, row_scale: Tensor, w: Tensor, w_scale: Tensor, counts: Tensor, *, dtype: torch.dtype
 ) -> Tensor:
     """`grouped_matmul` of int8 operands, times row_scale [rows] and w_scale [E, n]."""
-    return _grouped(rows, w, counts, scale=[w_scale], per_token_scale=[row_scale], output_dtype=dtype)
+    return grouped(rows, w, counts, scale=[w_scale], per_token_scale=[row_scale], output_dtype=dtype)
+
+
+def grouped_static_matmul(
+    rows: Tensor, w: Tensor, w_scale: Tensor, bias: Tensor, counts: Tensor, *, dtype: torch.dtype
+) -> Tensor:
+    """`grouped_matmul` of int8 operands, plus int32 bias [E, n], times w_scale [E, n]."""
+    return grouped(rows, w, counts, scale=[w_scale], bias=[bias], output_dtype=dtype)
+
+
+def group_of_rows(ends: Tensor, rows: int) -> Tensor:
+    """The group of each row, given where each group ends. Rows past the last end count as its."""
+    return (torch.arange(rows, device=ends.device)[:, None] >= ends[:-1]).sum(1)
 
 
 def grouped_int8_swiglu(
@@ -100,7 +112,7 @@ def combine(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
     return ops.npu_moe_token_unpermute(rows, order, weights)
 
 
-def _grouped(rows: Tensor, w: Tensor, counts: Tensor, **quantization: Any) -> Tensor:
+def grouped(rows: Tensor, w: Tensor, counts: Tensor, **quantization: Any) -> Tensor:
     return ops.npu_grouped_matmul(
         [rows.contiguous()],
         [w],

@@ -40,6 +40,11 @@ def quantize_static(x: Tensor, s: StaticScale) -> Tensor:
     return ops.npu_quantize(x, s.scales, s.offsets, torch.qint8, -1)
 
 
+def quantize_by_row(x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+    """`quantize_static` with a float32 scale and offset [T, 1] for each row, which no operator takes."""
+    return (x / scale).add_(offset).round_().clamp_(-128, 127).to(torch.int8)
+
+
 def quantize_dynamic(x: Tensor) -> tuple[Tensor, Tensor]:
     """[T, H] to int8, and the float32 scales [T] that map each row's largest magnitude to 127."""
     return ops.npu_dynamic_quant(x)

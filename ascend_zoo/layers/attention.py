@@ -2,15 +2,19 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
+from ascend_zoo.checkpoint import Weights
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache
+from ascend_zoo.layers.int8_attention import attend_int8
 from ascend_zoo.layers.linear import ColumnLinear, RowLinear
 from ascend_zoo.layers.rope import Rotation
 from ascend_zoo.quantization import Activation
+from ascend_zoo.quantization.cache import load_cache_scale
 
 
 class PagedAttention(Layer):
@@ -21,14 +25,31 @@ class PagedAttention(Layer):
         self.keys, self.values = PagedCache(kv_heads, head_size), PagedCache(kv_heads, head_size)
         self.scale = head_size**-0.5
 
+    def load(self, weights: Weights) -> None:
+        """The cache is int8 if the layer's k_proj and v_proj bring scales for it."""
+        super().load(weights)
+        self.int8_scales, owner, heads = None, weights.parent, (self.keys.heads, self.keys.size)
+        if owner.adds("k_proj.kv_cache_scale"):
+            self.int8_scales = (
+                load_cache_scale(owner / "k_proj", *heads),
+                load_cache_scale(owner / "v_proj", *heads),
+            )
+            self.keys.dtype = self.values.dtype = torch.int8
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """softmax(q·kᵀ / √size)·v: [T, heads, size] each, to [T, heads * size]."""
-        kernels.write_kv(k, v, self.keys.pages, self.values.pages, batch.slots)
+        caches = self.keys.pages, self.values.pages
+        if self.int8_scales:
+            k, v = map(kernels.quantize_heads, (k, v), self.int8_scales)
+        kernels.write_kv(k, v, *caches, batch.slots)
+        if self.int8_scales:
+            return batch.narrow(
+                attend_int8(batch.widen(q), caches, self.int8_scales, batch, self.scale)
+            ).flatten(1)
         query_ends, kv_lengths = batch.host_lengths()
         attended = kernels.paged_attention(
             batch.widen(q),
-            self.keys.pages,
-            self.values.pages,
+            *caches,
             mask=batch.causal_mask,
             block_table=batch.block_table,
             query_ends=query_ends,

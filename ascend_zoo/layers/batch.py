@@ -44,7 +44,8 @@ class Batch:
     kv_lengths: Tensor  # [B] int32: cached tokens, this step's included
     causal_mask: Tensor
     # Call this once for each fused attention call: a graph counts the calls, to refresh their lists.
-    host_lengths: Callable[[], HostLengths]
+    # With `by_query=True` it lists the decodes alone, each of their queries as a sequence of its own.
+    host_lengths: Callable[..., HostLengths]
     decodes: int  # the leading requests that bring no more tokens than a decode does
     window: Window | None = None
     chosen: Tensor | None = None  # the positions that the latest indexer picked, [T, 1, count]

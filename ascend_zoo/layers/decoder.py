@@ -102,7 +102,7 @@ class CausalLM(Layer):
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
-        self.rotated = weights.format.rotated
+        self.format = weights.format
         if weights.format.rotates_for_mtp:
             weights.skip("rot.weight")
         for unused in self.draft_modules() + ([] if self.lm_head else ["lm_head.weight"]):

@@ -51,6 +51,14 @@ class Latents(Layer):
             raise CheckpointError(f"{shard.weights.name} is {shard.scheme}; leave it out of quantization")
         w_k, w_v = shard.matrix().unflatten(0, (-1, sum(self.sizes))).split(self.sizes, 1)
         self.w_k, self.w_v = weights.put(w_k, weights.dtype), weights.put(w_v.mT, weights.dtype)
+        # A bias on c or on kv_b_proj moves all of a query's scores alike, so only the values feel it.
+        self.value_bias, shifts = None, []
+        if weights.adds("kv_a_layernorm.bias"):
+            shifts.append(w_v.float() @ weights.read("kv_a_layernorm.bias", shard.inputs).float())
+        if shard.has_bias:
+            shifts.append(shard.channels("bias").view(len(w_v), -1)[:, self.sizes[0] :].float())
+        if shifts:
+            self.value_bias = weights.put(torch.stack(shifts).sum(0), weights.dtype)
         self.content.load(weights)
         self.rotary.load(weights)
 
@@ -189,8 +197,6 @@ class LatentAttention(Layer):
     def load(self, weights: Weights) -> None:
         if isinstance(self.prolog, LowRankProlog) and (fused := FusedProlog(self.prolog)).fits(weights):
             self.prolog = fused
-        if weights.adds("kv_a_layernorm.bias"):
-            raise CheckpointError(f"{weights.name}.kv_a_layernorm has a bias; leave it out of smoothing")
         super().load(weights)
 
     def attend(self, x: Tensor, queries: Queries, rope: Rotation, batch: Batch) -> Tensor:
@@ -199,4 +205,9 @@ class LatentAttention(Layer):
 
     def forward(self, x: Tensor, rope: Rotation, batch: Batch) -> Tensor:
         attended = self.attend(x, self.prolog(x, rope, self.latents, batch), rope, batch)
-        return self.o_proj(kernels.head_matmul(attended, self.latents.w_v).flatten(1))
+        return self.output(kernels.head_matmul(attended, self.latents.w_v))
+
+    def output(self, values: Tensor) -> Tensor:
+        """o_proj of the attended values [T, heads, value]."""
+        bias = self.latents.value_bias
+        return self.o_proj((values if bias is None else values + bias).flatten(1))

@@ -12,7 +12,7 @@ from vllm.config import ModelConfig, VllmConfig
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import CheckpointError, detect_format
 from ascend_zoo.checkpoint.errors import read_json
-from ascend_zoo.checkpoint.formats import DESCRIPTION, BlockFp8, ModelSlim
+from ascend_zoo.checkpoint.formats import DESCRIPTION, BlockFp8, Format
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import CausalLM, Layer
 from ascend_zoo.log import logger
@@ -35,7 +35,7 @@ class Models:
 
 
 def fetch(config: VllmConfig, model: ModelConfig, pattern: str) -> Path:
-    """The checkpoint's folder. From a hub, only the top-level files that match are downloaded."""
+    """The checkpoint's folder. From a hub, only matches are downloaded; a bare pattern means top level."""
     if Path(model.model).is_dir():
         return Path(model.model)
     download = snapshot_download
@@ -47,7 +47,7 @@ def fetch(config: VllmConfig, model: ModelConfig, pattern: str) -> Path:
             revision=model.revision,
             cache_dir=config.load_config.download_dir,
             allow_patterns=[pattern],
-            ignore_patterns=["*/*"],
+            ignore_patterns=[] if "/" in pattern else ["*/*"],
             token=model.hf_token,
         )
     )
@@ -58,10 +58,10 @@ def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], options: O
     format = detect_format(
         fetch(config, model, "*.json"), stored, Settings.read(config.additional_config).fp8_weights
     )
-    if model.quantization and not isinstance(format, ModelSlim | BlockFp8):
+    if model.quantization and type(format) is Format:
         raise CheckpointError(
             f"--quantization {model.quantization} was given, but {model.model} is not quantized "
-            f"(it has no {DESCRIPTION} and no FP8 settings); drop the flag"
+            f"(it has no {DESCRIPTION} and no quantization_config); drop the flag"
         )
     if isinstance(format, BlockFp8):
         logger.info("%s", format)
@@ -83,6 +83,8 @@ def plan_models(config: VllmConfig, options: Options, mesh: Mesh) -> Models:
     if method == "ngram":
         models.proposer = NgramProposer(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
     elif method == "eagle3":
+        if rotation := model.format.rotation:
+            fetch(config, target, f"*/{rotation.name}")
         source = speculation.draft_model_config
         draft = registry.draft_class(source.architectures)(
             read_json(fetch(config, source, "*.json") / "config.json"), model

@@ -17,7 +17,7 @@ class AscendPlatform(Platform):
     device_name = device_type = usable_device()  # vLLM hands both to torch.device
     dist_backend = "hccl" if device_type == "npu" else "gloo"
     device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
-    supported_quantization: ClassVar[list[str]] = ["ascend", "fp8"]
+    supported_quantization: ClassVar[list[str]] = ["ascend", "fp8", "compressed-tensors"]
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -28,6 +28,13 @@ class AscendPlatform(Platform):
         from ascend_zoo.plugin.compat import register_quantization_names
 
         register_quantization_names(cls.supported_quantization)
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        from ascend_zoo.checkpoint.base import unsupported
+
+        if quant not in cls.supported_quantization:
+            raise unsupported(f"Quantization {quant!r}")
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

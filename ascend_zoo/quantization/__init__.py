@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.quantization import dynamic, floating, static
+from ascend_zoo.quantization import dynamic, floating, int4, mixed, static, weight_only
 from ascend_zoo.quantization.method import (
     Activation,
     Expert,
@@ -16,16 +16,33 @@ from ascend_zoo.quantization.method import (
 )
 from ascend_zoo.quantization.shard import Shard
 
-__all__ = ["Activation", "Expert", "Int8", "Quantizer", "Shard", "load_experts", "load_linear"]
+__all__ = [
+    "Activation",
+    "Expert",
+    "ExpertsMethod",
+    "Int8",
+    "LinearMethod",
+    "Quantizer",
+    "Shard",
+    "load_experts",
+    "load_linear",
+]
 
 LINEAR: dict[str, type[LinearMethod]] = {
     "FLOAT": floating.FloatLinear,
     "W8A8": static.StaticLinear,
     "W8A8_DYNAMIC": dynamic.DynamicLinear,
+    "W8A8_MIX": mixed.MixedLinear,
+    "W8A16": weight_only.WeightOnlyLinear,
+    "W4A8_DYNAMIC": int4.Int4Linear,
 }
 EXPERTS: dict[str, type[ExpertsMethod]] = {
     "FLOAT": floating.FloatExperts,
+    "W8A8": static.StaticExperts,
     "W8A8_DYNAMIC": dynamic.DynamicExperts,
+    "W8A8_MIX": mixed.MixedExperts,
+    "W8A16": weight_only.WeightOnlyExperts,
+    "W4A8_DYNAMIC": int4.Int4Experts,
 }
 Method = TypeVar("Method")
 
@@ -33,8 +50,8 @@ Method = TypeVar("Method")
 def method_for(shard: Shard, methods: dict[str, Method]) -> Method:
     if shard.scheme not in methods:
         raise CheckpointError(
-            f"{shard.weights.name} has quantization type {shard.scheme}, which is not supported there; "
-            f"use a checkpoint in which it is one of {', '.join(methods)}"
+            f"{shard.weights.name} has quantization type {shard.scheme}, which is not supported; use a "
+            f"checkpoint in which it is one of {', '.join(methods)}, or make one with `ascend-zoo quantize`"
         )
     return methods[shard.scheme]
 
@@ -56,4 +73,6 @@ def load_experts(experts: Sequence[Expert]) -> ExpertsMethod:
                 f"{shard.weights.name} is {shard.scheme} but {first.weights.name} is {first.scheme}; "
                 "quantize all routed experts of a layer alike"
             )
+        if shard.has_bias:
+            raise CheckpointError(f"{shard.weights.name} has a bias; smooth routed experts symmetrically")
     return method_for(first, EXPERTS)(experts)

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
-from ascend_zoo.checkpoint.weights import fill
-from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, Int8, LinearMethod
-from ascend_zoo.quantization.shard import Shard, float_bias
+from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, Int8, LinearMethod, projections
+from ascend_zoo.quantization.shard import Shard, float_bias, side_by_side, stack_nz
 
 
 @dataclass(frozen=True)
@@ -25,39 +24,23 @@ class PerToken:
 
 
 def read_int8(part: Shard) -> tuple[Tensor, Tensor]:
-    """An int8 matrix [height, width] and its scales [height]: stored ones, or made from FP8."""
+    """An int8 matrix [height, width] and float32 scales [height]: stored ones, or made from FP8."""
     if part.weights.format.fp8_block:
         return round_rows(part.matrix())
-    scale = part.channels("weight_scale", 1)
-    offset = part.channels("weight_offset", 1)
-    if not scale.is_meta:
-        part.weights.require(scale.isfinite(), "weight_scale", "finite")
-        part.weights.require(offset == 0, "weight_offset", "zero")
-    return part.matrix(("I8",)), scale
+    return part.matrix(("I8",)), part.symmetric_scale().float()
 
 
 def round_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
     if matrix.is_meta:  # arithmetic on 45,000 shape-only experts would take a minute
-        return matrix, matrix[:, 0]
+        return torch.empty(matrix.shape, dtype=torch.int8, device="meta"), matrix[:, 0]
     matrix = matrix.float()
     scale = torch.maximum(matrix.amax(1), -matrix.amin(1)).clamp_(min=1e-12) / 127
     return matrix.div_(scale[:, None]).round_().to(torch.int8), scale
 
 
-def fill_int8(matrix: Tensor, scale: Tensor, parts: Sequence[Shard]) -> None:
-    """Write parts side by side into `matrix` [inputs, outputs] and `scale` [outputs]."""
-    matrices, scales = zip(*map(read_int8, parts), strict=True)
-    if not matrix.is_meta:
-        fill(matrix, torch.cat(matrices).T)
-        fill(scale, torch.cat(scales))
-
-
 def load_int8(parts: Sequence[Shard]) -> tuple[Tensor, Tensor]:
     """The parts as one NZ matrix [inputs, outputs] with float32 scales, on the device."""
-    weights, outputs = parts[0].weights, sum(part.height for part in parts)
-    matrix = weights.empty(parts[0].width, outputs, dtype=torch.int8)
-    scale = weights.empty(outputs, dtype=torch.float32)
-    fill_int8(matrix, scale, parts)
+    matrix, scale = map(parts[0].weights.put, side_by_side(map(read_int8, parts)))
     return kernels.to_nz(matrix), scale
 
 
@@ -85,18 +68,10 @@ class DynamicExperts(ExpertsMethod):
 
     def __init__(self, experts: Sequence[Expert]) -> None:
         self.dtype = experts[0].gate.weights.dtype
-        self.gate_up, self.gate_up_scale = self.stack([(gate, up) for gate, up, _ in experts])
-        self.down, down_scale = self.stack([(down,) for _, _, down in experts])
+        gate_up, down = projections(experts)
+        self.gate_up, self.gate_up_scale = stack_nz(gate_up, read_int8)
+        self.down, down_scale = stack_nz(down, read_int8)
         self.down_scale = kernels.grouped_scale(down_scale, self.dtype)
-
-    @staticmethod
-    def stack(layers: Sequence[Sequence[Shard]]) -> tuple[Tensor, Tensor]:
-        first, outputs = layers[0][0], sum(part.height for part in layers[0])
-        matrices = first.weights.empty(len(layers), first.width, outputs, dtype=torch.int8)
-        scales = first.weights.empty(len(layers), outputs, dtype=torch.float32)
-        for matrix, scale, parts in zip(matrices, scales, layers, strict=True):
-            fill_int8(matrix, scale, parts)
-        return kernels.to_nz(matrices), scales
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
         assert scale is not None

@@ -30,8 +30,10 @@ class FloatExperts(ExpertsMethod):
         self.gate_up = weights.empty(len(experts), first.width, 2 * first.height, dtype=weights.dtype)
         self.down = weights.empty(len(experts), first.height, first.width, dtype=weights.dtype)
         for number, (gate, up, down) in enumerate(experts):
-            fill(self.gate_up[number], torch.cat([gate.matrix(), up.matrix()]).T)
-            fill(self.down[number], down.matrix().T)
+            gate_up, last = [gate.matrix(), up.matrix()], down.matrix()
+            if not last.is_meta:  # joining shape-only tensors is slow, and a model has 15,000 experts
+                fill(self.gate_up[number], torch.cat(gate_up).T)
+                fill(self.down[number], last.T)
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
         hidden = kernels.swiglu(kernels.grouped_matmul(rows, self.gate_up, counts))

@@ -67,8 +67,13 @@ class Expert(NamedTuple):
     down: Shard
 
 
+def projections(experts: Sequence[Expert]) -> tuple[list[Sequence[Shard]], list[Sequence[Shard]]]:
+    """The parts of each expert's first product, and those of its second."""
+    return [(gate, up) for gate, up, _ in experts], [(down,) for _, _, down in experts]
+
+
 class ExpertsMethod(ABC):
-    """down(silu(gate(x)) * up(x)) for rows that are sorted by expert."""
+    """down(silu(gate(x)) * up(x)) for rows that are sorted by expert. Rows may outnumber the counts."""
 
     takes_int8: bool
 

@@ -1,13 +1,17 @@
 """One linear layer of the checkpoint, and the part of it that this rank holds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ascend_zoo import kernels
+from ascend_zoo.checkpoint.compressed import CompressedTensors
 from ascend_zoo.checkpoint.sources import FLOATS
 from ascend_zoo.checkpoint.weights import Weights, fill
+
+Tensors = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,26 @@ class Shard:
         """A value for each output channel, [height], on the host."""
         return self.weights.read(suffix, self.outputs, *trailing, types=types, index=(self.rows,)).flatten()
 
+    def finite(self, suffix: str, *trailing: int) -> Tensor:
+        values = self.channels(suffix, *trailing)
+        if not values.is_meta:  # arithmetic on 45,000 shape-only experts would take a minute
+            self.weights.require(values.isfinite(), suffix, "finite")
+        return values
+
+    def symmetric_scale(self) -> Tensor:
+        """The weight's scales [height], for a product that takes no offsets."""
+        weights, format = self.weights, self.weights.format
+        if not isinstance(format, CompressedTensors):
+            if not (offset := self.channels("weight_offset", 1)).is_meta:
+                weights.require(offset == 0, "weight_offset", "zero")
+            return self.finite("weight_scale", 1)
+        weights.skip("weight_zero_point")  # config.json has declared it zero
+        if not format.has_one_scale(weights.name):
+            return self.finite("weight_scale", 1)
+        scale = weights.read("weight_scale", 1)
+        weights.require(scale.isfinite(), "weight_scale", "finite")
+        return scale.expand(self.height)
+
     def addend(self, suffix: str, types: tuple[str, ...] = FLOATS) -> Tensor:
         """A bias. Ranks that split the inputs sum their results, so only the first may add it."""
         values = self.channels(suffix, types=types)
@@ -59,11 +83,40 @@ def join(parts: Sequence[Shard], matrices: Iterable[Tensor], dtype: torch.dtype)
     return joined
 
 
-def float_bias(parts: Sequence[Shard]) -> Tensor | None:
+def side_by_side(parts: Iterable[Tensors]) -> Tensors:
+    """From each part's matrix and values by channel: one matrix [inputs, outputs], and those values."""
+    matrix, *values = map(torch.cat, zip(*parts, strict=True))
+    return matrix.T, *values
+
+
+def stack(
+    layers: Sequence[Sequence[Shard]],
+    read: Callable[[Shard], Tensors],
+    arrange: Callable[[Iterable[Tensors]], Tensors] = side_by_side,
+) -> list[Tensor]:
+    """Each expert's arranged parts, as device tensors [experts, ...]. The host holds one at a time."""
+    weights, stacks = layers[0][0].weights, list[Tensor]()
+    for number, parts in enumerate(layers):
+        stored = list(map(read, parts))
+        if stacks and stacks[0].is_meta:
+            continue
+        tensors = arrange(stored)
+        stacks = stacks or [weights.empty(len(layers), *each.shape, dtype=each.dtype) for each in tensors]
+        for stacked, tensor in zip(stacks, tensors, strict=True):
+            fill(stacked[number], tensor)
+    return stacks
+
+
+def stack_nz(layers: Sequence[Sequence[Shard]], read: Callable[[Shard], Tensors]) -> list[Tensor]:
+    matrices, *values = stack(layers, read)
+    return [kernels.to_nz(matrices), *values]
+
+
+def float_bias(parts: Sequence[Shard], dtype: torch.dtype | None = None) -> Tensor | None:
     if not any(part.has_bias for part in parts):
         return None
     weights = parts[0].weights
-    bias = weights.empty(sum(part.height for part in parts), dtype=weights.dtype)
+    bias = weights.empty(sum(part.height for part in parts), dtype=dtype or weights.dtype)
     for part, rows in zip(parts, bias.split([part.height for part in parts]), strict=True):
         fill(rows, part.addend("bias") if part.has_bias else torch.zeros(part.height))
     return bias

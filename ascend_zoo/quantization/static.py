@@ -7,8 +7,17 @@ import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
-from ascend_zoo.quantization.method import Activation, Int8, LinearMethod
-from ascend_zoo.quantization.shard import Shard
+from ascend_zoo.checkpoint import CheckpointError
+from ascend_zoo.checkpoint.compressed import CompressedTensors
+from ascend_zoo.quantization.method import (
+    Activation,
+    Expert,
+    ExpertsMethod,
+    Int8,
+    LinearMethod,
+    projections,
+)
+from ascend_zoo.quantization.shard import Shard, side_by_side, stack_nz
 
 
 @dataclass(frozen=True)
@@ -25,37 +34,90 @@ class PerTensor:
         return Int8(values, None), total
 
 
-def read_deq_scale(part: Shard) -> Tensor:
+def read_rule(part: Shard) -> tuple[float, float]:
+    """The input's scale and offset."""
+    weights, format = part.weights, part.weights.format
+    scale = weights.read("input_scale", 1)
+    weights.require(scale.isfinite() & (scale > 0), "input_scale", "finite and positive")
+    if not isinstance(format, CompressedTensors):
+        offset = weights.read("input_offset", 1)
+        weights.require(offset % 1 == 0, "input_offset", "a whole number")
+    elif format.has_zero_point(weights.name):
+        offset = weights.read("input_zero_point", 1, types=("I8", "I32"))
+    else:
+        weights.skip("input_zero_point")
+        offset = torch.zeros(1)
+    return (1.0, 0.0) if scale.is_meta else (float(scale), float(offset))
+
+
+def read_part(part: Shard) -> tuple[Tensor, Tensor, Tensor]:
+    """The matrix [height, width], deq_scale and quant_bias. compressed-tensors leaves the last two to us."""
+    matrix = part.matrix(("I8",))
+    if isinstance(part.weights.format, CompressedTensors):
+        step, offset = read_rule(part)
+        scale = part.symmetric_scale().float() * step
+        bias = -int(offset) * matrix.sum(1, dtype=torch.int32)
+        if part.has_bias:
+            bias += (part.addend("bias") / scale).round().int()
+        return matrix, scale, bias
     scale = part.channels("deq_scale", types=("F32", "I64"))
     if scale.dtype == torch.int64:  # fp16 models keep the float's bits in the low word
         scale = scale.to(torch.int32).view(torch.float32)
     part.weights.require(scale.isfinite(), "deq_scale", "finite")
-    return scale
+    for folded in ("weight_scale", "weight_offset", "bias"):  # into deq_scale and quant_bias
+        part.weights.skip(folded)
+    return matrix, scale, part.addend("quant_bias", ("I32",))
 
 
 class StaticLinear(LinearMethod):
     quantizer: PerTensor
+    input_key = staticmethod(read_rule)
 
     def __init__(self, parts: Sequence[Shard]) -> None:
         first, weights = parts[0], parts[0].weights
         self.dtype = weights.dtype
-        scale = kernels.StaticScale.of(*self.input_key(first), first.width, self.dtype, weights.device)
-        self.quantizer = PerTensor(scale)
-        self.weight = kernels.to_nz(weights.put(torch.cat([part.matrix(("I8",)) for part in parts]).T))
-        deq_scale = torch.cat([read_deq_scale(part) for part in parts])
-        self.scale = weights.put(kernels.matmul_scale(deq_scale, self.dtype, per_token=False))
-        self.bias = weights.put(torch.cat([part.addend("quant_bias", ("I32",)) for part in parts]))
-        for part in parts:
-            for folded in ("weight_scale", "weight_offset", "bias"):  # into deq_scale and quant_bias
-                part.weights.skip(folded)
-
-    @staticmethod
-    def input_key(part: Shard) -> tuple[float, float]:
-        scale, offset = part.weights.read("input_scale", 1), part.weights.read("input_offset", 1)
-        part.weights.require(scale.isfinite() & (scale > 0), "input_scale", "finite and positive")
-        part.weights.require(offset.isfinite(), "input_offset", "finite")
-        return (1.0, 0.0) if scale.is_meta else (float(scale), float(offset))
+        rule = kernels.StaticScale.of(*read_rule(first), first.width, self.dtype, weights.device)
+        self.quantizer = PerTensor(rule)
+        matrix, scale, bias = side_by_side(map(read_part, parts))
+        self.weight, self.bias = kernels.to_nz(weights.put(matrix)), weights.put(bias)
+        self.scale = weights.put(kernels.matmul_scale(scale, self.dtype, per_token=False))
 
     def __call__(self, x: Activation) -> Tensor:
         values, _ = x if isinstance(x, Int8) else self.quantizer(x)
         return kernels.int8_matmul(values, self.weight, self.scale, bias=self.bias, dtype=self.dtype)
+
+
+class StaticExperts(ExpertsMethod):
+    """Each expert has its own input scales, so rows are quantized once they are sorted."""
+
+    takes_int8 = False
+
+    def __init__(self, experts: Sequence[Expert]) -> None:
+        self.dtype = experts[0].gate.weights.dtype
+        self.gate_up, self.down = map(self.load, projections(experts))
+
+    def load(self, layers: Sequence[Sequence[Shard]]) -> tuple[Tensor, ...]:
+        rules = []
+        for first, *others in layers:
+            rules.append(read_rule(first))
+            if any(read_rule(other) != rules[-1] for other in others):
+                raise CheckpointError(
+                    f"{first.weights.name} and up_proj read one input, but their input_scale or "
+                    "input_offset differ; quantize the experts as W8A8_DYNAMIC"
+                )
+        matrices, scales, biases = stack_nz(layers, read_part)
+        return (
+            matrices,
+            kernels.grouped_scale(scales, self.dtype),
+            biases,
+            first.weights.put(torch.tensor(rules)),
+        )
+
+    def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
+        experts = kernels.group_of_rows(counts.cumsum(0), len(rows))
+
+        def product(x: Tensor, matrices: Tensor, scales: Tensor, biases: Tensor, rules: Tensor) -> Tensor:
+            values = kernels.quantize_by_row(x, *rules.index_select(0, experts).split(1, 1))
+            return kernels.grouped_static_matmul(values, matrices, scales, biases, counts, dtype=self.dtype)
+
+        return product(kernels.swiglu(product(rows, *self.gate_up)), *self.down)

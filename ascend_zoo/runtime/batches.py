@@ -18,17 +18,22 @@ class Lengths:
         self.counts, self.width = counts, width
         self.ends = counts  # each row's tokens after this step; set it before every run
         self.decodes = int((counts <= width).cumprod().sum())
-        self.reads: list[int] = []  # the depth of each dense attention call in the last run
+        self.reads: list[tuple[int, bool]] = []  # the arguments of each dense attention call in the last run
 
-    def at(self, depth: int) -> HostLengths:
+    def at(self, depth: int, by_query: bool = False) -> HostLengths:
+        if by_query:
+            ends, lengths = np.array(self.at(depth))[:, : None if depth else self.decodes]
+            queries = np.arange(1, ends[-1] + 1)
+            cached = np.repeat(lengths - ends, np.diff(ends, prepend=0))
+            return HostLengths(queries.tolist(), (cached + queries).tolist())
         if depth == 0:
             return HostLengths(self.counts.cumsum().tolist(), self.ends.tolist())
         windows = self.width * np.arange(1, len(self.counts) + 1)
         return HostLengths(windows.tolist(), np.maximum(self.ends + depth, self.width).tolist())
 
-    def read(self, depth: int) -> HostLengths:
-        self.reads.append(depth)
-        return self.at(depth)
+    def read(self, depth: int, by_query: bool = False) -> HostLengths:
+        self.reads.append((depth, by_query))
+        return self.at(depth, by_query)
 
 
 class Batches:

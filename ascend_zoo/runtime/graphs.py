@@ -27,8 +27,8 @@ class Captured(NamedTuple):
     graphs: dict[bool, Graph[Outputs]]  # by whether the step is greedy
 
     def replay(self, greedy: bool) -> Outputs:
-        lists = {depth: self.lengths.at(depth).kv_lengths for depth in set(self.lengths.reads)}
-        return self.graphs[greedy].replay([lists[depth] for depth in self.lengths.reads])
+        lists = {read: self.lengths.at(*read).kv_lengths for read in set(self.lengths.reads)}
+        return self.graphs[greedy].replay([lists[read] for read in self.lengths.reads])
 
 
 class Graphs:

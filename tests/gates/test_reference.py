@@ -29,6 +29,10 @@ SMALL = {"hidden_size": 256, "q_lora_rank": 128}
         "qwen3-w8a8-mix",
         "qwen3_moe-w8a8",
         "qwen3_next-w8a8",
+        "llama-w8a16",
+        "qwen3-w8a8c8",
+        "qwen3_moe-w4a8",
+        "deepseek_v32-w4a8",
     ],
 )
 def test_reproduces_what_is_expected_of_modelslim_checkpoints(name):
@@ -98,13 +102,12 @@ def test_a_missing_misshapen_or_surplus_tensor_is_named(tmp_path, form, name, re
         Reference(folder).model()
 
 
-@pytest.mark.shared
-@pytest.mark.parametrize(
-    ("name", "cause"), [("qwen3_moe-w4a8", "W4A8_DYNAMIC"), ("qwen3-w8a8c8", "kv_cache")]
-)
-def test_a_scheme_that_it_cannot_read_is_named(name, cause):
-    with pytest.raises(ValueError, match=cause):
-        Reference(FIXTURES / name).model()
+def test_a_scheme_that_it_cannot_read_is_named(tmp_path):
+    folder = shutil.copytree(miniature("llama", "w8a8"), tmp_path / "model")
+    description = folder / "quant_model_description.json"
+    description.write_text(description.read_text().replace('"W8A8"', '"W4A4_DYNAMIC"'))
+    with pytest.raises(ValueError, match="W4A4_DYNAMIC"):
+        Reference(folder).model()
 
 
 def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):

@@ -44,6 +44,22 @@ def calls(dtype, device):
     yield call(k.swiglu, x)
     yield call(k.swiglu_quant, x)
 
+    w, counts, table = k.to_nz(int8(4, 64, 64)), ints([2, 0, 2, 2], torch.int64), ints([[1], [0]])
+    encoded = scale(4, 64, encode=lambda scale: k.grouped_scale(scale, dtype))
+    yield call(k.grouped_static_matmul, int8(6, 64), w, encoded, ints([[7] * 64] * 4), counts, dtype=dtype)
+    yield call(k.grouped_narrow_matmul, rand(6, 64), int8(4, 64, 32), rand(4, 32), rand(4, 32), counts)
+    w, encoded = k.int4_to_nz(int8(4, 64, 32)), scale(4, 1, 64, encode=lambda s: s.view(torch.int32).long())
+    yield call(k.grouped_int4_matmul, int8(6, 64), scale(6), w, encoded, scale(4, 64), counts, dtype=dtype)
+    bias = rand(32, dtype=k.narrow_bias_dtype(dtype))
+    yield call(k.narrow_matmul, x, int8(32, 64).T, rand(32), rand(32), bias)
+    yield call(k.narrow_matmul, x, int8(64, 16).view(torch.int32), rand(32), None, None, form=" int4")
+    rule = k.CacheScale(
+        *(each.to(device) for each in k.CacheScale.of(torch.full((64,), 0.02), torch.ones(64), dtype))
+    )
+    caches, batch = (int8(2, 128, 2, 32), int8(2, 128, 2, 32)), {"block_table": table, "kv_lengths": [3, 2]}
+    yield call(k.quantize_heads, rand(3, 2, 32), rule)
+    yield call(k.int8_attention, rand(2, 4, 32), *caches, rule, rule, scale=0.1, **batch)
+
     w = k.to_nz(int8(64, 32))
     static = scale(32, encode=lambda scale: k.matmul_scale(scale, dtype, per_token=False))
     yield call(k.linear, x, rand(32, 64), rand(32))

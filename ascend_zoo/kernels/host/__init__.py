@@ -1,12 +1,24 @@
 """Host twins: the vendor's operators in plain torch, with the vendor's signatures and limits."""
 
-from ascend_zoo.kernels.host import attention, cache, delta, matmul, mla, moe, norm, quantize, rotary, sparse
+from ascend_zoo.kernels.host import (
+    attention,
+    cache,
+    delta,
+    matmul,
+    mla,
+    moe,
+    narrow,
+    norm,
+    quantize,
+    rotary,
+    sparse,
+)
 from ascend_zoo.kernels.host.limits import LimitError
 from ascend_zoo.kernels.host.twin import Twin
 
 TWINS: dict[str, Twin] = {
     value.name: value
-    for module in (attention, cache, delta, matmul, mla, moe, norm, quantize, rotary, sparse)
+    for module in (attention, cache, delta, matmul, mla, moe, narrow, norm, quantize, rotary, sparse)
     for value in vars(module).values()
     if isinstance(value, Twin)
 }

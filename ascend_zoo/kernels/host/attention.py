@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_zoo.kernels.host import dense_mla
+from ascend_zoo.kernels.host import dense_mla, int8_cache
 from ascend_zoo.kernels.host.cache import causal_chunks, load, sequences
 from ascend_zoo.kernels.host.limits import HALF, documented, implemented, operand, paged, proven
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
@@ -26,7 +26,17 @@ def _attend(
     block_table: Tensor,
     scale: float,
     softmax_lse_flag: bool,
+    num_heads: int,
+    num_key_value_heads: int,
+    key_antiquant_scale: Tensor,
+    key_antiquant_offset: Tensor,
+    value_antiquant_scale: Tensor,
+    value_antiquant_offset: Tensor,
 ) -> tuple[Tensor, Tensor | None]:
+    if key.dtype == torch.int8:
+        antiquant = key_antiquant_scale, key_antiquant_offset, value_antiquant_scale, value_antiquant_offset
+        pages = (key, value), antiquant, block_table, actual_seq_lengths_kv
+        return int8_cache.attend(query, *pages, num_key_value_heads or num_heads, scale), None
     if atten_mask is not None:
         sample = atten_mask[::255, ::255].bool()
         documented(
@@ -74,10 +84,10 @@ def npu_fused_infer_attention_score(
     quant_offset2: Unused = None,
     antiquant_scale: Unused = None,
     antiquant_offset: Unused = None,
-    key_antiquant_scale: Unused = None,
-    key_antiquant_offset: Unused = None,
-    value_antiquant_scale: Unused = None,
-    value_antiquant_offset: Unused = None,
+    key_antiquant_scale: Tensor | None = None,
+    key_antiquant_offset: Tensor | None = None,
+    value_antiquant_scale: Tensor | None = None,
+    value_antiquant_offset: Tensor | None = None,
     block_table: Tensor | None = None,
     query_padding_size: Unused = None,
     kv_padding_size: Unused = None,
@@ -101,6 +111,15 @@ def npu_fused_infer_attention_score(
     value_antiquant_mode: Unused = 0,
     softmax_lse_flag: bool = False,
 ) -> Results:
+    antiquant = key_antiquant_scale, key_antiquant_offset, value_antiquant_scale, value_antiquant_offset
+    if key.dtype == torch.int8:
+        implemented(input_layout == "BSH", "with an int8 cache input_layout must be 'BSH'")
+        extras = atten_mask, actual_seq_lengths, query_rope, key_rope, sparse_mode or softmax_lse_flag or None
+        implemented(all(extra is None for extra in extras), "an int8 cache must have plain full attention")
+        pages = (key, value), antiquant, block_table, actual_seq_lengths_kv
+        int8_cache.check(query, *pages, num_heads, num_key_value_heads or num_heads, block_size)
+        return like(query), Result((0,), torch.float32)
+    documented(all(given is None for given in antiquant), "a half cache must have no antiquant operands")
     implemented(input_layout == "TND", "input_layout must be 'TND'")
     size = operand("query", query, (None, num_heads, None), *HALF).shape[2]
     kv_heads, query_ends = num_key_value_heads or num_heads, actual_seq_lengths or ()

@@ -47,11 +47,15 @@ def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Res
     return Result((len(input), len(weight)), input.dtype)
 
 
+def unpack_scale(scale: Tensor) -> Tensor:
+    return (scale.int() >> IGNORED_SCALE_BITS << IGNORED_SCALE_BITS).view(torch.float32)
+
+
 def _quant_matmul(
     x1: Tensor, x2: Tensor, scale: Tensor, pertoken_scale: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     if scale.dtype == torch.int64:
-        scale = (scale.int() >> IGNORED_SCALE_BITS << IGNORED_SCALE_BITS).view(torch.float32)
+        scale = unpack_scale(scale)
     y = product(x1, x2)
     if bias is not None and not bias.is_floating_point():
         y += bias

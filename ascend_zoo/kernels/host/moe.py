@@ -1,13 +1,14 @@
 """Twins of the mixture-of-experts operators: gating, routing, grouped products and the weighted sum."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ascend_zoo.kernels.host import narrow
 from ascend_zoo.kernels.host.limits import FLOAT, HALF, as_dtype, documented, implemented, operand
-from ascend_zoo.kernels.host.maths import gate, quantize_rows, scaled_product
-from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE
+from ascend_zoo.kernels.host.maths import gate, product, quantize_rows, scaled_product
+from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE, unpack_scale
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
 GROUPED_SWIGLU_WIDTH = 10240
@@ -123,39 +124,51 @@ def _check_groups(x: Tensor, weight: Tensor, counts: Tensor | None, list_type: i
     """Hold x [m, k], weight [e, k, n] and counts [e] together, and return m, e and n."""
     implemented(list_type == 1, "group_list_type must be 1, for plain counts")
     m, k = operand("x", x, (None, None), *HALF, torch.int8).shape
-    experts, _, n = operand("weight", weight, (None, k, None), x.dtype).shape
+    narrower = torch.int32 if x.dtype == torch.int8 else torch.int8
+    experts, n = len(operand("weight", weight, (None, k, None), x.dtype, narrower)), narrow.outputs(weight)
     operand("group_list", counts, (experts,), torch.int64)
     documented(experts <= 1024, "there must be at most 1024 groups")
     documented(max(k, n) <= MAX_INNER_SIZE, "k and n must be at most 65535")
-    if x.dtype == torch.int8:
+    if weight.dtype == torch.int32:
+        aligned = k % narrow.INT4_ALIGNMENT == 0 and n % narrow.INT4_ALIGNMENT == 0
+        documented(aligned, "an int4 weight's k and n must be multiples of 64")
+        documented(k <= narrow.INT4_MAX_DEPTH, "an int4 weight's k must be at most 18432")
+    elif x.dtype == torch.int8:
         documented(k % 16 == 0 and n % 32 == 0, "an int8 weight must be whole NZ tiles of 16 by 32")
     return m, experts, n
 
 
-def _by_group(
-    x: Tensor, weight: Tensor, counts: Tensor, x_scale: Tensor | None, scale: Tensor | None
-) -> Tensor:
+def _by_group(x: Tensor, counts: Tensor, multiply: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """Rows that belong to no group are left undefined."""
     sizes = counts.tolist()
-    documented(min(sizes) >= 0 and sum(sizes) == len(x), "the counts must add up to the rows of x")
-    y = torch.cat(
-        [
-            scaled_product(rows, weight[expert], None, None if scale is None else scale[expert])
-            for expert, rows in enumerate(x.split(sizes))
-            if len(rows)
-        ]
-    )
-    return y if x_scale is None else y.mul_(x_scale[:, None])
+    documented(min(sizes) >= 0 and sum(sizes) <= len(x), "the counts must add up to at most the rows of x")
+    *groups, rest = x.split([*sizes, len(x) - sum(sizes)])
+    y = [multiply(rows, expert) for expert, rows in enumerate(groups) if len(rows)]
+    return torch.cat([*y, multiply(rest, 0).fill_(torch.nan)] if len(rest) else y)
 
 
 def _grouped_matmul(
     x: Sequence[Tensor],
     weight: Sequence[Tensor],
-    scale: Sequence[Tensor] | None,
+    bias: Sequence[Tensor],
+    scale: Sequence[Tensor],
+    antiquant_scale: Sequence[Tensor],
+    antiquant_offset: Sequence[Tensor],
     per_token_scale: Sequence[Tensor] | None,
     group_list: Tensor,
 ) -> list[Tensor]:
-    scales = (per_token_scale[0], scale[0]) if scale and per_token_scale else (None, None)
-    return [_by_group(x[0], weight[0], group_list, *scales)]
+    def multiply(rows: Tensor, e: int) -> Tensor:
+        w = weight[0][e]
+        if antiquant_scale:
+            return narrow.widened_product(rows, w, antiquant_scale[0][e], antiquant_offset[0][e])
+        if w.dtype == torch.int32:  # the kernel multiplies x - 8, and leaves the difference to the bias
+            w = narrow.unpack(w)
+            return (product(rows, w) - 8 * w.sum(0)) * unpack_scale(scale[0][e]) + bias[0][e]
+        y = product(rows, w) + bias[0][e] if bias else product(rows, w)
+        return y.float() * scale[0][e] if scale else y
+
+    y = _by_group(x[0], group_list, multiply)
+    return [y.mul_(per_token_scale[0][:, None]) if per_token_scale else y]
 
 
 @twin(_grouped_matmul)
@@ -163,11 +176,11 @@ def npu_grouped_matmul(
     x: Sequence[Tensor],
     weight: Sequence[Tensor],
     *,
-    bias: Unused = None,
+    bias: Sequence[Tensor] | None = None,
     scale: Sequence[Tensor] | None = None,
     offset: Unused = None,
-    antiquant_scale: Unused = None,
-    antiquant_offset: Unused = None,
+    antiquant_scale: Sequence[Tensor] | None = None,
+    antiquant_offset: Sequence[Tensor] | None = None,
     per_token_scale: Sequence[Tensor] | None = None,
     group_list: Tensor | None = None,
     activation_input: Unused = None,
@@ -187,22 +200,35 @@ def npu_grouped_matmul(
     implemented(split_item == 2 and group_type == 0, "split_item must be 2 and group_type 0")
     m, experts, n = _check_groups(_only("x", x), _only("weight", weight), group_list, group_list_type)
     dtype = as_dtype(output_dtype) or x[0].dtype
-    if x[0].dtype == torch.int8:
-        implemented(dtype in HALF, "output_dtype must be bfloat16 or float16")
+    if x[0].dtype != torch.int8:
+        documented(not scale and not per_token_scale, "a float product must have no scales")
+        documented(dtype == x[0].dtype, "a float product must keep its type")
+        implemented(not bias, "a float product must have no bias")
+    elif weight[0].dtype == torch.int32:
+        operand("scale", _only("scale", scale), (experts, 1, n), torch.int64)
+        operand("bias", _only("bias", bias), (experts, n), torch.float32)
+    else:
         operand(
             "scale", _only("scale", scale), (experts, n), dtype if dtype == torch.bfloat16 else torch.float32
         )
+        if bias:
+            operand("bias", _only("bias", bias), (experts, n), torch.int32)
+    implemented(dtype in HALF, "output_dtype must be bfloat16 or float16")
+    if per_token_scale or weight[0].dtype == torch.int32:
         operand("per_token_scale", _only("per_token_scale", per_token_scale), (m,), torch.float32)
+    if x[0].dtype in HALF and weight[0].dtype == torch.int8:
+        for name, given in (("antiquant_scale", antiquant_scale), ("antiquant_offset", antiquant_offset)):
+            operand(name, _only(name, given), (experts, n), dtype)
     else:
-        documented(not scale and not per_token_scale, "a float product must have no scales")
-        documented(dtype == x[0].dtype, "a float product must keep its type")
+        documented(not antiquant_scale and not antiquant_offset, "only half by int8 takes antiquant operands")
     return [Result((m, n), dtype)]
 
 
 def _grouped_swiglu(
     x: Tensor, weight: Sequence[Tensor], weight_scale: Sequence[Tensor], x_scale: Tensor, group_list: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return quantize_rows(gate(_by_group(x, weight[0], group_list, x_scale, weight_scale[0])))
+    y = _by_group(x, group_list, lambda rows, e: scaled_product(rows, weight[0][e], None, weight_scale[0][e]))
+    return quantize_rows(gate(y.mul_(x_scale[:, None])))
 
 
 @twin(_grouped_swiglu, nz=("weight",))
@@ -228,6 +254,7 @@ def npu_grouped_matmul_swiglu_quant_v2(
     x_scale_dtype: Unused = None,
 ) -> Results:
     documented(x.dtype == torch.int8, "x must be int8")
+    implemented(_only("weight", weight).dtype == torch.int8, "weight must be int8")
     m, experts, n = _check_groups(x, _only("weight", weight), group_list, group_list_type)
     documented(n <= GROUPED_SWIGLU_WIDTH, "n must be at most 10240")
     operand("weight_scale", _only("weight_scale", weight_scale), (experts, n), *FLOAT)

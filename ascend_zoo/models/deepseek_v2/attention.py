@@ -39,7 +39,7 @@ class DenseAttention(LatentAttention):
                 kernels.head_matmul(q[:split], self.latents.w_k), q_rope[:split], batch, lengths
             )
             attended = torch.cat([kernels.head_matmul(decoded, self.latents.w_v), attended])
-        return self.o_proj(attended.flatten(1))
+        return self.output(attended)
 
     def decode(self, q_latent: Tensor, q_rope: Tensor, batch: Batch, lengths: HostLengths) -> Tensor:
         """The leading requests' attention, [their tokens, heads, 512]."""

@@ -28,6 +28,7 @@ from ascend_zoo.layers import (
     Vocabulary,
 )
 from ascend_zoo.layers.decoder import require_settings
+from ascend_zoo.quantization.rotation import Unrotate
 
 FIXED = {
     "model_type": "llama",
@@ -107,18 +108,15 @@ class Eagle3(Draft):
 
     def load(self, weights: Weights) -> None:
         (target,) = self.borrowed
-        if target.rotated:
-            raise CheckpointError(
-                "The model was rotated (QuaRot) when it was quantized, so an EAGLE3 draft cannot read its "
-                "states; use an export without rotation, or the ngram method"
-            )
+        self.unrotate = Unrotate(target.format, weights, target.config.hidden_size)
         for name in ("fc", "rope", "norm", "lm_head"):
             getattr(self, name).load(weights / name)
         numbered = weights.holds("layers.0.hidden_norm.weight", guess=False)
         self.midlayer.load(weights / ("layers.0" if numbered else "midlayer"))
 
         table = target.model.embed_tokens.or_stored(weights / "embed_tokens", guess=False)
-        self.embed = table.forward
+        turned = table is target.model.embed_tokens
+        self.embed = (lambda tokens: self.unrotate(table(tokens))) if turned else table.forward
 
         ids = torch.arange(self.lm_head.tokens)
         if len(ids) != table.tokens or weights.holds("d2t", guess=False):
@@ -130,7 +128,7 @@ class Eagle3(Draft):
         weights.skip("t2d")
 
     def adapt(self, features: Tensor) -> Tensor:
-        return self.fc(features)
+        return self.fc(self.unrotate(features))
 
     def forward(
         self, tokens: Tensor, states: Tensor, positions: Tensor, batch: Batch

@@ -1,0 +1,29 @@
+"""What a layer may ask of the way in which a checkpoint is stored."""
+
+from pathlib import Path
+
+from ascend_zoo.checkpoint.errors import CheckpointError
+
+
+class Format:
+    """Floating-point weights, as transformers saves them."""
+
+    fp8_block: tuple[int, int] | None = None
+    packs_int4 = True  # two values to a byte
+    rotated = False  # QuaRot has turned the residual stream
+    rotation: Path | None = None  # the file with its matrix, if the export kept one
+    rotates_for_mtp = False  # the MTP layer's states pass through rot.weight
+
+    def scheme(self, layer: str) -> str:
+        return "FLOAT"
+
+    def adds(self, tensor: str) -> bool:
+        """Whether a tensor that the architecture lacks, such as a smoothed norm's bias, is stored."""
+        return False
+
+
+def unsupported(what: str) -> CheckpointError:
+    return CheckpointError(
+        f"{what} is not supported. Serve the float model that it was made from, or quantize that with "
+        "`ascend-zoo quantize`; ModelSlim, compressed-tensors int8 W8A8 and block FP8 checkpoints load too."
+    )

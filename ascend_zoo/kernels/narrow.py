@@ -1,0 +1,60 @@
+"""Products whose weights are narrower than their activations: int8 under half, and int4.
+
+An int4 weight [..., k, n] is held as int32 [..., k, n / 8]. Each byte has two outputs, the first in its
+low half.
+"""
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.kernels.matmul import matmul_scale, to_nz
+from ascend_zoo.kernels.moe import grouped
+from ascend_zoo.kernels.table import ops
+
+
+def narrow_matmul(
+    x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """Half x [T, k] @ ((weight [k, n] + offset [n]) · scale [n]) + bias, the weight int8 or int4."""
+    return ops.npu_weight_quant_batchmatmul(x.contiguous(), weight, scale, offset, bias=bias)
+
+
+def narrow_bias_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type of `narrow_matmul`'s bias, for activations of type `dtype`."""
+    return torch.float32 if dtype == torch.bfloat16 else dtype
+
+
+def grouped_narrow_matmul(rows: Tensor, w: Tensor, scale: Tensor, offset: Tensor, counts: Tensor) -> Tensor:
+    """`grouped_matmul` of half rows by (int8 w [E, k, n] + offset [E, n]) · scale [E, n]."""
+    return grouped(rows, w, counts, antiquant_scale=[scale], antiquant_offset=[offset])
+
+
+def int4_to_nz(pairs: Tensor) -> Tensor:
+    """int8 [E, k, n / 2] as the weight of `grouped_int4_matmul`."""
+    return to_nz(pairs).view(torch.int32)
+
+
+def int4_operands(pairs: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """From int8 [n / 2, k] and float32 [n], on the host: `grouped_int4_matmul`'s scale and correction.
+
+    The matrix unit has no int8 by int4 product. The kernel splits x - 8 into two int4 halves and
+    multiplies each, so 8 · Σₖ w · scale is missing from its result.
+    """
+    encoded = matmul_scale(scale, torch.float16, per_token=False)
+    sums = [half.sum(1, dtype=torch.int32) for half in (pairs << 4 >> 4, pairs >> 4)]
+    return encoded, 8 * torch.stack(sums, 1).flatten() * encoded.int().view(torch.float32)
+
+
+def grouped_int4_matmul(
+    rows: Tensor,
+    row_scale: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    correction: Tensor,
+    counts: Tensor,
+    *,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`grouped_int8_matmul` by int4 w [E, k, n], with w_scale [E, 1, n] and correction [E, n]."""
+    operands = {"scale": [w_scale], "bias": [correction], "per_token_scale": [row_scale]}
+    return grouped(rows, w, counts, output_dtype=dtype, **operands)

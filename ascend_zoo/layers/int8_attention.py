@@ -1,0 +1,96 @@
+"""Dense attention over an int8 cache.
+
+The operator reads such a cache only at one query a sequence. So each token of a decode is a sequence of
+its own. Prefills would reread the cache for every token that way; their blocks are widened into a
+scratch cache of fixed size instead, as many requests at a time as fit.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.kernels import BLOCK_SIZE, CacheScale
+from ascend_zoo.layers.batch import Batch
+
+SCRATCH_BLOCKS = 256  # or one request of full length, if that is more
+
+
+class Round(NamedTuple):
+    """Consecutive prefills whose blocks fit the scratch cache together."""
+
+    tokens: slice
+    blocks: Tensor  # the blocks to widen
+    block_table: Tensor  # into the scratch cache
+    query_ends: list[int]
+    kv_lengths: list[int]
+
+
+def rounds(batch: Batch, room: int) -> Iterator[Round]:
+    ends, lengths = batch.host_lengths()
+    sizes = [-(-length // BLOCK_SIZE) for length in lengths]
+    cuts, used = [batch.decodes], 0
+    for row in range(batch.decodes, len(sizes)):
+        if (used := used + sizes[row]) > room:
+            cuts.append(row)
+            used = sizes[row]
+    for first, last in pairwise([*cuts, len(sizes)]):
+        rows, start = slice(first, last), ends[first - 1] if first else 0
+        counts = (batch.kv_lengths[rows] + (BLOCK_SIZE - 1)) // BLOCK_SIZE
+        block_ends, total = counts.cumsum(0), sum(sizes[rows])
+        starts, owner = block_ends - counts, kernels.group_of_rows(block_ends, total)
+        places = torch.arange(total, device=owner.device)
+        yield Round(
+            slice(start, ends[last - 1]),
+            batch.block_table[rows][owner, places - starts[owner]],
+            (starts[:, None] + places[: max(sizes[rows])]).clamp_(max=total - 1).int(),
+            [end - start for end in ends[rows]],
+            lengths[rows],
+        )
+
+
+def table_by_query(batch: Batch, queries: int) -> Tensor:
+    """The block table's row for each of the decodes' queries."""
+    table = batch.block_table[: batch.decodes]
+    if queries == batch.decodes:
+        return table
+    ends = batch.query_ends[: batch.decodes] * (batch.window.width if batch.window else 1)
+    return table.index_select(0, kernels.group_of_rows(ends, queries))
+
+
+def attend_int8(
+    q: Tensor,
+    caches: tuple[Tensor, Tensor],
+    scales: tuple[CacheScale, CacheScale],
+    batch: Batch,
+    scale: float,
+) -> Tensor:
+    """Causal attention of q [T, heads, size]. `caches` and `scales` are the keys', then the values'."""
+    parts = []
+    if batch.decodes:
+        lengths = batch.host_lengths(by_query=True).kv_lengths
+        if table_by_query not in batch.memo:
+            batch.memo[table_by_query] = table_by_query(batch, len(lengths))
+        paging = {"block_table": batch.memo[table_by_query], "kv_lengths": lengths}
+        parts.append(kernels.int8_attention(q[: len(lengths)], *caches, *scales, scale=scale, **paging))
+    if batch.decodes < len(batch.block_table):
+        room = max(SCRATCH_BLOCKS, batch.block_table.shape[1])
+        if rounds not in batch.memo:
+            batch.memo[rounds] = list(rounds(batch, room))
+        parts += [
+            kernels.paged_attention(
+                q[each.tokens],
+                kernels.widen_blocks(caches[0], each.blocks, scales[0], room),
+                kernels.widen_blocks(caches[1], each.blocks, scales[1], room),
+                mask=batch.causal_mask,
+                block_table=each.block_table,
+                query_ends=each.query_ends,
+                kv_lengths=each.kv_lengths,
+                scale=scale,
+            )
+            for each in batch.memo[rounds]
+        ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,0 +1,76 @@
+"""W4A8_DYNAMIC: int4 weights with a scale a channel. Stored row r holds outputs 2r (low half) and 2r + 1."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.checkpoint import CheckpointError
+from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, LinearMethod, projections
+from ascend_zoo.quantization.shard import Shard, Tensors, float_bias, side_by_side, stack
+
+
+def read_int4(part: Shard) -> tuple[Tensor, Tensor]:
+    """Pairs of outputs, int8 [height / 2, width], and float32 scales [height]."""
+    weights = part.weights
+    if part.height % 8:
+        raise CheckpointError(
+            f"{weights.name} has {part.height} int4 outputs on this rank, and they pack in eights; "
+            "choose a smaller --tensor-parallel-size"
+        )
+    weights.skip("scale_bias")  # it fits only shards cut in sixteenths, and follows from the weight
+    if weights.format.packs_int4:
+        index = slice(part.rows.start // 2, part.rows.stop // 2), part.columns
+        pairs = weights.read("weight", part.outputs // 2, part.inputs, types=("I8",), index=index)
+    else:
+        values = part.matrix(("I8",))
+        weights.require((values >= -8) & (values <= 7), "weight", "int4 values, from -8 to 7")
+        pairs = values[::2] & 15 | values[1::2] << 4
+    return pairs, part.symmetric_scale().float()
+
+
+class Int4Linear(LinearMethod):
+    """Activations stay in 16 bits, as the plain int8 product takes no int4 weight scaled by channel."""
+
+    def __init__(self, parts: Sequence[Shard]) -> None:
+        weights = parts[0].weights
+        pairs, scale = side_by_side(map(read_int4, parts))
+        self.weight = weights.put(pairs.contiguous().view(torch.int32))
+        self.scale = weights.put(scale, weights.dtype)
+        self.bias = float_bias(parts, kernels.narrow_bias_dtype(weights.dtype))
+
+    def __call__(self, x: Activation) -> Tensor:
+        assert isinstance(x, Tensor)
+        return kernels.narrow_matmul(x, self.weight, self.scale, None, self.bias)
+
+
+class Int4Experts(ExpertsMethod):
+    takes_int8 = True
+
+    def __init__(self, experts: Sequence[Expert]) -> None:
+        self.dtype = experts[0].gate.weights.dtype
+        self.gate_up, self.down = map(self.load, projections(experts))
+
+    def load(self, layers: Sequence[Sequence[Shard]]) -> Tensors:
+        pairs, *values = stack(layers, read_int4, self.arrange)
+        return kernels.int4_to_nz(pairs), *values
+
+    @staticmethod
+    def arrange(parts: Iterable[Tensors]) -> Tensors:
+        """Zeros fill a rank's share of an expert's width up to the operator's alignment."""
+        padded = []
+        for pairs, scale in parts:
+            rows, columns = (-size % kernels.INT4_ALIGNMENT for size in (len(scale), pairs.shape[1]))
+            padded.append((F.pad(pairs, (0, columns, 0, rows // 2)), F.pad(scale, (0, rows))))
+        pairs, scale = side_by_side(padded)
+        scale, correction = kernels.int4_operands(pairs.T, scale)
+        return pairs, scale[None], correction
+
+    def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
+        def product(x: tuple[Tensor, Tensor], matrices: Tensor, scales: Tensor, correction: Tensor) -> Tensor:
+            return kernels.grouped_int4_matmul(*x, matrices, scales, correction, counts, dtype=self.dtype)
+
+        assert scale is not None
+        return product(kernels.swiglu_quant(product((rows, scale), *self.gate_up)), *self.down)

@@ -1,0 +1,44 @@
+"""W8A16: y = x @ ((W - weight_offset) * weight_scale).T + bias, with W int8 and x left in 16 bits."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, LinearMethod, projections
+from ascend_zoo.quantization.shard import Shard, float_bias, side_by_side, stack
+
+
+def read_part(part: Shard) -> tuple[Tensor, Tensor, Tensor]:
+    """The matrix, its scales, and its offsets, negated since the operators add them."""
+    scale, offset = (
+        part.finite(name, 1).to(part.weights.dtype) for name in ("weight_scale", "weight_offset")
+    )
+    return part.matrix(("I8",)), scale, -offset
+
+
+class WeightOnlyLinear(LinearMethod):
+    def __init__(self, parts: Sequence[Shard]) -> None:
+        weights = parts[0].weights
+        matrix, *values = side_by_side(map(read_part, parts))
+        # The vendor advises a transposed weight, and documents NZ only for compiled graphs.
+        self.weight = weights.put(matrix.T).T
+        self.scale, self.offset = map(weights.put, values)
+        self.bias = float_bias(parts, kernels.narrow_bias_dtype(weights.dtype))
+
+    def __call__(self, x: Activation) -> Tensor:
+        assert isinstance(x, Tensor)
+        return kernels.narrow_matmul(x, self.weight, self.scale, self.offset, self.bias)
+
+
+class WeightOnlyExperts(ExpertsMethod):
+    takes_int8 = False
+
+    def __init__(self, experts: Sequence[Expert]) -> None:
+        self.gate_up, self.down = (stack(layers, read_part) for layers in projections(experts))
+
+    def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
+        def product(x: Tensor, matrices: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+            return kernels.grouped_narrow_matmul(x, matrices, scales, offsets, counts)
+
+        return product(kernels.swiglu(product(rows, *self.gate_up)), *self.down)

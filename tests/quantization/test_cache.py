@@ -1,0 +1,64 @@
+"""The int8 cache in every kind of step."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from ascend_zoo import kernels
+from ascend_zoo.layers import PagedCache, int8_attention
+from ascend_zoo.runtime.drafting import NgramProposer
+from tests.support.drafts import mtp_logits
+from tests.support.engine import Engine, load, random_tokens, scored
+from tests.support.families import check_drafts, check_mixed_batches, check_prefix_hits, last
+from tests.support.miniatures import miniature
+from tests.support.quantized import Export
+from tests.support.server import assert_parity
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return Export(miniature("qwen")).quantize_cache().write(tmp_path_factory.mktemp("c8") / "model")
+
+
+def test_it_takes_half_the_memory(folder):
+    narrow, wide = (Engine(*load(each)).runner.caches.block_bytes for each in (folder, miniature("qwen")))
+    assert 2 * narrow == wide
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_chunked_prompts_beside_decodes(folder, dtype):
+    check_mixed_batches(folder, dtype=dtype)
+
+
+def test_prefix_hits(folder):
+    check_prefix_hits(folder)
+
+
+def test_long_contexts_take_turns_in_a_scratch_cache_of_fixed_size(folder, monkeypatch):
+    """Four prefills of two blocks each, and room for the five blocks of one longest request."""
+    engine, prefix = Engine(*load(folder), prefix_caching=True, max_length=600), random_tokens(130, 0)
+    engine.generate([prefix], 1)
+    widened, widen = [], kernels.widen_blocks
+    monkeypatch.setattr(int8_attention, "SCRATCH_BLOCKS", 1)
+    monkeypatch.setattr(kernels, "widen_blocks", lambda *a: widened.append((len(a[1]), a[3])) or widen(*a))
+    prompts = [prefix + random_tokens(length, length) for length in (3, 9, 20, 5)]
+    jobs = engine.generate(prompts, 8, scored(prompt_logprobs=None))
+    assert set(widened) == {(4, 5)}
+    assert_parity(folder, first=[job.sample for job in jobs[:2]], second=[job.sample for job in jobs[2:]])
+
+
+def test_decodes_that_verify_drafts(folder):
+    engine = Engine(load(folder)[0], NgramProposer(1, 3), drafts=3)
+    prompts = [random_tokens(length, length, vocabulary=9) for length in (2, 120, 40)]
+    jobs = engine.generate(prompts, 24)
+    assert any(sum(job.accepted) for job in jobs) and any(engine.graph_rows)
+    assert_parity(folder, decodes=[last(job, 24) for job in jobs])
+
+
+def test_a_draft_with_an_int8_cache_of_its_own(tmp_path):
+    """Later depths know their position only to within a window."""
+    folder = Export(miniature("qwen3_next")).quantize_cache().write(tmp_path / "model")
+    model, proposer = load(folder, mtp=True)
+    assert all(cache.dtype == torch.int8 for cache in proposer.draft.find(PagedCache).values())
+    check_drafts(model, proposer.draft, partial(mtp_logits, folder), lengths=[20])
