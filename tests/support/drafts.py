@@ -46,6 +46,7 @@ def eagle3_logits(target_folder, draft_folder, tokens, drafts=(), dtype=torch.fl
         joined = torch.cat([layer.input_layernorm(model.model.embed_tokens(ids)), hidden_norm(states)], -1)
         rope = model.model.rotary_emb(states, torch.arange(length)[None])
         future = torch.full((1, 1, length, length), -torch.inf, dtype=dtype).triu(1)
+        states = hidden_norm(states) if draft.config.get("norm_before_residual") else states
         state = (states + layer.self_attn(joined, position_embeddings=rope, attention_mask=future)[0])[:, -1:]
         state = state + layer.mlp(layer.post_attention_layernorm(state))  # handed on before the final norm
         return state, model.lm_head(model.model.norm(state))

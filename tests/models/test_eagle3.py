@@ -1,0 +1,111 @@
+"""EAGLE3's own logits, in the layouts that published drafts have."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ascend_zoo.checkpoint import CheckpointError, Format
+from ascend_zoo.models.llama.eagle3 import TAPS, Eagle3
+from ascend_zoo.parallel import Mesh
+from ascend_zoo.runtime.loading import Loader
+from tests.support.drafts import eagle3_logits
+from tests.support.engine import POSITIONS, load, plan
+from tests.support.families import check_drafts
+from tests.support.miniatures import miniature
+
+
+def target(name="llama"):
+    return miniature(name, num_hidden_layers=6)
+
+
+def contents(folder):
+    (file,) = folder.glob("*.safetensors")
+    return json.loads((folder / "config.json").read_text()), load_file(file)
+
+
+def load_draft(config, folder, model):
+    draft = Eagle3(config, model)
+    Loader([draft], Format(), torch.bfloat16, POSITIONS, Mesh()).load(folder, torch.device("cpu"))
+    return draft
+
+
+def check(config, folder, original, name="llama", lengths=(10,)):
+    model, _ = load(target(name))
+    check_drafts(
+        model, load_draft(config, folder, model), partial(eagle3_logits, target(name), original), lengths
+    )
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen"])
+def test_logits_at_each_depth(name):
+    folder = miniature(f"{name}_eagle3", **{TAPS: [0, 2, 5]})
+    check(contents(folder)[0], folder, folder, name, lengths=(122, 2))
+
+
+def test_safeailab_pickle_and_default_layers(tmp_path):
+    original = miniature("llama_eagle3")
+    config, tensors = contents(original)
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    check(config | {"architectures": ["LlamaForCausalLM"]}, tmp_path, original)
+
+
+def test_specforge_names_the_layers_that_states_leave():
+    original = miniature("llama_eagle3", **{TAPS: [1, 3, 5]})
+    config, _ = contents(original)
+    del config[TAPS]
+    check(config | {"eagle_config": {TAPS: [0, 2, 4], "use_aux_hidden_state": True}}, original, original)
+
+
+def test_speculators_with_its_own_embedding(tmp_path):
+    original = miniature("llama_eagle3", seed=1, norm_before_residual=True, miniature={"omit": None})
+    layer, tensors = contents(original)
+    renamed = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
+    save_file(renamed, tmp_path / "model.safetensors")
+    del layer["norm_before_residual"]
+    config = {"draft_vocab_size": layer.pop("draft_vocab_size"), "target_hidden_size": None}
+    check(
+        config | {"speculators_model_type": "eagle3", "transformer_layer_config": layer}, tmp_path, original
+    )
+
+
+def test_a_full_vocabulary_needs_no_map(tmp_path):
+    original = miniature("llama_eagle3", draft_vocab_size=512)
+    config, tensors = contents(original)
+    del config["draft_vocab_size"], tensors["d2t"], tensors["t2d"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    check(config, tmp_path, original)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"norm_before_fc": True}, "norm_before_fc"),
+        ({"fc_norm": True}, "fc_norm"),
+        ({"norm_output": True}, "norm_output"),
+        ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
+        ({"num_hidden_layers": 2}, "num_hidden_layers"),
+        ({"model_type": "qwen3"}, "model_type"),
+        ({"hidden_size": 512}, "hidden_size = 512 but the model has hidden_size = 256"),
+        ({"target_hidden_size": 512}, "target_hidden_size = 512"),
+        ({"vocab_size": 1000}, "vocab_size = 1000"),
+        ({TAPS: [1, 2, 6]}, r"reads layers \[1, 2, 6\] but the model has 6"),
+    ],
+)
+def test_a_draft_that_does_not_fit_is_refused(change, message):
+    with pytest.raises(CheckpointError, match=message):
+        Eagle3(contents(miniature("llama_eagle3"))[0] | change, plan(target()).layers[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"d2t": torch.full((384,), 200)}, "d2t points outside"), ({"note": Path()}, "more than tensors")],
+)
+def test_a_bad_file_is_refused(change, message, tmp_path):
+    config, tensors = contents(miniature("llama_eagle3"))
+    torch.save(tensors | change, tmp_path / "pytorch_model.bin")
+    with pytest.raises(CheckpointError, match=message):
+        load_draft(config, tmp_path, plan(target()).layers[0])

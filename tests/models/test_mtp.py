@@ -1,0 +1,81 @@
+"""Multi-token prediction's own logits, since a broken draft still gives the right text."""
+
+import json
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ascend_zoo.checkpoint import CheckpointError
+from ascend_zoo.checkpoint.modelslim import DESCRIPTION
+from tests.support.drafts import mtp_logits
+from tests.support.engine import load
+from tests.support.families import NARROW, check_drafts
+from tests.support.miniatures import miniature
+from tests.support.paths import FIXTURES
+
+LAYER = "model.layers.2."
+
+
+def check(folder, original=None, dtype=torch.bfloat16, **settings):
+    model, proposer = load(folder, mtp=True, dtype=dtype)
+    check_drafts(model, proposer.draft, partial(mtp_logits, original or folder), **settings)
+
+
+def tensors_of(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def rewritten(folder, target, tensors):
+    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("*.safetensors*"))
+    save_file(tensors, target / "model.safetensors")
+    return target
+
+
+@pytest.mark.parametrize("form", ["bf16", "w8a8"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v3_2"])
+def test_logits_at_each_depth(name, form):
+    # Single rows are judged, and in bf16 too many of them choose other keys or experts than the reference.
+    check(miniature(name, form, **NARROW), dtype=torch.float16 if form == "bf16" else torch.bfloat16)
+
+
+def test_glm5():
+    check(miniature("glm5"), dtype=torch.float16, lengths=[100])
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("name", ["deepseek_v3-w8a8", "deepseek_v32-w8a8-quarot"])
+def test_modelslim_exports(name):
+    check(FIXTURES / name, lengths=[20])
+
+
+def test_a_layer_without_its_own_embedding_and_head_borrows_the_targets(tmp_path):
+    folder = miniature("deepseek_v3", **NARROW)
+    tensors = tensors_of(folder)
+    tensors[f"{LAYER}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    copies = rewritten(folder, tmp_path / "copies", tensors)
+    del tensors[f"{LAYER}shared_head.head.weight"], tensors[f"{LAYER}embed_tokens.weight"]
+    check(rewritten(folder, tmp_path / "bare", tensors), copies, lengths=[20])
+
+
+def test_a_stored_rotation_turns_the_state_first(tmp_path):
+    """The rotation is a shuffle, and the weights that read the state are shuffled to match."""
+    folder = miniature("deepseek_v3", "w8a8", **NARROW)
+    tensors, order = tensors_of(folder), torch.randperm(256, generator=torch.Generator().manual_seed(0))
+    tensors["rot.weight"] = torch.eye(256)[order]
+    tensors[f"{LAYER}hnorm.weight"] = tensors[f"{LAYER}hnorm.weight"][order]
+    tensors[f"{LAYER}eh_proj.weight"][:, 256:] = tensors[f"{LAYER}eh_proj.weight"][:, 256 + order]
+    turned = rewritten(folder, tmp_path / "turned", tensors)
+    description = json.loads((folder / DESCRIPTION).read_text()) | {"is_rot_used": True}
+    (turned / DESCRIPTION).write_text(json.dumps(description))
+    check(turned, folder, lengths=[20])
+    load(turned)  # without MTP the matrix is left aside
+
+
+def test_missing_draft_tensors_are_named(tmp_path):
+    folder = miniature("deepseek_v3", **NARROW)
+    tensors = {name: tensor for name, tensor in tensors_of(folder).items() if not name.startswith(LAYER)}
+    with pytest.raises(CheckpointError, match=f"{LAYER}enorm.weight is missing"):
+        load(rewritten(folder, tmp_path / "bare", tensors), mtp=True)
