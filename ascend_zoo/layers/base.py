@@ -15,6 +15,7 @@ class Layer(nn.Module):
     readers: ClassVar[tuple[str, ...]] = ()  # the children that read this layer's input, if nothing else does
     inline: ClassVar[tuple[str, ...]] = ()  # the children whose own name is no part of the checkpoint's names
     reads_host_lengths: ClassVar[bool] = False
+    follows_earlier_layer = False  # it reads what an earlier layer left in the Batch
 
     def load(self, weights: Weights) -> None:
         """Attributes carry the checkpoint's names, so by default each child loads from its own."""
@@ -35,8 +36,16 @@ class Layers(Layer, Generic[Kind]):
 
     def __init__(self, layers: Iterable[Kind]) -> None:
         super().__init__()
+        self.dropped: set[str] = set()
         for number, layer in enumerate(layers):
             self.add_module(str(number), layer)
+
+    def keep(self, numbers: range, weights: Weights) -> None:
+        """Drop the others, whose tensors another rank reads."""
+        self.dropped |= {name for name in self._modules if int(name) not in numbers}
+        for name in self.dropped:
+            self._modules.pop(name, None)
+            weights.skip(name)
 
     def __iter__(self) -> Iterator[Kind]:
         return cast(Iterator[Kind], self.children())

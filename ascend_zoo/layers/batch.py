@@ -51,6 +51,7 @@ class Batch:
     chosen: Tensor | None = None  # the positions that the latest indexer picked, [T, 1, count]
     memo: dict[object, Any] = field(default_factory=dict, kw_only=True)  # worked out once for all layers
     states: StateRows | None = None
+    agreed_tokens: int = field(kw_only=True)  # the most that any replica has in this pass; T without DP
 
     def widen(self, queries: Tensor) -> Tensor:
         """Queries as the host's lengths count them. Each fills its window, so one copy is in place."""

@@ -59,15 +59,47 @@ class Decoder(Layer):
         self.rope = rope
         self.layers = Layers(blocks)
         self.norm = norm(config.hidden_size, config.rms_norm_eps)
+        self.depth = len(self.layers)
+        self.lends_embedding: bool = config.tie_word_embeddings  # to the head, or to a draft
         self.taps: tuple[int, ...] = ()  # a draft may ask for the residual stream that enters these layers
 
+    def load(self, weights: Weights) -> None:
+        """A pipeline stage keeps its own layers, and the embedding and final norm only if it uses them."""
+        mesh = weights.mesh
+        self.stage, self.is_last = mesh.stage(self.depth), mesh.is_last_stage
+        self.layers.keep(self.stage, weights / "layers")
+        if any(layer.follows_earlier_layer for layer in next(iter(self.layers)).find(Layer).values()):
+            raise CheckpointError(
+                f"Layer {self.stage.start} needs the one before it, so no pipeline stage can start there; "
+                "move the cut with VLLM_PP_LAYER_PARTITION"
+            )
+        embeds = mesh.is_first_stage or (self.is_last and self.lends_embedding)
+        for name, used in (("embed_tokens", embeds), ("rope", True), ("layers", True), ("norm", self.is_last)):
+            if used:
+                getattr(self, name).load(weights / name)
+            else:
+                weights.skip(name)
+
+    @property
+    def input_width(self) -> int:
+        """The residual stream, and beside it the taps of earlier stages."""
+        return self.norm.size * (1 + len({tap for tap in self.taps if tap < self.stage.start}))
+
     def forward(self, x: Tensor, positions: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The normed final states, and what a draft reads: the taps side by side, or else the same."""
-        rope, residual, tapped = self.rope(positions), None, {}
-        for number, block in enumerate(self.layers):
+        """The normed final states, and what a draft reads: the taps side by side, or else the same.
+
+        A stage before the last gives the next one's input instead.
+        """
+        x, *earlier = x.split(self.norm.size, -1)
+        x, rope, residual = x.contiguous(), self.rope(positions), None
+        tapped = dict(zip(sorted(set(self.taps)), earlier, strict=False))
+        for number, block in zip(self.stage, self.layers, strict=True):
             if number in self.taps:
                 tapped[number] = x if residual is None else x + residual
             x, residual = block(x, residual, rope, batch)
+        if not self.is_last:
+            onward = torch.cat([x + residual, *tapped.values()], -1)
+            return onward, onward
         hidden, _ = self.norm(x, residual)
         return hidden, torch.cat([tapped[number] for number in self.taps], -1) if self.taps else hidden
 
@@ -76,6 +108,7 @@ class CausalLM(Layer):
     """A family's top class. Its argument and method names are the ones that vLLM's registry looks for."""
 
     config_class: ClassVar[Any]  # transformers' class for config.json
+    supports_pp = True
     fixed: ClassVar[dict[str, object]] = {}  # settings of which the family implements only one value
 
     def __init__(self, config: Any = None, *, vllm_config: Any = None) -> None:
@@ -94,25 +127,36 @@ class CausalLM(Layer):
     def draft_modules(self) -> list[str]:
         """Where the checkpoint keeps multi-token prediction layers, which are not part of this model."""
         count = getattr(self.config, "num_nextn_predict_layers", None) or 0
-        return [f"model.layers.{len(self.model.layers) + number}" for number in range(count)]
+        return [f"model.layers.{self.model.depth + number}" for number in range(count)]
 
     def mtp(self) -> Draft | None:
         """The draft that those layers make, if the family has one."""
         return None
 
     def load(self, weights: Weights) -> None:
-        super().load(weights)
-        self.format = weights.format
+        self.model.load(weights / "model")
+        if self.lm_head and weights.mesh.is_last_stage:
+            self.lm_head.load(weights / "lm_head")
+        else:
+            weights.skip("lm_head")
+        self.format, self.dtype = weights.format, weights.dtype
         if weights.format.rotates_for_mtp:
             weights.skip("rot.weight")
-        for unused in self.draft_modules() + ([] if self.lm_head else ["lm_head.weight"]):
+        for unused in self.draft_modules():
             weights.skip(unused)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.model.embed_tokens(input_ids)
 
-    def forward(self, input_ids: Tensor, positions: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.model(self.embed_input_ids(input_ids), positions, batch)
+    def make_empty_intermediate_tensors(self, tokens: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A buffer for what the stage before this one sends."""
+        return torch.zeros(tokens, self.model.input_width, dtype=dtype, device=device)
+
+    def forward(
+        self, input_ids: Tensor, positions: Tensor, batch: Batch, intermediate_tensors: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        x = self.embed_input_ids(input_ids) if intermediate_tensors is None else intermediate_tensors
+        return self.model(x, positions, batch)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return (self.lm_head or self.model.embed_tokens).logits(hidden)

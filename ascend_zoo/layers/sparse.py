@@ -52,7 +52,7 @@ class SparseAttention(LatentAttention):
 
     def __init__(self, config: Any, indexer: Indexer | None) -> None:
         super().__init__(config)
-        self.indexer = indexer
+        self.indexer, self.follows_earlier_layer = indexer, indexer is None
 
     def attend(self, x: Tensor, queries: Queries, rope: Rotation, batch: Batch) -> Tensor:
         if self.indexer is not None:

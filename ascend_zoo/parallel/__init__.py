@@ -1,5 +1,5 @@
 """The rank mesh and its collectives."""
 
-from ascend_zoo.parallel.mesh import Group, Mesh
+from ascend_zoo.parallel.mesh import Group, Layout, Mesh
 
-__all__ = ["Group", "Mesh"]
+__all__ = ["Group", "Layout", "Mesh"]

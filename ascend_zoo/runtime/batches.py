@@ -17,6 +17,7 @@ class Lengths:
     def __init__(self, counts: np.ndarray, width: int) -> None:
         self.counts, self.width = counts, width
         self.ends = counts  # each row's tokens after this step; set it before every run
+        self.agreed_tokens, self.agreed_rows = int(counts.sum()), len(counts)  # the most of any replica
         self.decodes = int((counts <= width).cumprod().sum())
         self.reads: list[tuple[int, bool]] = []  # the arguments of each dense attention call in the last run
 
@@ -54,6 +55,7 @@ class Batches:
             causal_mask,
             partial(lengths.read, 0),
             lengths.decodes,
+            agreed_tokens=lengths.agreed_tokens,
         )
 
     def slots(self, rows: Tensor, positions: Tensor) -> Tensor:
@@ -77,4 +79,5 @@ class Batches:
             partial(self.lengths.read, depth),
             len(rows),
             Window(width, rows * width + positions - window_start),
+            agreed_tokens=self.lengths.agreed_rows,
         )
