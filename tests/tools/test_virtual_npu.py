@@ -27,16 +27,22 @@ def test_checks_on_the_device(tmp_path):
 
 def test_child_processes_share_the_options_and_the_trace(tmp_path):
     (tmp_path / "trace").write_text("earlier\n")
-    options = ["--trace", "trace", "--memory", "0.5", "--devices", "2", "--soc", "a3"]
+    options = ["--trace", "trace", "--memory", "0.5", "--devices", "4", "--soc", "a3"]
     allocator = "PYTORCH_NPU_ALLOC_CONF=expandable_segments:True"
-    command = ["env", "--chdir=/", allocator, "python", HERE / "two_ranks.py", tmp_path / "store"]
+    settings = [allocator, "ASCEND_RT_VISIBLE_DEVICES=1,3", "GLOO_SOCKET_IFNAME=lo"]
+    command = ["env", "--chdir=/", *settings, "python", HERE / "two_ranks.py", tmp_path / "store"]
     result = run(*options, *command, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     lines = (tmp_path / "trace").read_text().splitlines()
     assert lines[0] == "earlier"
     assert Counter(line for line in lines if line.startswith(("collective", "replay"))) == {
         "collective allgather_base": 2,
-        "collective alltoall_base": 2,
+        "collective alltoall_base": 4,
+        "collective broadcast": 2,
+        "collective send": 1,
+        "collective recv": 1,
+        "collective capture:send": 1,
+        "collective capture:recv": 1,
         "collective reduce_scatter_base": 2,
         "collective capture:allreduce": 2,
         "replay graph": 2,

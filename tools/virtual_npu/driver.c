@@ -81,6 +81,9 @@ int aclrtGetCurrentContext(void **c) { *c = (void *)(uintptr_t)(device + 1); ret
 int aclrtSetCurrentContext(void *c) { device = (uintptr_t)c - 1; return 0; }
 const char *aclrtGetSocName(void) { return getenv("VIRTUAL_NPU_SOC"); }
 int aclGetDeviceCapability(uint32_t d, int what, int64_t *v) { *v = what == 0 ? 24 : what == 1 ? 48 : 192 << 20; return 0; }
+enum { TOTAL_MEMORY = 301 };
+static size_t capacity(void);
+int aclrtGetDeviceInfo(uint32_t d, int what, int64_t *v) { *v = what == TOTAL_MEMORY ? capacity() : 0; return 0; }
 int aclsysGetVersionStr(char *package, char *v) { strcpy(v, CANN_VERSION); return 0; }
 int aclsysGetCANNVersion(int package, char *v) { strcpy(v, CANN_VERSION); return 0; }
 size_t aclGetCompileoptSize(int option) { return 8; }

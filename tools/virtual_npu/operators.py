@@ -8,12 +8,13 @@ results on CPU views of the same memory.
 import warnings
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial, reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.distributed import Work
 
-from virtual_npu import driver, twins
+from virtual_npu import driver, hccl, twins
 from virtual_npu.stream import stream
 
 CPU = torch.device("cpu")
@@ -150,16 +151,30 @@ def describe(x: Tensor | None) -> str:
 
 
 class Collective(Kernel):
-    """Runs on the group's CPU backend. torch_npu's HCCL code is not exercised."""
+    """Runs on gloo. torch_npu's HCCL code is not exercised."""
+
+    running: ClassVar[list[tuple[Work, object]]] = []  # with their operands, whose memory must not be reused
 
     def __call__(self, keys: torch.DispatchKeySet, *args: Any) -> Any:
         driver.note("collective", self.op.overloadpacket.__name__.strip("_"))
-        call = partial(self.op, *host(args))
-        stream.submit(lambda: torch.distributed.Work.unbox(flat(call())[-1]).wait())
-        future = torch.futures.Future()
-        future.set_result(args[0])
-        work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
-        return (args[0], work) if len(self.op._schema.returns) == 2 else work
+        operands = [hccl.on_host(x) if is_group(x) else host(x) for x in args]
+
+        def start() -> Work:
+            return Work.unbox(flat(self.op(*operands))[-1])
+
+        if stream.recordings or stream.backlog:
+            stream.submit(lambda: start().wait())
+            future = torch.futures.Future()
+            future.set_result(args[0])
+            work = torch._C._distributed_c10d._create_work_from_future(future)
+        else:
+            work = start()
+            self.running[:] = [*(each for each in self.running if not each[0].is_completed()), (work, args)]
+        return (args[0], work.boxed()) if len(self.op._schema.returns) == 2 else work.boxed()
+
+
+def is_group(x: object) -> bool:
+    return isinstance(x, torch.ScriptObject) and x._type().name() == "ProcessGroup"
 
 
 def install() -> None:

@@ -19,10 +19,11 @@ class Finder:
 
         def exec_module(module: ModuleType) -> None:
             execute(module)
-            from virtual_npu import graphs, operators
+            from virtual_npu import graphs, hccl, operators
 
             operators.install()
             graphs.install()
+            hccl.install()
 
         spec.loader.exec_module = exec_module
         return spec
