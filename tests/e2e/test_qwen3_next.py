@@ -52,7 +52,6 @@ def server(request):
 
 
 def ask(server, prompt, wanted, **body):
-    """With only two tokens to choose from, rounding aside, some drafts stand and some fall."""
     return server.complete(prompt, wanted, logprobs=0, temperature=1, seed=len(prompt), **body)
 
 
@@ -88,12 +87,15 @@ def test_parity_when_requests_outgrow_the_cache(server):
         assert server.metric("num_preemptions_total") > 0
     if "--speculative-config" in server.flags:
         assert server.metric("spec_decode_num_draft_tokens_total") > 0
+    if server.form == "ngram":  # a random MTP layer is seldom right, but two tokens soon repeat
+        assert server.metric("spec_decode_num_accepted_tokens_total") > 50
 
 
 def test_a_decode_step_is_one_replay_and_copies_no_state(server):
     if server.device == "cpu":
         assert ("Decode graphs for batches of [1, 2, 4, 6]" in server.log) == (server.form != "uncached")
     else:
+        server.complete([5], 1)  # clears what the last constrained request left in the sampler
         events, attention_calls = decode_events(server, 10), 1 + 3 * (server.form == "mtp")
         assert events["replay"] > 0 and events["launch"] == attention_calls * events["replay"]
         assert events["wait"] == events["replay"]
