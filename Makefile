@@ -9,10 +9,10 @@ NPU ?= $(if $(wildcard .venv/.npu),1)
 ifeq ($(NPU),1)
 STAMP := .venv/.npu
 # torch-npu aborts beside PyPI's CUDA build of torch.
-INSTALL := --torch-backend cpu --editable '.[eval,npu]'
+INSTALL := --torch-backend cpu --editable '.[eval,ray,npu]'
 else
 STAMP := .venv/.host
-INSTALL := --editable '.[eval]'
+INSTALL := --editable '.[eval,ray]'
 endif
 
 .PHONY: setup serve test test-full lint

@@ -7,6 +7,7 @@ import pytest
 from tests.support.paths import SHARED
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(RAY_USAGE_STATS_ENABLED="0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # two test processes and their servers already fill the cores
 
 

@@ -57,11 +57,17 @@ class Listing:
 class Files:
     """The safetensors files of a folder. Reads use pread, as mapped files would count as host memory."""
 
-    def __init__(self, folder: Path, fp8_block: tuple[int, int] | None = None) -> None:
+    def __init__(
+        self, folder: Path, fp8_block: tuple[int, int] | None = None, *, pickle: bool = False
+    ) -> None:
         self.folder, self.fp8_block = folder, fp8_block
         self.on_read: Callable[[], object] = lambda: None
         self.stored: dict[str, Any] = {}  # name -> safetensors' lazy slice
         if (folder / PICKLE).exists() and not any(folder.glob("*.safetensors*")):
+            if not pickle:
+                raise CheckpointError(
+                    f"{folder} has only {PICKLE}, a pickle; convert it to safetensors, or pass --trust-remote-code"
+                )
             self.stored = read_pickle(folder / PICKLE)
             return
         for path in shard_paths(folder):

@@ -1,16 +1,19 @@
 """DeepSeek V3.2 and V3.2-Exp share an architecture but not a chat format, and vLLM assumes V3.2's."""
 
 import json
-import sys
 from multiprocessing import parent_process
 
 from vllm.config import ModelConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from ascend_zoo.log import logger
+from ascend_zoo.plugin.settings import on_command_line
 
 EXP_TOOL_MARKER = "tool▁calls▁begin"  # V3.1's template, which -Exp ships. V3.2 ships none
-TOOLS = "For tool calls and reasoning add --enable-auto-tool-choice --reasoning-parser deepseek_v3 --tool-call-parser"
+TOOLS = (
+    "For tool calls and reasoning add --enable-auto-tool-choice --reasoning-parser deepseek_v3 "
+    "--tool-call-parser"
+)
 
 
 def has_exp_template(model: ModelConfig) -> bool:
@@ -24,8 +27,7 @@ def has_exp_template(model: ModelConfig) -> bool:
 
 
 def choose_chat_format(model: ModelConfig) -> None:
-    # By now vLLM has replaced "auto", so only the command line tells its default from the user's choice.
-    chosen = any(word.replace("_", "-").startswith("--tokenizer-mode") for word in sys.argv)
+    chosen = on_command_line("--tokenizer-mode")
     if model.tokenizer_mode != "deepseek_v32" or chosen or model.skip_tokenizer_init:
         return
     if has_exp_template(model):

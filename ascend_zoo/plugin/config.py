@@ -1,6 +1,7 @@
 """Adjusts vLLM's configuration for this platform, and reads the runtime's options from it."""
 
 import math
+from multiprocessing import parent_process
 
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
@@ -11,6 +12,7 @@ from ascend_zoo.log import logger
 from ascend_zoo.plugin.chat import choose_chat_format
 from ascend_zoo.plugin.refusals import refuse_flags
 from ascend_zoo.plugin.settings import Settings
+from ascend_zoo.plugin.sizing import settle_layout
 from ascend_zoo.runtime.types import Options, Reasoning
 
 
@@ -32,12 +34,16 @@ def check_and_update(config: VllmConfig) -> None:
         return
     registry.model_class(config.model_config.architectures)
     refuse_flags(config)
-    Settings.read(config.additional_config)
+    settings = Settings.read(config.additional_config)
+    config.additional_config = settings.model_dump()  # so that workers need none of this host's variables
     choose_chat_format(config.model_config)
-    if (
-        config.cache_config.num_gpu_blocks is None
-    ):  # vLLM calls again once a hybrid model's larger size is set
+    # vLLM calls again in the engine's process, once a hybrid model's larger block size is set.
+    if config.cache_config.num_gpu_blocks is None:
         config.cache_config.block_size = BLOCK_SIZE
+    if parent_process() is None:
+        if config.parallel_config.enable_eplb or settings.eplb_config:
+            logger.warning("Expert load balancing is not implemented: every expert stays in its first place")
+        settle_layout(config, runtime_options(config))
 
 
 def runtime_options(config: VllmConfig) -> Options:

@@ -13,8 +13,9 @@ from ascend_zoo import registry
 from ascend_zoo.checkpoint import CheckpointError, detect_format
 from ascend_zoo.checkpoint.errors import read_json
 from ascend_zoo.checkpoint.formats import DESCRIPTION, BlockFp8, Format
+from ascend_zoo.checkpoint.sources import PICKLE
 from ascend_zoo.kernels import BLOCK_SIZE
-from ascend_zoo.layers import CausalLM, Layer
+from ascend_zoo.layers import CausalLM, Layer, StateCache
 from ascend_zoo.log import logger
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.plugin.settings import Settings
@@ -22,8 +23,7 @@ from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.drafting import ModelProposer, NgramProposer, Proposer
 from ascend_zoo.runtime.loading import Loader
-from ascend_zoo.runtime.memory import require_fit
-from ascend_zoo.runtime.runner import networks
+from ascend_zoo.runtime.memory import Need
 from ascend_zoo.runtime.types import Options
 
 
@@ -32,6 +32,7 @@ class Models:
     target: CausalLM
     proposer: Proposer | None
     loaders: list[tuple[ModelConfig, Loader]]  # one for each checkpoint
+    need: Need
 
 
 def fetch(config: VllmConfig, model: ModelConfig, pattern: str) -> Path:
@@ -63,35 +64,42 @@ def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], options: O
             f"--quantization {model.quantization} was given, but {model.model} is not quantized "
             f"(it has no {DESCRIPTION} and no quantization_config); drop the flag"
         )
-    if isinstance(format, BlockFp8):
-        logger.info("%s", format)
     return Loader(layers, format, config.model_config.dtype, options.positions, mesh)
 
 
 def plan_models(config: VllmConfig, options: Options, mesh: Mesh) -> Models:
+    """One rank's models, without their weights. Only the last pipeline stage drafts."""
     target, speculation = config.model_config, config.speculative_config
     model = registry.model_class(target.architectures)(vllm_config=config)
-    method = speculation and speculation.method
-    if method == "mtp":
-        if (draft := model.mtp()) is None:
-            raise CheckpointError(f"Speculative method mtp needs a draft layer, and {target.model} has none")
-        with naming_mtp(model):
-            return Models(
-                model, ModelProposer(draft), [(target, plan(config, target, [model, draft], options, mesh))]
-            )
-    models = Models(model, None, [(target, plan(config, target, [model], options, mesh))])
-    if method == "ngram":
-        models.proposer = NgramProposer(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
-    elif method == "eagle3":
+    if mesh.pp.size > 1 and model.find(StateCache):
+        raise ValueError("Models with recurrent state have no pipeline parallelism; use tensor parallelism")
+    method, source, draft = speculation and speculation.method, target, None
+    if method == "mtp" and (draft := model.mtp()) is None:
+        raise CheckpointError(f"Speculative method mtp needs a draft layer, and {target.model} has none")
+    if method == "eagle3":
+        source = speculation.draft_model_config
+        settings = read_json(fetch(config, source, "*.json") / "config.json")
+        draft = registry.draft_class(source.architectures)(settings, model)
+    model.model.lends_embedding |= draft is not None
+    drafts: list[Layer] = [draft] if draft and mesh.is_last_stage else []
+    with naming_mtp(model):
+        loaders = [
+            (target, plan(config, target, [model, *drafts] if source is target else [model], options, mesh))
+        ]
+    if drafts and source is not target:
         if rotation := model.format.rotation:
             fetch(config, target, f"*/{rotation.name}")
-        source = speculation.draft_model_config
-        draft = registry.draft_class(source.architectures)(
-            read_json(fetch(config, source, "*.json") / "config.json"), model
-        )
-        models.proposer = ModelProposer(draft)
-        models.loaders.append((source, plan(config, source, [draft], options, mesh)))
-    return models
+        loaders.append((source, plan(config, source, drafts, options, mesh)))
+
+    proposer: Proposer | None = ModelProposer(draft) if draft and drafts else None
+    if method == "ngram":
+        proposer = NgramProposer(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+    # Under --max-model-len -1, vLLM shortens requests until one fits.
+    tokens = BLOCK_SIZE if target.original_max_model_len == -1 else options.max_length
+    weights = sum(loader.device_bytes for _, loader in loaders)
+    return Models(
+        model, proposer, loaders, Need(weights, Caches([model, *drafts], options).bytes_for(tokens), tokens)
+    )
 
 
 @contextmanager
@@ -110,14 +118,15 @@ def naming_mtp(model: CausalLM) -> Iterator[None]:
 
 def load(config: VllmConfig, options: Options, mesh: Mesh, device: Device, budget: int) -> Models:
     models = plan_models(config, options, mesh)
-    # Under --max-model-len -1, vLLM shortens requests until one fits.
-    tokens = BLOCK_SIZE if config.model_config.original_max_model_len == -1 else options.max_length
-    weights = sum(loader.device_bytes for _, loader in models.loaders)
-    require_fit(
-        weights, Caches(networks(models.target, models.proposer), options).bytes_for(tokens), tokens, budget
-    )
+    if shortfall := models.need.shortfall(budget):
+        raise MemoryError(shortfall)
+    if isinstance(models.target.format, BlockFp8) and mesh.tp.rank == mesh.pp.rank == 0:
+        logger.info("%s", models.target.format)
     for source, loader in models.loaders:
         with naming_mtp(models.target):
             folder = fetch(config, source, "*.safetensors")
-            loader.load(folder, device.torch, progress=config.load_config.use_tqdm_on_load)
+            if source.trust_remote_code and not any(folder.glob("*.safetensors")):
+                folder = fetch(config, source, PICKLE)
+            progress = config.load_config.use_tqdm_on_load and mesh.tp.rank == 0
+            loader.load(folder, device.torch, progress=progress, pickle=source.trust_remote_code)
     return models

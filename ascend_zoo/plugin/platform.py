@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from ascend_zoo.plugin.choice import usable_device
+from ascend_zoo.plugin.choice import VARIABLE, usable_device
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -17,6 +17,9 @@ class AscendPlatform(Platform):
     device_name = device_type = usable_device()  # vLLM hands both to torch.device
     dist_backend = "hccl" if device_type == "npu" else "gloo"
     device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
+    ray_device_key = "NPU"  # on a CPU too: Ray's executor needs the name of an accelerator that Ray knows
+    ray_noset_device_env_vars: ClassVar[list[str]] = ["RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"]
+    additional_env_vars: ClassVar[list[str]] = [VARIABLE]
     supported_quantization: ClassVar[list[str]] = ["ascend", "fp8", "compressed-tensors"]
 
     @property
@@ -83,6 +86,15 @@ class AscendPlatform(Platform):
         from ascend_zoo.runtime.types import Options
 
         return graph_sizes(Options(max_requests, max_tokens=max_requests, max_length=0))
+
+    @classmethod
+    def supports_eplb(cls) -> bool:
+        """Its flags change no answer, so they are accepted, with a warning."""
+        return True
+
+    @classmethod
+    def check_and_update_eplb_config(cls, parallel_config: Any) -> None:
+        """Nothing reads it."""
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -38,11 +38,9 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--load-format": ("load_config.load_format", ("auto", "hf", "safetensors")),
     "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", OFF),
     "--offload-group-size": ("offload_config.prefetch.offload_group_size", OFF),
-    "--tensor-parallel-size": ("parallel_config.tensor_parallel_size", (1,)),
-    "--pipeline-parallel-size": ("parallel_config.pipeline_parallel_size", (1,)),
-    "--data-parallel-size": ("parallel_config.data_parallel_size", (1,)),
     "--decode-context-parallel-size": ("parallel_config.decode_context_parallel_size", (1,)),
     "--prefill-context-parallel-size": ("parallel_config.prefill_context_parallel_size", (1,)),
+    "--enable-elastic-ep": ("parallel_config.enable_elastic_ep", OFF),
     "--enable-dbo": ("parallel_config.enable_dbo", OFF),
     "--enable-lora": ("lora_config", OFF),
     "--kv-transfer-config": ("kv_transfer_config", OFF),
@@ -82,6 +80,11 @@ def refuse_flags(config: VllmConfig) -> None:
     if config.speculative_config:
         for key, honoured in SPECULATION.items():
             require(f"--speculative-config {key}", getattr(config.speculative_config, key), honoured)
+        if config.parallel_config.pipeline_parallel_size > 1 and not config.scheduler_config.async_scheduling:
+            raise ValueError(
+                "vLLM mis-schedules drafts under --pipeline-parallel-size with --no-async-scheduling; "
+                "drop --no-async-scheduling or --speculative-config."
+            )
     if config.cache_config.user_specified_block_size and config.cache_config.num_gpu_blocks is None:
         require("--block-size", config.cache_config.block_size, (BLOCK_SIZE,))
 

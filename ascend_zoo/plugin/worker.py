@@ -9,32 +9,37 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.log import logger
-from ascend_zoo.parallel import Mesh
-from ascend_zoo.plugin import compat, models, translate
+from ascend_zoo.plugin import compat, models, ranks, translate
 from ascend_zoo.plugin.config import runtime_options
 from ascend_zoo.runtime import memory
 from ascend_zoo.runtime.device import Device, Npu
+from ascend_zoo.runtime.pipeline import Stage
 from ascend_zoo.runtime.runner import Runner
-from ascend_zoo.runtime.types import Schedule
+
+LOG_SECONDS = 10
 
 
 class Worker(WorkerBase):
     def init_device(self) -> None:
         on_npu = self.current_platform.device_type == "npu"
-        self.hardware = Npu(self.local_rank) if on_npu else Device()
-        self.device = self.hardware.torch
-        self.budget = self.free_at_start = self.hardware.free_bytes()
+        self.hardware = Npu(ranks.device_index(self.vllm_config, self.local_rank)) if on_npu else Device()
+        self.device, self.logged_at = self.hardware.torch, time.monotonic()
+        self.free_at_start = self.hardware.free_bytes()
+        self.ranks = ranks.join(self, self.hardware.hardware)
         if isinstance(self.hardware, Npu):
             allowed = int(self.hardware.total_bytes * self.cache_config.resolved_gpu_memory_utilization)
             self.budget = min(allowed, self.free_at_start)
         else:
-            logger.info("No Ascend NPU is in use: running on the CPU, with the operators' host twins")
+            self.budget = self.free_at_start // self.parallel_config.local_world_size
+            if self.rank == 0:
+                logger.info("No Ascend NPU is in use: running on the CPU, with the operators' host twins")
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        options = runtime_options(self.vllm_config)
-        loaded = models.load(self.vllm_config, options, Mesh(), self.hardware, self.budget)
+        options, (mesh, replicas, results) = runtime_options(self.vllm_config), self.ranks
+        loaded = models.load(self.vllm_config, options, mesh, self.hardware, self.budget)
         self.model = loaded.target
-        self.runner = Runner(self.model, loaded.proposer, options, self.hardware)
+        parts = self.model, loaded.proposer, options, self.hardware, replicas
+        self.runner = Runner(*parts) if mesh.pp.size == 1 else Stage(*parts, forth=mesh.pp, back=results)
 
     def get_model(self) -> CausalLM:
         return self.model
@@ -69,19 +74,24 @@ class Worker(WorkerBase):
         logger.info("Decode graphs for batches of %s requests", self.runner.graphs.sizes or "no")
         return CompilationTimes(time.perf_counter() - began, 0.0)
 
+    @ranks.fatal
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         """Sampling is part of the graph, so the step starts in `sample_tokens`, which has the grammars."""
         self.runner.update(translate.schedule(scheduler_output, self.vocab_size))
         return None if self.runner.work else ModelRunnerOutput([])
 
+    @ranks.fatal
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> translate.AsyncOutput:
         pending = self.runner.launch(translate.grammars(grammar_output, self.runner.options.width))
+        self.log_steps()
         counted = self.observability_config.cudagraph_metrics
         return translate.AsyncOutput(
             pending, sum(work.count for work in self.runner.work) if counted else None
         )
 
-    def take_draft_token_ids(self) -> DraftTokenIds:
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        if not self.ranks.mesh.is_last_stage:
+            return None
         names = [work.id for work in self.runner.work]
         return DraftTokenIds(names, [self.runner.drafts(name) for name in names])
 
@@ -89,10 +99,22 @@ class Worker(WorkerBase):
         self.execute_dummy_batch()
         self.synchronize_device()
 
+    @ranks.fatal
     def execute_dummy_batch(self) -> None:
         """A step of padding alone."""
-        self.runner.update(Schedule())
-        self.runner.launch({})
+        self.runner.run((), {})
+        self.log_steps()
+
+    def step_counts(self) -> dict[str, int]:
+        """This rank's captures, replays and eager steps. Also a method for vLLM's `collective_rpc`."""
+        return {name: self.runner.counts[name] for name in ("captures", "replays", "eager steps")}
+
+    def log_steps(self) -> None:
+        if time.monotonic() - self.logged_at >= LOG_SECONDS:
+            self.logged_at = time.monotonic()
+            logger.info(
+                "So far: %s", ", ".join(f"{count} {name}" for name, count in self.step_counts().items())
+            )
 
     def synchronize_device(self) -> None:
         self.hardware.mark()()

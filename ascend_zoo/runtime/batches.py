@@ -14,10 +14,11 @@ from ascend_zoo.runtime.inputs import Inputs
 class Lengths:
     """The host's lengths, by depth: 0 for the target and the first draft, d for the d-th draft after."""
 
-    def __init__(self, counts: np.ndarray, width: int) -> None:
+    def __init__(self, counts: np.ndarray, width: int, tokens: int = 0, rows: int = 0) -> None:
+        """`tokens` and `rows` are the most that another replica has in this step."""
         self.counts, self.width = counts, width
         self.ends = counts  # each row's tokens after this step; set it before every run
-        self.agreed_tokens, self.agreed_rows = int(counts.sum()), len(counts)  # the most of any replica
+        self.agreed_tokens, self.agreed_rows = max(int(counts.sum()), tokens), max(len(counts), rows)
         self.decodes = int((counts <= width).cumprod().sum())
         self.reads: list[tuple[int, bool]] = []  # the arguments of each dense attention call in the last run
 

@@ -1,7 +1,7 @@
 """The little that differs between a CPU and an NPU: memory, copies, events and graph capture."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 import psutil
@@ -29,6 +29,7 @@ class Device:
     """The host's processor, with the twins as its operators."""
 
     pins_memory = False
+    hardware: Literal["a2", "a3"] = "a2"  # whose limits apply
 
     def __init__(self) -> None:
         bind("host")
@@ -84,6 +85,7 @@ class Npu(Device):
         self.torch = torch.device("npu", index)
         npu().set_device(self.torch)
         self.total_bytes: int = npu().mem_get_info()[1]
+        self.hardware = generation(npu().get_device_name(index))
         self.new_pool()
 
     def new_pool(self) -> None:
@@ -110,6 +112,11 @@ class Npu(Device):
 
     def capture(self, function: Callable[[], Output]) -> Graph[Output]:
         return NpuGraph(function, self.pool)
+
+
+def generation(name: str) -> Literal["a2", "a3"]:
+    """A2 chips are called Ascend910B1 to B4, and A3 chips Ascend910_93xx."""
+    return "a3" if "910_93" in name else "a2"
 
 
 def npu() -> Any:

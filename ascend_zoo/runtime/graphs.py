@@ -1,7 +1,6 @@
 """Decode steps as graphs: for each padded batch size, one that is greedy and one with the full sampler."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from ascend_zoo.runtime.batches import Lengths
 from ascend_zoo.runtime.device import Graph
 from ascend_zoo.runtime.inputs import Inputs, Plan, Staging
 from ascend_zoo.runtime.step import Outputs, Step
-from ascend_zoo.runtime.types import Options, Work
+from ascend_zoo.runtime.types import Options
 
 
 def graph_sizes(options: Options) -> list[int]:
@@ -49,9 +48,7 @@ class Graphs:
             graphs = {g: table.device.capture(partial(self.step, inputs, lengths, g)) for g in (False, True)}
             self.captured[size] = Captured(inputs, lengths, graphs)
 
-    def find(self, work: Sequence[Work]) -> Captured | None:
-        """The smallest graph that holds the step. Any row of a decode's width fits, a prompt's too."""
-        index = bisect_left(self.sizes, len(work))
-        if index == len(self.sizes) or any(item.count != self.options.width for item in work):
-            return None
-        return self.captured[self.sizes[index]]
+    def find(self, rows: int) -> Captured | None:
+        """The smallest graph that holds a decode step."""
+        index = bisect_left(self.sizes, rows)
+        return self.captured[self.sizes[index]] if index < len(self.sizes) else None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.runtime.requests import Request, Requests
+from ascend_zoo.runtime.results import Pending
 from ascend_zoo.runtime.types import Work
 
 ALIGNMENT = 64
@@ -38,6 +39,13 @@ class Plan:
         ]
         rows += [(table.padding_seat, 0, count, 0, False, False) for count in padding]
         return cls([item.id for item in work], requests, *np.array(rows, np.int64).T)
+
+    def follow(self, pending: Pending) -> Pending:
+        """Note in each request where its newest outcome will be found."""
+        for row, request in enumerate(self.requests):
+            request.latest = pending, row
+            request.speculated |= bool(self.drafts[row])
+        return pending
 
 
 class Inputs:

@@ -30,17 +30,19 @@ class Loader:
                 layer.load(self.weights)
         self.device_bytes = sum(self.weights.allocated)
 
-    def open(self, folder: Path) -> Files:
+    def open(self, folder: Path, *, pickle: bool = False) -> Files:
         """The folder's tensors, once their headers are known to match the listing."""
-        files = Files(folder, self.weights.format.fp8_block)
+        files = Files(folder, self.weights.format.fp8_block, pickle=pickle)
         if self.listing.misjudged(files):
             self.fill(Listing(stored=files.stored))
         files.verify(self.listing)
         return files
 
     @torch.inference_mode()
-    def load(self, folder: Path, device: torch.device, *, progress: bool = False) -> None:
-        files = self.open(folder)
+    def load(
+        self, folder: Path, device: torch.device, *, progress: bool = False, pickle: bool = False
+    ) -> None:
+        files = self.open(folder, pickle=pickle)
         weights = replace(self.weights, source=files, device=device, allocated=[])
         with tqdm(
             desc="Loading weights", total=self.listing.reads, unit="tensor", disable=not progress

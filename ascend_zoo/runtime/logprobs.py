@@ -1,6 +1,7 @@
 """Log-probabilities of sampled and of prompt tokens. They follow the graph, and only when asked for."""
 
 from collections.abc import Callable
+from itertools import compress
 
 import numpy as np
 import torch
@@ -32,9 +33,7 @@ class Scorer:
     def score_sampled(self, plan: Plan, logits: Tensor, sampled: Tensor) -> Scores | None:
         """Logits [≥ B, W, V] and tokens [≥ B, W]."""
         asked = [request.sampling for request in plan.requests]
-        tops = [
-            top for own, samples in zip(asked, plan.samples) if samples and (top := own.logprobs) is not None
-        ]
+        tops = [own.logprobs for own in compress(asked, plan.samples) if own.logprobs is not None]
         if not tops:
             return None
         named = None

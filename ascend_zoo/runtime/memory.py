@@ -1,5 +1,7 @@
 """Whether a model fits, and how much memory that leaves for the cache."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
@@ -12,16 +14,26 @@ from ascend_zoo.runtime.inputs import Plan
 from ascend_zoo.runtime.runner import Runner
 
 
-def require_fit(weights: int, cache: int, tokens: int, budget: int) -> None:
-    """`cache` is the bytes for one request of `tokens` tokens, without which the engine cannot start."""
-    if weights + cache <= budget:
-        return
-    remedy = "lower --max-model-len" if weights < budget else "use more devices or a smaller checkpoint"
-    raise MemoryError(
-        f"The model does not fit, by {(weights + cache - budget) / GIB:.2f} GiB: its weights take "
-        f"{weights / GIB:.2f} GiB and the cache for one request of {tokens} tokens {cache / GIB:.2f} GiB, "
-        f"but the device offers {budget / GIB:.2f} GiB. No weight has been fetched or read; {remedy}."
-    )
+class Need(NamedTuple):
+    """The least that one device must hold for the engine to start, in bytes."""
+
+    weights: int
+    cache: int  # for one request of `tokens` tokens
+    tokens: int
+
+    def shortfall(self, budget: int) -> str | None:
+        """Why it does not fit, if it does not."""
+        weights, cache, missing = (size / GIB for size in (self.weights, self.cache, sum(self[:2]) - budget))
+        if missing <= 0:
+            return None
+        remedy = (
+            "lower --max-model-len" if self.weights < budget else "use more devices or a smaller checkpoint"
+        )
+        return (
+            f"The model does not fit, by {missing:.2f} GiB a device: its weights take {weights:.2f} GiB and "
+            f"the cache for one request of {self.tokens} tokens {cache:.2f} GiB, but the device offers "
+            f"{budget / GIB:.2f} GiB. No weight has been fetched or read; {remedy}."
+        )
 
 
 def modest_cache_bytes(runner: Runner) -> int:

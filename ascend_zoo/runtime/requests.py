@@ -1,19 +1,17 @@
 """The running requests. Each has a seat: a row in host tables, and in the device's record of tokens."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.runtime.caches import blocks_for
 from ascend_zoo.runtime.device import Device
+from ascend_zoo.runtime.results import Pending
 from ascend_zoo.runtime.rules import Rules
 from ascend_zoo.runtime.types import Arrival, Options, Sampling, Scores, Work
-
-if TYPE_CHECKING:
-    from ascend_zoo.runtime.results import Pending
 
 NO_DRAFT = -1  # equals no sampled token, so it is always rejected
 
@@ -26,7 +24,7 @@ class Request:
     sampling: Sampling
     rules: Rules | None
     speculated: bool = False  # once drafts were tested, only the device knows how many tokens are cached
-    latest: "tuple[Pending, int] | None" = None  # its last step, and its row there
+    latest: tuple[Pending, int] | None = None  # its last step, and its row there
     prompt_scores: list[Scores] = field(default_factory=list)
 
 
@@ -75,3 +73,8 @@ class Requests:
             pages = (np.array(blocks)[:, None] * self.pages + np.arange(self.pages)).flatten()
             self.block_table[seat, held : held + len(pages)] = pages
             self.capacity[seat] += len(pages) * BLOCK_SIZE
+
+    def append(self, seats: Tensor, samples: Tensor, positions: Tensor, tokens: Tensor) -> None:
+        """Record new tokens [B, n], except for an unfinished prefill, whose next tokens are its prompt's."""
+        where = seats[:, None], positions
+        self.history[where] = torch.where(samples[:, None], tokens.int(), self.history[where])

@@ -16,11 +16,11 @@ class Pending:
     ids: list[str]
     samples: np.ndarray
     width: int
-    graph_rows: int  # the padded batch size, or 0 for an eager step
     record: np.ndarray  # as in step.Outputs
-    scores: Scores | None
-    prompt_scores: dict[str, list[Scores]]
     synchronize: Callable[[], None] | None
+    graph_rows: int = 0  # the padded batch size, or 0 for an eager step
+    scores: Scores | None = None
+    prompt_scores: dict[str, list[Scores]] = field(default_factory=dict)
     lock: Lock = field(default_factory=Lock)
 
     def wait(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The host's work in one step: `update` the requests, `launch`, and later read the result."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,14 +8,16 @@ import torch
 
 from ascend_zoo import kernels
 from ascend_zoo.layers import CausalLM, Layer
+from ascend_zoo.parallel import Group
 from ascend_zoo.runtime.batches import Lengths
 from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.constraints import Constraints
 from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.drafting import ModelProposer, Proposer
 from ascend_zoo.runtime.graphs import Graphs
-from ascend_zoo.runtime.inputs import Plan, Staging
+from ascend_zoo.runtime.inputs import Inputs, Plan, Staging
 from ascend_zoo.runtime.logprobs import Scorer
+from ascend_zoo.runtime.replicas import ALONE, StepShape, agree
 from ascend_zoo.runtime.requests import Requests
 from ascend_zoo.runtime.results import Pending
 from ascend_zoo.runtime.sampler import Sampler
@@ -29,8 +32,17 @@ def networks(model: CausalLM, proposer: Proposer | None) -> list[Layer]:
 
 class Runner:
     @torch.inference_mode()
-    def __init__(self, model: CausalLM, proposer: Proposer | None, options: Options, device: Device) -> None:
-        self.options, self.device = options, device
+    def __init__(
+        self,
+        model: CausalLM,
+        proposer: Proposer | None,
+        options: Options,
+        device: Device,
+        replicas: Group = ALONE,
+    ) -> None:
+        """`replicas` is a group on the host, of the data-parallel ranks that must step together."""
+        self.options, self.device, self.replicas = options, device, replicas
+        self.counts: Counter[str] = Counter()
         layers, vocabulary = networks(model, proposer), model.config.vocab_size
         self.caches = Caches(layers, options)
         self.reads_host_lengths = any(
@@ -54,6 +66,7 @@ class Runner:
         """Allocate `blocks` cache blocks for the scheduler to hand out, and capture the graphs."""
         self.caches.allocate(blocks, self.spare_slots, self.device.torch)
         self.graphs.capture(warm_up=warm_up)
+        self.counts["captures"] = sum(len(captured.graphs) for captured in self.graphs.captured.values())
 
     @torch.inference_mode()
     def update(self, schedule: Schedule) -> None:
@@ -67,24 +80,36 @@ class Runner:
             self.states.update(schedule)
         self.work = schedule.work
 
-    @torch.inference_mode()
     def launch(self, grammars: Mapping[str, np.ndarray]) -> Pending:
         """Queue the step that `update` last described, and the copy of its result."""
-        graph = self.graphs.find(self.work)
+        return self.run(self.work, grammars)
+
+    @torch.inference_mode()
+    def run(self, work: Sequence[Work], grammars: Mapping[str, np.ndarray]) -> Pending:
+        """Without work this is a dummy step, which makes the same collective calls as any other."""
+        width = self.options.width
+        shape = agree(StepShape.of(work, width), self.replicas)
+        graph = None if shape.ragged else self.graphs.find(shape.rows)
         graph_rows = len(graph.lengths.counts) if graph else 0
-        plan = Plan.of(self.work, self.table, [self.options.width] * (graph_rows - len(self.work)))
+        self.counts["replays" if graph else "eager steps"] += 1
+        plan = Plan.of(work, self.table, [width] * (max(graph_rows, 1) - len(work)))
         self.staging.send(plan)
         inputs = graph.inputs if graph else self.staging.views(plan)
-        self.constraints.apply(plan, inputs, grammars)
-        greedy = not self.constraints.dirty_rows and not any(r.sampling.temperature for r in plan.requests)
+        greedy = self.prepare(plan, inputs, grammars)
 
-        lengths = graph.lengths if graph else Lengths(plan.count, self.options.width)
+        lengths = graph.lengths if graph else Lengths(plan.count, width, shape.tokens, shape.rows)
         if self.reads_host_lengths:
             lengths.ends = self.true_starts(plan) + plan.count
         outputs = graph.replay(greedy) if graph else self.step(inputs, lengths, greedy)
         if self.states:
             self.states.keep_edges(plan, lengths.ends)
-        return self.fetch(plan, outputs, graph_rows)
+        self.in_flight = self.fetch(plan, outputs, graph_rows)
+        return self.in_flight
+
+    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> bool:
+        """Fill the sampler's buffers. Returns whether plain argmax serves every request."""
+        self.constraints.apply(plan, inputs, grammars)
+        return not self.constraints.dirty_rows and not any(r.sampling.temperature for r in plan.requests)
 
     def true_starts(self, plan: Plan) -> np.ndarray:
         """Dense attention's one wait, after all other preparation.
@@ -101,20 +126,14 @@ class Runner:
         return starts
 
     def fetch(self, plan: Plan, outputs: Outputs, graph_rows: int) -> Pending:
-        self.in_flight = Pending(
-            plan.ids,
-            plan.samples,
-            self.options.width,
-            graph_rows,
-            self.device.download(outputs.record),
-            self.scorer.score_sampled(plan, self.sampler.reported, outputs.sampled),
-            self.scorer.score_prompts(plan, outputs.hidden),
-            self.device.mark(),
+        record = self.device.download(outputs.record)
+        scores = self.scorer.score_sampled(plan, self.sampler.reported, outputs.sampled)
+        prompt_scores = self.scorer.score_prompts(plan, outputs.hidden)
+        mark = self.device.mark()
+        pending = Pending(
+            plan.ids, plan.samples, self.options.width, record, mark, graph_rows, scores, prompt_scores
         )
-        for row, request in enumerate(plan.requests):
-            request.latest = self.in_flight, row
-            request.speculated |= bool(plan.drafts[row])
-        return self.in_flight
+        return plan.follow(pending)
 
     def drafts(self, request_id: str) -> list[int]:
         """What the request's last step proposed. This waits for that step."""

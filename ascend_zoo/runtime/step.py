@@ -31,6 +31,7 @@ class Step:
     caches: Caches
     causal_mask: Tensor
     states: States | None
+    received: Tensor | None = None  # from the pipeline stage before this one
 
     def __call__(self, inputs: Inputs, lengths: Lengths, greedy: bool) -> Outputs:
         history, width = self.table.history, self.table.options.width
@@ -40,7 +41,10 @@ class Step:
         if self.states:
             batches.target.states = self.states.rows(inputs, lengths)
         tokens = history[inputs.seat[inputs.owner], batches.positions].long()
-        hidden, features = self.model(tokens.clamp(min=0), batches.positions, batches.target)
+        received = None if self.received is None else self.received[: len(tokens)]
+        hidden, features = self.model(tokens.clamp(min=0), batches.positions, batches.target, received)
+        if not self.model.model.is_last:
+            return Outputs(hidden, tokens[:0], tokens[:0])
 
         # Sample after each request's last certain token, and after each of its drafts.
         column = torch.arange(width, device=tokens.device)
@@ -56,18 +60,11 @@ class Step:
         self.table.computed[inputs.seat] = last[:, 0] + 1
         if self.states:
             self.states.accept(inputs, accepted[:, 0])
-        self.append(inputs, last + 1, sampled.gather(1, accepted))
+        self.table.append(inputs.seat, inputs.samples, last + 1, sampled.gather(1, accepted))
 
         record = [accepted, last + 1, sampled]
         if self.proposer:
             verified = Verified(batches, history, features, last[:, 0], rows.gather(1, accepted)[:, 0])
             record.append(self.proposer(verified, width - 1))
-            self.append(inputs, last + 1 + column[1:], record[-1])
+            self.table.append(inputs.seat, inputs.samples, last + 1 + column[1:], record[-1])
         return Outputs(hidden, sampled, torch.cat(record, 1))
-
-    def append(self, inputs: Inputs, positions: Tensor, tokens: Tensor) -> None:
-        """Record new tokens, except for an unfinished prefill, whose next tokens are its prompt's."""
-        where = inputs.seat[:, None], positions
-        self.table.history[where] = torch.where(
-            inputs.samples[:, None], tokens.int(), self.table.history[where]
-        )

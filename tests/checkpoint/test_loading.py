@@ -1,6 +1,7 @@
 """Loading is strict, says what is wrong before it reads a weight, and knows its size beforehand."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from ascend_zoo.checkpoint import CheckpointError, Files
 from ascend_zoo.checkpoint.sources import FLOATS, Wanted
-from ascend_zoo.runtime.memory import require_fit
+from ascend_zoo.runtime.memory import Need
 from tests.support.engine import load, plan
 from tests.support.miniatures import miniature
 from tests.support.paths import ROOT, SHARED
@@ -101,9 +102,10 @@ def test_the_full_model_is_sized_from_its_config_alone():
 
 
 def test_a_model_that_does_not_fit_says_by_how_much():
-    require_fit(60 << 30, 4 << 30, 1000, 64 << 30)
-    with pytest.raises(MemoryError, match=r"by 1\.50 GiB.*lower --max-model-len"):
-        require_fit(60 << 30, 11 << 29, 1000, 64 << 30)
+    assert Need(60 << 30, 4 << 30, 1000).shortfall(64 << 30) is None
+    assert re.search(
+        r"by 1\.50 GiB.*lower --max-model-len", Need(60 << 30, 11 << 29, 1000).shortfall(64 << 30)
+    )
 
 
 PEAK = """

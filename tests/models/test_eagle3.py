@@ -27,9 +27,11 @@ def contents(folder):
     return json.loads((folder / "config.json").read_text()), load_file(file)
 
 
-def load_draft(config, folder, model):
+def load_draft(config, folder, model, pickle=True):
     draft = Eagle3(config, model)
-    Loader([draft], Format(), torch.bfloat16, POSITIONS, Mesh()).load(folder, torch.device("cpu"))
+    Loader([draft], Format(), torch.bfloat16, POSITIONS, Mesh()).load(
+        folder, torch.device("cpu"), pickle=pickle
+    )
     return draft
 
 
@@ -51,6 +53,8 @@ def test_safeailab_pickle_and_default_layers(tmp_path):
     config, tensors = contents(original)
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     check(config | {"architectures": ["LlamaForCausalLM"]}, tmp_path, original)
+    with pytest.raises(CheckpointError, match="--trust-remote-code"):
+        load_draft(config, tmp_path, plan(target()).layers[0], pickle=False)
 
 
 def test_specforge_names_the_layers_that_states_leave():

@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from ascend_zoo.gates.parity import LIMIT, Sample, measure
@@ -100,6 +101,14 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
+    def processes(self):
+        return [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children(recursive=True)]
+
+    def step_counts(self):
+        """Each rank's latest counts of captures, replays and eager steps, from the log."""
+        rows = re.findall(r"pid=(\d+).*So far: (\d+) captures, (\d+) replays, (\d+) eager", self.log)
+        return list({pid: tuple(map(int, counts)) for pid, *counts in rows}.values())
+
     def trace(self):
         """The virtual NPU's events so far, each a list of words."""
         return [line.split() for line in self.trace_path.read_text().splitlines()]
@@ -164,13 +173,13 @@ def check_parity(server, limit=LIMIT, prompts=None, folder=None, **body):
         return server.complete(prompt, 8 + 3 * number, logprobs=0, prompt_logprobs=0, **sampling | body)
 
     answers = list(zip(prompts, together(ask, range(len(prompts)), prompts), strict=True))
-    assert_parity(
-        folder or server.model,
-        limit,
-        prompts=[prompt_sample(prompt, answer) for prompt, answer in answers if len(prompt) > 1],
-        late=[prompt_sample(prompt, answer, 130) for prompt, answer in answers if len(prompt) > 130],
-        decodes=[output_sample(prompt, answer) for prompt, answer in answers],
-    )
+    groups = {
+        "prompts": [prompt_sample(prompt, answer) for prompt, answer in answers if len(prompt) > 1],
+        "decodes": [output_sample(prompt, answer) for prompt, answer in answers],
+    }
+    if late := [prompt_sample(prompt, answer, 130) for prompt, answer in answers if len(prompt) > 130]:
+        groups["late"] = late
+    assert_parity(folder or server.model, limit, **groups)
 
 
 def check_prefix_hits(server, limit=LIMIT, prefix=None, folder=None):
@@ -192,3 +201,21 @@ def decode_events(server, steps=20):
         time.sleep(0.5)  # a step scheduled ahead may still be running
         counts.append(Counter(kind for kind, *_ in server.trace()[before:]))
     return counts[1] - counts[0]
+
+
+def check_death(server, *others):
+    """Kill the newest worker of the last server in the middle of a stream."""
+    servers = [server, *others]
+    everyone = [process for each in servers for process in each.processes()]
+    workers = [
+        process for process in servers[-1].processes() if re.search("Worker|EngineCore", process.cmdline()[0])
+    ]
+    body = {"prompt": [5], "max_tokens": 120, "ignore_eos": True, "stream": True}
+    with server.client.stream("POST", "/v1/completions", json=body, timeout=60) as response:
+        lines = response.iter_lines()
+        next(lines)
+        workers[-1].send_signal(signal.SIGKILL)
+        with suppress(httpx.RemoteProtocolError):
+            assert '"finish_reason":"length"' not in "".join(lines)
+    _, alive = psutil.wait_procs(everyone, timeout=60)
+    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]

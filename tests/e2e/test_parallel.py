@@ -1,0 +1,70 @@
+"""Real ranks, collectives and graphs behind `vllm serve`: tensor, expert, sequence and pipeline layouts."""
+
+import pytest
+
+from ascend_zoo.gates.parity import FP8_AS_INT8_LIMIT
+from tests.support.engine import random_tokens
+from tests.support.miniatures import miniature
+from tests.support.paths import FIXTURES
+from tests.support.server import SMALL, Server, check_death, check_parity, check_prefix_hits, on, speculate
+
+TP2, EP, PP2 = ("-tp", "2"), ("--enable-expert-parallel",), ("-pp", "2")
+NARROW = {"hidden_size": 256, "q_lora_rank": 128}
+
+
+def eagle3():
+    draft = miniature("llama_eagle3", eagle_aux_hidden_state_layer_ids=[0, 2, 4])
+    return speculate("eagle3", 2, model=draft)
+
+
+LAUNCHES = {
+    "v32": lambda: (FIXTURES / "deepseek_v32-w8a8", *TP2, *EP, *speculate("mtp", 3)),
+    "flashcomm": lambda: (miniature("qwen"), *TP2),
+    "next": lambda: (miniature("qwen3_next"), *TP2, *EP, "--enable-eplb"),
+    "stages": lambda: (miniature("deepseek_v3", num_hidden_layers=3, **NARROW), *PP2, *speculate("mtp", 2)),
+    "stages_sync": lambda: (miniature("qwen3_moe"), *PP2, *TP2, "--no-async-scheduling"),
+    "stages_eagle3": lambda: (miniature("llama", num_hidden_layers=5), "-pp", "3", *eagle3()),
+}
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        on("npu", "v32", shared=True),
+        on("cpu", "stages"),
+        on("cpu", "v32", full=True, shared=True),
+        on("npu", "flashcomm", full=True),
+        on("cpu", "next", full=True),
+        on("npu", "stages_eagle3", full=True),
+        on("cpu", "stages_sync", full=True),
+    ],
+)
+def test_parity_and_then_an_end_when_a_rank_dies(launch):
+    device, name = launch
+    env = {"VLLM_ASCEND_ENABLE_FLASHCOMM1": "1"} if name == "flashcomm" else {}
+    with Server(*LAUNCHES[name](), *SMALL, device=device, env=env) as server:
+        check_parity(server)
+        if name != "next":  # its blocks are longer than these prompts
+            check_prefix_hits(server)
+        assert server.log.count("load balancing is not implemented") == (name == "next")
+        if device == "npu":
+            events = {" ".join(event[:2]) for event in server.trace()}
+            assert any(event.startswith("replay") for event in events)
+            assert (
+                any("scatter" in e.lower() and "reduce" in e.lower() for e in events) or name != "flashcomm"
+            )
+        check_death(server)
+
+
+def test_the_bare_command_spreads_a_model_that_no_one_device_holds():
+    folder = miniature(
+        "deepseek_v3_2",
+        "fp8",
+        **NARROW,
+        n_routed_experts=64,
+        moe_intermediate_size=6144,
+        miniature={"mtp": None},
+    )
+    with Server(folder, device="npu", npu=("--devices", "4", "--memory", "0.17")) as server:
+        assert "starting with --tensor-parallel-size 4 --enable-expert-parallel" in server.log
+        check_parity(server, FP8_AS_INT8_LIMIT, prompts=[random_tokens(150, 0), random_tokens(20, 1)])

@@ -1,0 +1,112 @@
+"""Data parallelism: replicas that share experts, with the faults that others have had there."""
+
+import time
+
+import pytest
+
+from tests.support.engine import random_tokens
+from tests.support.miniatures import miniature
+from tests.support.server import (
+    Server,
+    assert_parity,
+    check_death,
+    check_parity,
+    free_port,
+    on,
+    output_sample,
+    speculate,
+    together,
+)
+
+pytestmark = pytest.mark.timeout(300, func_only=True)
+DP2, EP = ("--data-parallel-size", "2"), ("--enable-expert-parallel",)
+LIMITS = ("--max-model-len", "128", "--max-num-seqs", "4", "--max-num-batched-tokens", "32")
+ONE_FRONT = ("--api-server-count", "1")
+REDUNDANT = ("--enable-eplb", "--eplb-config", '{"num_redundant_experts": 2}')
+LAUNCHES = {
+    "mtp": lambda: (miniature("deepseek_v3", hidden_size=256, q_lora_rank=128), *EP, *speculate("mtp", 3)),
+    "tp2": lambda: (miniature("qwen3_moe"), "-tp", "2", *EP, *REDUNDANT),
+    "tp2_eager": lambda: (miniature("qwen3_moe"), "-tp", "2", "--enforce-eager"),
+    "dense": lambda: (miniature("llama"),),
+}
+PROMPTS = [random_tokens(length, length) for length in (1, 7, 33, 64, 90)]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        on("npu", "mtp"),
+        on("cpu", "tp2"),
+        on("cpu", "tp2_eager", full=True),
+        on("npu", "dense", full=True),
+    ],
+)
+def server(request):
+    device, name = request.param
+    with Server(*LAUNCHES[name](), *DP2, *LIMITS, *ONE_FRONT, device=device) as running:
+        running.name = name
+        yield running
+
+
+def ask(server, rank, length, wanted):
+    prompt, headers = random_tokens(length, length + rank), {"X-data-parallel-rank": str(rank)}
+    answer = server.complete(prompt, wanted, logprobs=0, temperature=1, seed=rank, headers=headers)
+    assert len(answer["token_ids"]) == wanted
+    return output_sample(prompt, answer)
+
+
+def at_once(server, *requests):
+    return together(lambda request: ask(server, *request), requests)
+
+
+def test_unequal_prompts_on_each_rank(server):
+    samples = at_once(server, (0, 5, 30), (0, 64, 20), (1, 17, 50))
+    assert_parity(server.model, first=samples[:2], second=samples[2:])
+
+
+def test_one_rank_prefills_in_chunks_while_the_other_decodes(server):
+    decoding, *prefilling = at_once(server, (0, 2, 80), (1, 100, 20), (1, 101, 20))
+    assert_parity(server.model, decoding=[decoding], prefilling=prefilling)
+
+
+def test_a_request_to_the_length_limit_beside_an_idle_rank_and_then_another(server):
+    assert_parity(server.model, both=[ask(server, 0, 120, 8), ask(server, 1, 9, 40)])
+
+
+def test_one_rank_goes_idle_and_both_keep_replaying(server):
+    assert_parity(server.model, both=at_once(server, (0, 3, 4), (1, 4, 60)))
+    time.sleep(10)  # until the counts are logged again
+    at_once(server, (0, 3, 1), (1, 3, 1))
+    counts = server.step_counts()
+    assert len(counts) == (4 if "tp2" in server.name else 2)
+    for captures, replays, eager in counts:
+        assert (
+            (captures, replays) == (0, 0) if "eager" in server.name else captures == 6 and replays > eager > 0
+        )
+
+
+def test_parity_under_internal_balancing(server):
+    check_parity(server, prompts=PROMPTS)
+
+
+def test_an_end_when_a_rank_dies(server):
+    check_death(server)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("balancing", ["external", "headless"])
+def test_replicas_started_apart(balancing):
+    common = (miniature("qwen3_moe"), *DP2, *EP, *LIMITS, "--data-parallel-address", "127.0.0.1")
+    common += ("--data-parallel-rpc-port", free_port())
+    if balancing == "external":
+        first, second = ("--data-parallel-rank", "0"), ("--data-parallel-rank", "1")
+    else:
+        first = ("--data-parallel-size-local", "1", *ONE_FRONT)
+        second = ("--data-parallel-size-local", "1", "--data-parallel-start-rank", "1", "--headless")
+    with Server(*common, *second, wait=False) as other, Server(*common, *first) as leader:
+        if balancing == "external":
+            other.wait_until_ready()
+            check_parity(other, prompts=PROMPTS)
+        check_parity(leader, prompts=PROMPTS)
+        check_death(leader, other)
