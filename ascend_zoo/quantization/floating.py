@@ -1,14 +1,12 @@
 """FLOAT: weights in the model's type."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
-from ascend_zoo.checkpoint.weights import fill
-from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, LinearMethod
-from ascend_zoo.quantization.shard import Shard, float_bias, join
+from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, LinearMethod, projections
+from ascend_zoo.quantization.shard import Shard, Tensors, float_bias, join, side_by_side, stack
 
 
 class FloatLinear(LinearMethod):
@@ -25,15 +23,12 @@ class FloatExperts(ExpertsMethod):
     takes_int8 = False
 
     def __init__(self, experts: Sequence[Expert]) -> None:
-        first = experts[0].gate
-        weights = first.weights
-        self.gate_up = weights.empty(len(experts), first.width, 2 * first.height, dtype=weights.dtype)
-        self.down = weights.empty(len(experts), first.height, first.width, dtype=weights.dtype)
-        for number, (gate, up, down) in enumerate(experts):
-            gate_up, last = [gate.matrix(), up.matrix()], down.matrix()
-            if not last.is_meta:  # joining shape-only tensors is slow, and a model has 15,000 experts
-                fill(self.gate_up[number], torch.cat(gate_up).T)
-                fill(self.down[number], last.T)
+        def arrange(parts: Iterable[Tensors]) -> Tensors:
+            return (side_by_side(parts)[0].to(experts[0].gate.weights.dtype),)
+
+        (self.gate_up,), (self.down,) = (
+            stack(layers, lambda part: (part.matrix(),), arrange) for layers in projections(experts)
+        )
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
         hidden = kernels.swiglu(kernels.grouped_matmul(rows, self.gate_up, counts))

@@ -98,7 +98,7 @@ def stack(
     weights, stacks = layers[0][0].weights, list[Tensor]()
     for number, parts in enumerate(layers):
         stored = list(map(read, parts))
-        if stacks and stacks[0].is_meta:
+        if stacks and stacks[0].is_meta:  # one expert has told the shapes
             continue
         tensors = arrange(stored)
         stacks = stacks or [weights.empty(len(layers), *each.shape, dtype=each.dtype) for each in tensors]

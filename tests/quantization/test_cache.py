@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from ascend_zoo import kernels
+from ascend_zoo.checkpoint import Files, Format, Weights
 from ascend_zoo.layers import PagedCache, int8_attention
+from ascend_zoo.parallel import Group, Mesh
+from ascend_zoo.quantization.cache import load_cache_scale
 from ascend_zoo.runtime.drafting import NgramProposer
 from tests.support.drafts import mtp_logits
 from tests.support.engine import Engine, load, random_tokens, scored
@@ -29,6 +32,15 @@ def test_it_takes_half_the_memory(folder):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_chunked_prompts_beside_decodes(folder, dtype):
     check_mixed_batches(folder, dtype=dtype)
+
+
+@pytest.mark.parametrize(("rank", "ranks", "head"), [(0, 2, 0), (1, 2, 1), (1, 4, 0), (2, 4, 1)])
+def test_a_rank_takes_the_scales_of_its_own_key_head(folder, rank, ranks, head):
+    layer, mesh = "model.layers.1.self_attn.v_proj", Mesh(tp=Group(rank, ranks))
+    weights = Weights(Files(folder), Format(), torch.device("cpu"), torch.bfloat16, 1, mesh) / layer
+    loaded, stored = load_cache_scale(weights, 2, 128), Export(folder).tensors
+    assert loaded.step.float().equal(stored[f"{layer}.kv_cache_scale"].view(2, 128)[head])
+    assert loaded.offset.float().equal(stored[f"{layer}.kv_cache_offset"].view(2, 128)[head])
 
 
 def test_prefix_hits(folder):

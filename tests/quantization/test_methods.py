@@ -6,15 +6,26 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from ascend_zoo.checkpoint import Files, Weights
+from ascend_zoo.checkpoint.compressed import CompressedTensors
 from ascend_zoo.checkpoint.modelslim import ModelSlim
-from ascend_zoo.gates.linear import integer_linear, unpack_int4
+from ascend_zoo.gates.linear import UNFOLDED, integer_linear, unpack_int4
 from ascend_zoo.kernels import quantize_dynamic
 from ascend_zoo.quantization import Expert, Shard, load_experts, load_linear
 from tests.support.quantized import SCHEMES, quantize, seeded
 
 HIDDEN, WIDTH = 128, 192  # a half of the width is no multiple of the int4 product's 64
+COMPRESSED = {
+    "format": "int-quantized",
+    "config_groups": {
+        "all": {
+            "targets": ["re:.*proj"],
+            "weights": {"strategy": "channel"},
+            "input_activations": {"symmetric": False},
+        }
+    },
+}
 pytestmark = [
-    pytest.mark.parametrize("kind", SCHEMES),
+    pytest.mark.parametrize("kind", [*SCHEMES, UNFOLDED]),
     pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half]),
 ]
 
@@ -25,12 +36,17 @@ def checkpoint(folder, kind, dtype, shapes, biased=False):
     for layer, shape in shapes.items():
         weight = torch.randn(shape, generator=seeded(layer)) / shape[1] ** 0.5
         bias = torch.randn(shape[0], generator=seeded(layer)) if biased else None
-        own = quantize(layer, kind, weight, bias) | ({"bias": bias} if biased else {})
+        own = quantize(layer, "W8A8" if kind == UNFOLDED else kind, weight, bias)
+        own |= {"bias": bias} if biased else {}
+        if kind == UNFOLDED:
+            own["input_zero_point"] = own.pop("input_offset").to(torch.int8)
+            del own["deq_scale"], own["quant_bias"]
         values = unpack_int4(own["weight"]) if kind == "W4A8_DYNAMIC" else own["weight"]
         references[layer] = integer_linear(kind, values, bias, own.__getitem__)
         tensors |= {f"{layer}.{suffix}": tensor for suffix, tensor in own.items()}
     save_file(tensors, folder / "weights.safetensors")
     format = ModelSlim(dict.fromkeys(tensors, kind) | {"version": "1.0.0"})
+    format = CompressedTensors(COMPRESSED) if kind == UNFOLDED else format
     return Weights(Files(folder), format, torch.device("cpu"), dtype, 1), references
 
 
@@ -48,7 +64,9 @@ def test_a_linear_layer_split_either_way(tmp_path, kind, dtype, ranks):
     x = torch.randn(9, HIDDEN, generator=seeded("x")).to(dtype)
 
     def product(rows, columns):
-        return load_linear([Shard(weights / "proj", WIDTH, HIDDEN, rows, columns)])(x[:, columns]).float()
+        return load_linear([Shard(weights / "proj", WIDTH, HIDDEN, rows, columns, True)])(
+            x[:, columns]
+        ).float()
 
     wanted = references["proj"](x.float())
     assert_near(torch.cat([product(rows, slice(0, HIDDEN)) for rows in cuts(WIDTH, ranks)], 1), wanted, 0.01)
