@@ -19,7 +19,9 @@ def accepted():
 
     def recorder(twin):
         def record(*args, **kwargs):
-            seen[twin.name] = twin.__signature__.bind(*args, **kwargs).arguments
+            form = " latent" if twin.name == f"npu_{FIA}" and "query_rope" in kwargs else ""
+            form = " packed" if form and "block_table" not in kwargs else form
+            seen[twin.name + form] = twin.__signature__.bind(*args, **kwargs).arguments
             return twin.host(*args, **kwargs)
 
         return record
@@ -136,6 +138,21 @@ def test_a_limit_rejects(accepted, name, changes, reason):
         arguments[key] = change(arguments[key]) if callable(change) else change
     with pytest.raises(LimitError, match=f"^npu_{name}: .*{reason}.*Called with"):
         TWINS[f"npu_{name}"].host(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("form", "changes", "reason"),
+    [
+        ("latent", {"sparse_mode": 3}, "0 for one query"),
+        ("latent", {"actual_seq_lengths": [1, 18]}, "at most 16"),
+        ("latent", {"softmax_lse_flag": True}, "no softmax_lse_flag"),
+        ("packed", {"actual_seq_lengths_kv": [0, 5]}, "queries and keys"),
+        ("packed", {"key_rope": None}, "key_rope is required"),
+    ],
+)
+def test_a_limit_of_latent_attention_rejects(accepted, form, changes, reason):
+    with pytest.raises(LimitError, match=reason):
+        TWINS[f"npu_{FIA}"].host(**accepted[f"npu_{FIA} {form}"] | changes)
 
 
 def test_undefined_results_are_poison(accepted):
