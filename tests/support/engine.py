@@ -28,14 +28,13 @@ def plan(
     fp8_weights="int8",
     mesh=None,
     dtype=torch.bfloat16,
-    positions=POSITIONS,
     **overrides,
 ):
     """The loader of a checkpoint's model and, if asked, its MTP draft."""
     config = AutoConfig.from_pretrained(folder, **overrides)
     model = registry.load_class(registry.MODELS[config.architectures[0]])(config)
     format = detect_format(folder, getattr(config, "quantization_config", None), fp8_weights)
-    return Loader([model, model.mtp()] if mtp else [model], format, dtype, positions, mesh or Mesh())
+    return Loader([model, model.mtp()] if mtp else [model], format, dtype, POSITIONS, mesh or Mesh())
 
 
 def load(folder, device=None, **settings):
