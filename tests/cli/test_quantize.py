@@ -17,10 +17,10 @@ from ascend_zoo.cli import main
 from ascend_zoo.cli.quantize import environment, modelslim, writer
 from ascend_zoo.cli.quantize.source import Source
 from tests.support.engine import load
+from tests.support.families import NARROW
 from tests.support.miniatures import miniature
 from tests.support.paths import ROOT
 
-NARROW = {"hidden_size": 256, "q_lora_rank": 128}
 DESCRIPTION = "quant_model_description.json"
 
 

@@ -24,6 +24,7 @@ def quantize(model: str, folder: Path, scheme: str = "w8a8", calibration: Path |
     # These import torch and transformers, which take seconds.
     from ascend_zoo.cli.quantize import checks, fp8, modelslim
 
+    checks.require_served(source.architecture)  # before any weight is fetched
     with new_folder(folder) as staged:
         if recipe:
             modelslim.require_plain_path(staged.parents[1], "choose an OUT in another folder")

@@ -19,13 +19,16 @@ from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.loading import Loader
 
 
+def require_served(architecture: str) -> None:
+    if architecture not in registry.MODELS:
+        raise ValueError(f"{architecture} is not in ascend-zoo, which has {', '.join(registry.MODELS)}")
+
+
 def open_checkpoint(folder: Path) -> Files:
     """A folder's tensors, whose names, shapes and types are held to the model and draft that would serve."""
     settings = read_json(folder / "config.json")
-    architecture = settings["architectures"][0]
-    if architecture not in registry.MODELS:
-        raise ValueError(f"{architecture} is not in ascend-zoo, which has {', '.join(registry.MODELS)}")
-    model = registry.load_class(registry.MODELS[architecture])(AutoConfig.from_pretrained(folder))
+    family = registry.load_class(registry.MODELS[settings["architectures"][0]])
+    model = family(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     format = detect_format(folder, settings.get("quantization_config"), "int8")
     modules = tuple(f"{name}." for name in model.draft_modules())
     has_draft = any(name.startswith(modules) for name in Files(folder).stored)

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-PRODUCTS = {torch.nn.functional.linear, torch.matmul, torch.Tensor.matmul, torch.bmm}
+PRODUCTS = {F.linear, F.scaled_dot_product_attention, torch.matmul, torch.Tensor.matmul, torch.bmm}
 MOVES = {torch.Tensor.to, torch._C._nn._parse_to}
 
 
@@ -22,7 +23,11 @@ class OnCpu(TorchFunctionMode):
             return function(*map(change, args), **{key: change(x) for key, x in (kwargs or {}).items()})
 
         if function in PRODUCTS and args[0].is_floating_point():
-            return call(lambda x: x.float() if torch.is_tensor(x) else x).to(args[0].dtype)
+            return call(lambda x: x.float() if torch.is_tensor(x) and x.is_floating_point() else x).to(
+                args[0].dtype
+            )
+        if function is torch.Tensor.npu:  # type: ignore[attr-defined]
+            return args[0]
         if function in MOVES:
             return call(lambda x: "cpu" if isinstance(x, str | torch.device) and "npu" in str(x) else x)
         return function(*args, **(kwargs or {}))
@@ -34,8 +39,15 @@ def adapt_deepseek_v3() -> None:
 
     class DeepseekV3DecoderLayer(v3.DeepseekV3DecoderLayer):
         def forward(self, x: Any, attention_mask: Any = None, position_ids: Any = None, **_: Any) -> tuple:
+            self.self_attn.config._attn_implementation = "eager"  # unset in the layers that the adapter adds
             angles = v3.DeepseekV3RotaryEmbedding(self.self_attn.config)(x, position_ids)
             return (super().forward(x, attention_mask, position_ids, position_embeddings=angles),)
+
+        def _load_from_state_dict(self, *arguments: Any) -> None:
+            for weight in self.parameters():  # the adapter scales FP8 weights in place
+                if weight.dtype == torch.float8_e4m3fn:
+                    weight.data = weight.data.bfloat16()
+            super()._load_from_state_dict(*arguments)
 
     class DeepseekV3TopkRouter(v3.DeepseekV3TopkRouter):
         def __init__(self, config: Any) -> None:
@@ -50,7 +62,7 @@ def main() -> None:
     from msmodelslim.cli.__main__ import main as modelslim
 
     adapt_deepseek_v3()
-    # V3.2's adapter calls Tensor.npu(). Declared so, it ends in Tensor.to, and so on the CPU.
+    # V3.2's adapter calls Tensor.npu(). This declares the method, and OnCpu answers it.
     torch.utils.rename_privateuse1_backend("npu")
     torch.utils.generate_methods_for_privateuse1_backend()
     gc.freeze()  # the tool collects garbage after every step

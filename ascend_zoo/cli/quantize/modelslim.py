@@ -1,7 +1,7 @@
 """One run of msmodelslim: its input laid out as it expects, its log turned into progress."""
 
-import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +39,9 @@ def run(source: Source, files: Files, recipe: Recipe, texts: list[str] | None, o
         require_plain_path((source.folder / name).resolve(), "move the model")
     model, dataset, plan, saved = (output.parent / name for name in ("in", "text.json", "plan.yaml", "out"))
     tokenizer = stage(source, model)
+    for name in recipe.needs:  # the adapter takes no link for these
+        (model / name).unlink()
+        shutil.copyfile(source.folder / name, model / name)
     python = ensure_environment()
     samples: list[str] = []
     if recipe.calibrated:
@@ -65,7 +68,7 @@ def stage(source: Source, folder: Path) -> Any:
     for file in source.folder.glob("*.safetensors*"):
         (folder / file.name).symlink_to(file)
     # Under the names that transformers 5 saves, 4 would silently calibrate with default rotary settings.
-    rope = dict(AutoConfig.from_pretrained(source.folder).rope_parameters)
+    rope = dict(AutoConfig.from_pretrained(source.folder, trust_remote_code=False).rope_parameters)
     config = source.config | {
         key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope
     }
@@ -114,12 +117,12 @@ def follow(command: list[Any], layers: int, scratch: Path) -> None:
         finally:
             tool.kill()
             tool.wait()
-    log = cache_folder() / f"failed-{os.getpid()}.log"
+    log = cache_folder() / f"failed-{scratch.name.rpartition('-')[2]}.log"
     log.write_text("".join(lines))
-    # Its last error blames the release of transformers whatever happened, and its first one tells.
-    cause = re.search(r"^[\w.]*(Error|Exception)\b.*", "".join(lines), re.MULTILINE)
+    # Its last error blames the release of transformers whatever happened, so give those that led to it.
+    causes = re.findall(r"^[\w.]*(?:Error|Exception): .*", "".join(lines), re.MULTILINE)[:2]
     ending = "killed, probably for lack of memory" if tool.returncode == -9 else f"status {tool.returncode}"
-    raise OSError(f"msmodelslim failed: {cause[0] if cause else ending}. Its log is {log}")
+    raise OSError(f"msmodelslim failed: {', then '.join(causes) or ending}. Its log is {log}")
 
 
 def collect(saved: Path, output: Path) -> None:

@@ -23,9 +23,9 @@ class Source:
                 f"{name} has no config.json that names an architecture ({error!r}): give a model's folder"
             ) from error
         self.quantization = self.config.pop("quantization_config", None)
-        self.fp8 = bool(self.quantization) and self.quantization.get("quant_method") == "fp8"
+        self.fp8 = bool(self.quantization and self.quantization.get("weight_block_size"))
         if any(folder.glob("quant_model_description*.json")) or (self.quantization and not self.fp8):
-            raise ValueError(f"{name} is already quantized: give the float or FP8 release of the model")
+            raise ValueError(f"{name} is already quantized: give the float or block-FP8 release of the model")
 
     @cached_property
     def folder(self) -> Path:
