@@ -5,6 +5,14 @@ size, N heads, D the head size and E experts.
 """
 
 from ascend_zoo.kernels.attention import BLOCK_SIZE, causal_mask, paged_attention, rope, write_kv, write_rows
+from ascend_zoo.kernels.collective import (
+    Matrix,
+    collect_from_experts,
+    dispatch_capacity,
+    gather_matmul,
+    matmul_scatter,
+    send_to_experts,
+)
 from ascend_zoo.kernels.delta import Chunks, chunked_delta_rule, recurrent_delta_rule
 from ascend_zoo.kernels.dense_mla import absorbed_attention, merge_attention, packed_attention
 from ascend_zoo.kernels.host.narrow import INT4_ALIGNMENT
@@ -21,6 +29,7 @@ from ascend_zoo.kernels.mla import (
 from ascend_zoo.kernels.moe import (
     Dispatched,
     combine,
+    combine_held,
     dispatch,
     group_of_rows,
     grouped_int8_matmul,
@@ -54,6 +63,7 @@ __all__ = [
     "CacheScale",
     "Chunks",
     "Dispatched",
+    "Matrix",
     "StaticScale",
     "absorbed_attention",
     "add_rms_norm",
@@ -61,8 +71,12 @@ __all__ = [
     "add_rms_norm_quant",
     "causal_mask",
     "chunked_delta_rule",
+    "collect_from_experts",
     "combine",
+    "combine_held",
     "dispatch",
+    "dispatch_capacity",
+    "gather_matmul",
     "group_of_rows",
     "grouped_int4_matmul",
     "grouped_int8_matmul",
@@ -78,6 +92,7 @@ __all__ = [
     "int8_matmul",
     "linear",
     "matmul_scale",
+    "matmul_scatter",
     "merge_attention",
     "mla_prolog",
     "mla_prolog_fits",
@@ -95,6 +110,7 @@ __all__ = [
     "rope_interleaved",
     "route",
     "select_positions",
+    "send_to_experts",
     "sparse_attention",
     "swiglu",
     "swiglu_quant",

@@ -53,8 +53,13 @@ def route(
     return scores.gather(1, ids.long()) * scale if raw_sigmoid else weights, ids
 
 
-def dispatch(x: Tensor, ids: Tensor, experts: int, *, quantize: bool) -> Dispatched:
-    """Copy each token of x [T, H] to its experts `ids` [T, k], as int8 if `quantize`."""
+def dispatch(
+    x: Tensor, ids: Tensor, experts: int, *, quantize: bool, held: range | None = None
+) -> Dispatched:
+    """Copy each token of x [T, H] to its experts `ids` [T, k], as int8 if `quantize`.
+
+    With `held`, only those experts get rows and counts. Later rows are undefined; other pairs get -1.
+    """
     rows, order, counts, scale = ops.npu_moe_init_routing_v2(
         x.contiguous(),
         ids,
@@ -63,7 +68,7 @@ def dispatch(x: Tensor, ids: Tensor, experts: int, *, quantize: bool) -> Dispatc
         expert_tokens_num_type=1,
         expert_tokens_num_flag=True,
         quant_mode=1 if quantize else -1,
-        active_expert_range=[0, experts],
+        active_expert_range=[held.start, held.stop] if held else [0, experts],
     )
     return Dispatched(rows, scale if quantize else None, counts, order)
 
@@ -110,6 +115,13 @@ def grouped_int8_swiglu(
 def combine(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
     """Sum each token's k rows under its weights [T, k], giving [T, H]."""
     return ops.npu_moe_token_unpermute(rows, order, weights)
+
+
+def combine_held(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
+    """`combine` after a `dispatch` to some of the experts. It may overwrite the last row."""
+    # A zero weight would not cancel an undefined row. If any pair has no row then the last is spare.
+    rows[-1:].masked_fill_(order.amin() < 0, 0)
+    return combine(rows, order % len(rows), weights)
 
 
 def grouped(rows: Tensor, w: Tensor, counts: Tensor, **quantization: Any) -> Tensor:

@@ -12,6 +12,7 @@ from ascend_zoo.layers.mlp import MLP
 from ascend_zoo.layers.moe import MoE, Router
 from ascend_zoo.layers.norm import AddRMSNorm, LayerNorm, RMSNorm
 from ascend_zoo.layers.rope import Rope, Rotation
+from ascend_zoo.parallel import Heads
 from ascend_zoo.quantization import Activation
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Decoder",
     "Draft",
     "GroupedAttention",
+    "Heads",
     "Layer",
     "LayerNorm",
     "Layers",

@@ -13,6 +13,7 @@ from ascend_zoo.layers.cache import PagedCache
 from ascend_zoo.layers.int8_attention import attend_int8
 from ascend_zoo.layers.linear import ColumnLinear, RowLinear
 from ascend_zoo.layers.rope import Rotation
+from ascend_zoo.parallel import Heads
 from ascend_zoo.quantization import Activation
 from ascend_zoo.quantization.cache import load_cache_scale
 
@@ -68,9 +69,10 @@ class GroupedAttention(Layer):
         super().__init__()
         q, kv = config.num_attention_heads * size, config.num_key_value_heads * size
         parts = {"q_proj": q, "k_proj": kv, "v_proj": kv}
-        self.qkv = ColumnLinear(inputs or config.hidden_size, parts, unit=size, bias=qkv_bias)
+        heads = Heads(config.num_attention_heads, config.num_key_value_heads)
+        self.qkv = ColumnLinear(inputs or config.hidden_size, parts, unit=size, grouped=heads, bias=qkv_bias)
         self.attend = PagedAttention(config.num_key_value_heads, size)
-        self.o_proj = RowLinear(q, config.hidden_size, bias=o_bias)
+        self.o_proj = RowLinear(q, config.hidden_size, heads=heads, bias=o_bias)
 
     def project(self, x: Activation) -> tuple[Tensor, ...]:
         """q, k and v before the rotation, [T, heads, size] each."""

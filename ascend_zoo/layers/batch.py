@@ -52,6 +52,7 @@ class Batch:
     memo: dict[object, Any] = field(default_factory=dict, kw_only=True)  # worked out once for all layers
     states: StateRows | None = None
     agreed_tokens: int = field(kw_only=True)  # the most that any replica has in this pass; T without DP
+    captured: bool = field(default=False, kw_only=True)  # every replica runs this pass as a graph
 
     def widen(self, queries: Tensor) -> Tensor:
         """Queries as the host's lengths count them. Each fills its window, so one copy is in place."""

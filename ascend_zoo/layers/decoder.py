@@ -1,6 +1,8 @@
 """The outline that every family shares: embed, a stack of pre-norm blocks, norm, head."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -11,8 +13,11 @@ from ascend_zoo.layers.base import Layer, Layers
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.draft import Draft
 from ascend_zoo.layers.embedding import Vocabulary
+from ascend_zoo.layers.moe import MoE
 from ascend_zoo.layers.norm import AddRMSNorm
 from ascend_zoo.layers.rope import Rope, Rotation
+from ascend_zoo.layers.sequence import Scattered
+from ascend_zoo.quantization import Activation
 
 
 def require_settings(
@@ -41,13 +46,24 @@ class Block(Layer):
         weights.skip("self_attn.rotary_emb")  # older exports store the frequencies
         self.input_layernorm.consumers_want = self.self_attn.quantizer()
         self.post_attention_layernorm.consumers_want = self.mlp.quantizer()
+        self.sequence = weights.mesh.sequence
+
+    def all_rows(self, normed: Activation, layer: Layer, batch: Batch) -> Activation | Scattered:
+        """A layer's input. If one linear layer alone reads it, that one gathers it as it multiplies."""
+        if self.sequence.size == 1:
+            return normed
+        scattered = Scattered(normed, len(batch.slots), self.sequence)
+        return scattered if len(layer.readers) == 1 else scattered.gather()
 
     def forward(
         self, x: Tensor, residual: Tensor | None, rope: Rotation, batch: Batch
     ) -> tuple[Tensor, Tensor]:
         normed, residual = self.input_layernorm(x, residual)
-        normed, stream = self.post_attention_layernorm(self.self_attn(normed, rope, batch), residual)
-        return self.mlp(normed), stream
+        attended = self.self_attn(self.all_rows(normed, self.self_attn, batch), rope, batch)
+        normed, stream = self.post_attention_layernorm(attended, residual)
+        if isinstance(self.mlp, MoE):
+            return self.mlp(normed, batch), stream
+        return self.mlp(self.all_rows(normed, self.mlp, batch)), stream
 
 
 class Decoder(Layer):
@@ -65,7 +81,8 @@ class Decoder(Layer):
 
     def load(self, weights: Weights) -> None:
         """A pipeline stage keeps its own layers, and the embedding and final norm only if it uses them."""
-        mesh = weights.mesh
+        mesh = weights.mesh.in_sequence()
+        weights, self.sequence = replace(weights, mesh=mesh), mesh.sequence
         self.stage, self.is_last = mesh.stage(self.depth), mesh.is_last_stage
         self.layers.keep(self.stage, weights / "layers")
         if any(layer.follows_earlier_layer for layer in next(iter(self.layers)).find(Layer).values()):
@@ -74,7 +91,12 @@ class Decoder(Layer):
                 "move the cut with VLLM_PP_LAYER_PARTITION"
             )
         embeds = mesh.is_first_stage or (self.is_last and self.lends_embedding)
-        for name, used in (("embed_tokens", embeds), ("rope", True), ("layers", True), ("norm", self.is_last)):
+        for name, used in (
+            ("embed_tokens", embeds),
+            ("rope", True),
+            ("layers", True),
+            ("norm", self.is_last),
+        ):
             if used:
                 getattr(self, name).load(weights / name)
             else:
@@ -91,16 +113,17 @@ class Decoder(Layer):
         A stage before the last gives the next one's input instead.
         """
         x, *earlier = x.split(self.norm.size, -1)
-        x, rope, residual = x.contiguous(), self.rope(positions), None
+        whole = partial(self.sequence.all_gather, tokens=len(x))
+        x, rope, residual = self.sequence.take(x).contiguous(), self.rope(positions), None
         tapped = dict(zip(sorted(set(self.taps)), earlier, strict=False))
         for number, block in zip(self.stage, self.layers, strict=True):
             if number in self.taps:
-                tapped[number] = x if residual is None else x + residual
+                tapped[number] = whole(x if residual is None else x + residual)
             x, residual = block(x, residual, rope, batch)
         if not self.is_last:
-            onward = torch.cat([x + residual, *tapped.values()], -1)
+            onward = torch.cat([whole(x + residual), *tapped.values()], -1)
             return onward, onward
-        hidden, _ = self.norm(x, residual)
+        hidden = whole(self.norm(x, residual)[0])
         return hidden, torch.cat([tapped[number] for number in self.taps], -1) if self.taps else hidden
 
 
@@ -148,7 +171,9 @@ class CausalLM(Layer):
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
         return self.model.embed_tokens(input_ids)
 
-    def make_empty_intermediate_tensors(self, tokens: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def make_empty_intermediate_tensors(
+        self, tokens: int, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
         """A buffer for what the stage before this one sends."""
         return torch.zeros(tokens, self.model.input_width, dtype=dtype, device=device)
 

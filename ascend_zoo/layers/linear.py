@@ -1,12 +1,14 @@
 """Linear layers. Each holds the quantization method that the checkpoint asks for."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import Tensor
 
 from ascend_zoo.checkpoint import Weights
 from ascend_zoo.layers.base import Layer
-from ascend_zoo.parallel import Group
+from ascend_zoo.layers.sequence import FusedProduct, Scattered
+from ascend_zoo.parallel import Group, Heads
 from ascend_zoo.quantization import Activation, Quantizer, Shard, load_linear
 
 
@@ -34,12 +36,29 @@ class Linear(Layer):
     def load(self, weights: Weights) -> None:
         shards = self.shards(weights)
         self.method, self.widths = load_linear(shards), [shard.height for shard in shards]
+        self.ranks, self.sequence = weights.mesh.tp, weights.mesh.sequence
+        self.fused = FusedProduct.of(self.method, self.sequence) if self.splits_evenly(shards) else None
+
+    def splits_evenly(self, shards: list[Shard]) -> bool:
+        """Ranks of a fused product must have one shape, and must all choose it."""
+        ranks = [replace(self.sequence, rank=rank) for rank in range(self.sequence.size)]
+        return all(
+            len({tuple(cut.stop - cut.start for cut in self.split(each, shard.outputs)) for each in ranks})
+            == 1
+            for shard in shards
+        )
 
     def quantizer(self) -> Quantizer | None:
         return self.method.quantizer
 
-    def forward(self, x: Activation) -> Tensor:
+    def product(self, x: Activation) -> Tensor:
+        """This rank's shard times all T rows, before any sum over ranks. Only `fused` bypasses it."""
         return self.method(x)
+
+    def forward(self, x: Activation | Scattered) -> Tensor:
+        if isinstance(x, Scattered):
+            return self.fused.after_gather(x) if self.fused else self.product(x.gather())
+        return self.product(x)
 
     def parts(self, x: Activation) -> tuple[Tensor, ...]:
         """The result of each fused layer."""
@@ -47,16 +66,26 @@ class Linear(Layer):
 
 
 class ColumnLinear(Linear):
-    """Ranks split the outputs, in whole heads of `unit` channels."""
+    """Ranks split the outputs, in whole heads if given their `unit`. Queries follow `grouped`'s key heads."""
 
     def __init__(
-        self, inputs: int, outputs: int | Mapping[str, int], *, unit: int = 1, bias: bool = False
+        self,
+        inputs: int,
+        outputs: int | Mapping[str, int],
+        *,
+        unit: int = 1,
+        grouped: Heads | None = None,
+        bias: bool = False,
     ) -> None:
         super().__init__(inputs, outputs, bias=bias)
-        self.unit = unit
+        self.unit, self.grouped = unit, grouped
 
     def split(self, ranks: Group, outputs: int) -> tuple[slice, slice]:
-        return ranks.share(outputs, self.unit), slice(0, self.inputs)
+        if self.grouped and outputs != self.grouped.keys * self.unit:
+            rows = channels(self.grouped.split(ranks)[0], outputs // self.grouped.queries)
+        else:
+            rows = ranks.part(outputs) if self.unit == 1 else ranks.share(outputs, self.unit)
+        return rows, slice(0, self.inputs)
 
     def heads(self, x: Activation) -> tuple[Tensor, ...]:
         """The result of each fused layer, as [T, heads, unit]."""
@@ -64,18 +93,41 @@ class ColumnLinear(Linear):
 
 
 class RowLinear(Linear):
-    """Ranks split the inputs and sum their results, unless the caller has more to add first."""
+    """Ranks split the inputs, by `heads` if given, and sum their results, unless the caller will.
 
-    def __init__(self, inputs: int, outputs: int, *, bias: bool = False, reduce: bool = True) -> None:
+    Under sequence parallelism each rank gets only its own rows of the sum.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        heads: Heads | None = None,
+        bias: bool = False,
+        reduce: bool = True,
+    ) -> None:
         super().__init__(inputs, outputs, bias=bias)
-        self.reduce = reduce
+        self.heads, self.reduce = heads, reduce
 
     def split(self, ranks: Group, outputs: int) -> tuple[slice, slice]:
-        return slice(0, outputs), ranks.share(self.inputs)
+        if self.heads is None:
+            return slice(0, outputs), ranks.part(self.inputs)
+        return slice(0, outputs), channels(self.heads.split(ranks)[1], self.inputs // self.heads.queries)
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
-        self.ranks = weights.mesh.tp
+        self.width = self.shards(weights)[0].width
 
-    def forward(self, x: Activation) -> Tensor:
-        return self.ranks.all_reduce(self.method(x)) if self.reduce else self.method(x)
+    def forward(self, x: Activation) -> Tensor:  # type: ignore[override]
+        if self.heads and isinstance(x, Tensor) and x.shape[1] > self.width:
+            x = x[:, : self.width].contiguous()  # the other heads are padding
+        if not self.reduce:
+            return self.product(x)
+        if self.sequence.size == 1:
+            return self.ranks.all_reduce(self.product(x))
+        return self.fused.then_scatter(x) if self.fused else self.sequence.reduce_scatter(self.product(x))
+
+
+def channels(heads: range, size: int) -> slice:
+    return slice(heads.start * size, heads.stop * size)

@@ -16,12 +16,14 @@ from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError, Weights
+from ascend_zoo.kernels.host.limits import MLA_HEADS
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache
 from ascend_zoo.layers.linear import ColumnLinear, Linear, RowLinear
 from ascend_zoo.layers.norm import RMSNorm
 from ascend_zoo.layers.rope import Rotation, yarn_gain
+from ascend_zoo.parallel import Heads
 from ascend_zoo.quantization import Shard
 from ascend_zoo.quantization.dynamic import load_int8
 
@@ -49,6 +51,11 @@ class Latents(Layer):
         (shard,) = self.kv_b_proj.shards(weights / "kv_b_proj")
         if shard.scheme != "FLOAT":
             raise CheckpointError(f"{shard.weights.name} is {shard.scheme}; leave it out of quantization")
+        if (heads := shard.height // sum(self.sizes)) not in MLA_HEADS:
+            raise ValueError(
+                f"Latent attention takes a power of two of heads on each rank, not {heads}; "
+                "choose another --tensor-parallel-size"
+            )
         w_k, w_v = shard.matrix().unflatten(0, (-1, sum(self.sizes))).split(self.sizes, 1)
         self.w_k, self.w_v = weights.put(w_k, weights.dtype), weights.put(w_v.mT, weights.dtype)
         # A bias on c or on kv_b_proj moves all of a query's scores alike, so only the values feel it.
@@ -189,7 +196,8 @@ class LatentAttention(Layer):
         super().__init__()
         self.prolog: Prolog = LowRankProlog(config) if config.q_lora_rank else FullRankProlog(config)
         self.latents = Latents(config)
-        self.o_proj = RowLinear(config.num_attention_heads * config.v_head_dim, config.hidden_size)
+        heads = config.num_attention_heads
+        self.o_proj = RowLinear(heads * config.v_head_dim, config.hidden_size, heads=Heads(heads, heads))
         # YaRN sharpens the softmax at every length, not only past the original one.
         gain = yarn_gain(config.rope_parameters, config.rope_parameters.get("mscale_all_dim") or 0)
         self.scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * gain**2

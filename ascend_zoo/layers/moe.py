@@ -1,4 +1,4 @@
-"""Mixture of experts: route, sort the tokens by expert, run grouped products, and sum."""
+"""Mixture of experts: a router, the experts that it picks, and shared ones that every token gets."""
 
 from typing import Literal
 
@@ -8,8 +8,9 @@ from torch import Tensor
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Weights
 from ascend_zoo.layers.base import Layer
+from ascend_zoo.layers.batch import Batch
+from ascend_zoo.layers.experts import Experts
 from ascend_zoo.layers.mlp import MLP
-from ascend_zoo.quantization import Expert, Shard, load_experts
 
 
 class Router(Layer):
@@ -59,46 +60,39 @@ class Router(Layer):
         )
 
 
-class Experts(Layer):
-    """Ranks split each expert's width, so the result is a partial sum."""
-
-    def __init__(self, count: int, hidden: int, width: int) -> None:
-        super().__init__()
-        self.count, self.hidden, self.width = count, hidden, width
-
-    def load(self, weights: Weights) -> None:
-        mine, whole = weights.mesh.tp.share(self.width), slice(0, self.hidden)
-
-        def expert(own: Weights) -> Expert:
-            return Expert(
-                Shard(own / "gate_proj", self.width, self.hidden, mine, whole),
-                Shard(own / "up_proj", self.width, self.hidden, mine, whole),
-                Shard(own / "down_proj", self.hidden, self.width, whole, mine),
-            )
-
-        self.method = load_experts([expert(weights / number) for number in range(self.count)])
-
-    def forward(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        """Σⱼ weights[t, j] · expert[ids[t, j]](x[t])"""
-        rows, scale, counts, order = kernels.dispatch(x, ids, self.count, quantize=self.method.takes_int8)
-        return kernels.combine(self.method(rows, scale, counts), order, weights)
-
-
 class MoE(Layer):
     def __init__(self, router: Router, width: int, shared_width: int = 0) -> None:
         super().__init__()
         self.gate = router
-        self.experts = Experts(router.experts, router.hidden, width)
+        self.experts = Experts(router.experts, router.hidden, width, router.k)
         self.shared_experts = MLP(router.hidden, shared_width, reduce=False) if shared_width else None
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
-        self.ranks = weights.mesh.tp
+        self.ranks, self.sequence = weights.mesh.tp, weights.mesh.sequence
+        self.has_shared = bool(self.find(MLP))
 
     def shared(self, x: Tensor) -> Tensor | None:
         """What every token gets beside its routed experts, as a partial sum."""
         return None if self.shared_experts is None else self.shared_experts(x)
 
-    def forward(self, x: Tensor) -> Tensor:
-        routed, shared = self.experts(x, *self.gate(x)), self.shared(x)
-        return self.ranks.all_reduce(routed if shared is None else routed + shared)
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        """Under sequence parallelism, x and the result are this rank's rows."""
+        ranks, sequence, tokens, agreed = self.ranks, self.sequence, len(batch.slots), batch.agreed_tokens
+        exchange = self.experts.exchange(agreed, batch.captured)
+        if exchange == "all_gather":
+            x = sequence.all_gather(x, tokens)
+            routed, shared = self.experts.gathered(x, self.gate, agreed), self.shared(x)
+            partial = routed if shared is None else routed + shared
+            return sequence.reduce_scatter(partial) if sequence.size > 1 else ranks.all_reduce(partial)
+
+        routed = self.experts.sent(x if sequence.size > 1 else ranks.take(x), self.gate, agreed, exchange)
+        shared = self.shared(sequence.all_gather(x, tokens)) if self.has_shared else None
+        if sequence.size > 1:
+            return routed if shared is None else routed + sequence.reduce_scatter(shared)
+        if shared is None:
+            return ranks.all_gather(routed, tokens)
+        # The routed rows are complete, so only their own rank adds them. One collective then serves both.
+        own = ranks.own_rows(shared)
+        own += routed[: len(own)]
+        return ranks.all_reduce(shared)

@@ -1,45 +1,19 @@
-"""Groups of ranks. In a group of one, every share is the whole and no collective is called."""
+"""How a model is spread over ranks, and the groups that one rank belongs to."""
 
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import torch
 import torch.distributed as dist
-from torch import Tensor
+
+from ascend_zoo.parallel.group import Group
 
 AXES = {"tp": (2,), "dp": (0,), "ep": (0, 2), "pp": (1,)}
-
-
-@dataclass(frozen=True)
-class Group:
-    rank: int = 0
-    size: int = 1
-    handle: dist.ProcessGroup | None = None
-
-    def share(self, length: int, unit: int = 1) -> slice:
-        """This rank's run of whole units, such as heads. Ranks that outnumber the units repeat them."""
-        units = length // unit
-        if units % self.size and self.size % units:
-            raise ValueError(
-                f"{units} heads or channels do not split over {self.size} ranks; "
-                f"choose a --tensor-parallel-size that divides {units}"
-            )
-        first = self.rank * units // self.size
-        return slice(first * unit, (first + max(units // self.size, 1)) * unit)
-
-    def all_reduce(self, x: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(x, group=self.handle)
-        return x
-
-    def all_gather(self, x: Tensor) -> Tensor:
-        """[rows, ...] on each rank to [ranks * rows, ...]."""
-        if self.size == 1:
-            return x
-        gathered = x.new_empty(self.size * len(x), *x.shape[1:])
-        dist.all_gather_single(gathered, x.contiguous(), group=self.handle)
-        return gathered
+ALONE = Group()
+BUFFER_MIB = 200  # HCCL's default
 
 
 @dataclass(frozen=True)
@@ -64,16 +38,29 @@ class Mesh:
     """The groups that this rank belongs to."""
 
     layout: Layout = Layout()
-    tp: Group = Group()
-    dp: Group = Group()
-    ep: Group = Group()  # all ranks of this stage, DP x TP: they hold one copy of the experts
-    pp: Group = Group()
+    tp: Group = ALONE
+    dp: Group = ALONE
+    ep: Group = ALONE  # all ranks of this stage, DP x TP: they hold one copy of the experts
+    pp: Group = ALONE
+    dispatch: Group = ALONE  # `ep` again, for the fused exchange, whose group may carry nothing else
+    buffer_mib: int = BUFFER_MIB  # of that group
+    sequence: Group = ALONE  # the ranks that split the residual stream's rows; see `in_sequence`
 
     @classmethod
     def of(cls, layout: Layout, rank: int = 0, backend: str | None = None) -> "Mesh":
         """Every rank must call this together. Without a backend it gives one rank's view, for planning."""
         groups = {name: join(layout, axes, rank, backend) for name, axes in AXES.items()}
-        return cls(layout, **groups)
+        mesh = replace(cls(layout), **groups)  # type: ignore[arg-type]
+        if layout.sequence_parallel:
+            mesh = replace(mesh, tp=named(mesh.tp, backend))
+        if layout.expert_parallel and backend and mesh.ep.size > 1:
+            dispatch = named(join(layout, AXES["ep"], rank, backend), backend)
+            mesh = replace(mesh, dispatch=dispatch, buffer_mib=smallest_buffer())
+        return mesh
+
+    def in_sequence(self) -> "Mesh":
+        """The mesh for blocks whose caller hands each rank its own rows, if the layout asks for that."""
+        return replace(self, sequence=self.tp) if self.layout.sequence_parallel else self
 
     @property
     def is_first_stage(self) -> bool:
@@ -97,3 +84,23 @@ def join(layout: Layout, axes: tuple[int, ...], rank: int, backend: str | None) 
     mine = next(ranks for ranks in groups if rank in ranks)
     handle = dist.new_subgroups_by_enumeration(groups, backend=backend)[0] if backend and size > 1 else None
     return Group(mine.index(rank), size, handle)
+
+
+def named(group: Group, backend: str | None) -> Group:
+    """Fused operators find a group by name: HCCL's communicator, or for their twins torch's own group."""
+    if group.handle is None:
+        return group
+    if backend != "hccl":
+        return replace(group, name=group.handle.group_name)
+    hccl = group.handle._get_backend(torch.device("npu"))
+    return replace(group, name=hccl.get_hccl_comm_name(group.rank))  # type: ignore[attr-defined]
+
+
+def smallest_buffer() -> int:
+    """HCCL_BUFFSIZE bounds the fused exchange, so nodes that differ in it must still choose alike."""
+    given = os.environ.get("HCCL_BUFFSIZE", str(BUFFER_MIB))
+    if not given.isdecimal():
+        raise ValueError(f"HCCL_BUFFSIZE is {given!r}; set it to a whole number of MiB, such as 1024")
+    size = torch.tensor(int(given))
+    dist.all_reduce(size, dist.ReduceOp.MIN)
+    return int(size)

@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ascend_zoo import kernels
-from ascend_zoo.kernels.host import TWINS, LimitError
+from ascend_zoo.kernels.host import TWINS, LimitError, collective
 from ascend_zoo.kernels.table import bind, bound, ops
 from tests.kernels.calls import calls, on_host
 from tests.support.paths import ROOT, VIRTUAL_NPU
@@ -30,7 +30,8 @@ def test_every_twin_serves_a_kernel(monkeypatch):
         monkeypatch.setattr(ops, name, lambda *a, twin=twin, **k: used.add(twin.name) or twin.shapes(*a, **k))
     for _, function, args, kwargs in calls(torch.bfloat16, "meta"):
         function(*args, **kwargs)
-    assert used == set(TWINS)
+    communicating = {name for name in TWINS if hasattr(collective, name)}  # tests/parallel calls these
+    assert used == set(TWINS) - communicating
 
 
 def test_a_block_restores_the_earlier_binding_even_after_an_error():

@@ -3,6 +3,7 @@
 from ascend_zoo.kernels.host import (
     attention,
     cache,
+    collective,
     delta,
     matmul,
     mla,
@@ -18,7 +19,20 @@ from ascend_zoo.kernels.host.twin import Twin
 
 TWINS: dict[str, Twin] = {
     value.name: value
-    for module in (attention, cache, delta, matmul, mla, moe, narrow, norm, quantize, rotary, sparse)
+    for module in (
+        attention,
+        cache,
+        collective,
+        delta,
+        matmul,
+        mla,
+        moe,
+        narrow,
+        norm,
+        quantize,
+        rotary,
+        sparse,
+    )
     for value in vars(module).values()
     if isinstance(value, Twin)
 }

@@ -71,13 +71,16 @@ def npu_moe_gating_top_k(
 
 
 def _routing(
-    x: Tensor, expert_idx: Tensor, expert_num: int, quant_mode: int
+    x: Tensor, expert_idx: Tensor, expert_num: int, quant_mode: int, active_expert_range: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     experts, pairs = expert_idx.flatten().sort(stable=True)
     documented(experts[0] >= 0 and experts[-1] < expert_num, "expert ids must be below expert_num")
-    rows = x[pairs // expert_idx.shape[1]]
+    first, last = active_expert_range
+    held = pairs[(experts >= first) & (experts < last)]
+    rows, order = x.new_full((len(pairs), x.shape[1]), torch.nan), torch.full_like(pairs, -1)
+    rows[: len(held)], order[held] = x[held // expert_idx.shape[1]], torch.arange(len(held))
     rows, scale = quantize_rows(rows) if quant_mode == 1 else (rows, None)
-    return rows, pairs.argsort(), experts.bincount(minlength=expert_num), scale
+    return rows, order, experts.bincount(minlength=expert_num)[first:last], scale
 
 
 @twin(_routing)
@@ -105,11 +108,13 @@ def npu_moe_init_routing_v2(
     implemented(quant_mode in (-1, 1), "quant_mode must be -1 or 1")
     implemented(active_num in (-1, pairs), "active_num must cover every pair")
     # The wrapper remembers the first expert_num that it sees as its default range, for the whole process.
-    implemented(list(active_expert_range) == [0, expert_num], "active_expert_range must name every expert")
+    implemented(len(active_expert_range) == 2, "active_expert_range must be given")
+    first, last = active_expert_range
+    documented(0 <= first < last <= expert_num, "active_expert_range must lie within the experts")
     return (
         Result((pairs, hidden), torch.int8 if quant_mode == 1 else x.dtype),
         Result((pairs,), torch.int32),
-        Result((expert_num,), torch.int64),
+        Result((last - first,), torch.int64),
         Result((pairs,), torch.float32),
     )
 

@@ -18,6 +18,7 @@ from ascend_zoo.layers import (
     ColumnLinear,
     Decoder,
     Draft,
+    Heads,
     Layer,
     Layers,
     Linear,
@@ -61,7 +62,7 @@ class GatedDeltaNet(Layer):
         self.in_proj_qkvz = ColumnLinear(hidden, heads * sum(self.widths), unit=sum(self.widths))
         self.in_proj_ba = ColumnLinear(hidden, heads * 2 * ratio, unit=2 * ratio)
         self.norm = RMSNorm(size, config.rms_norm_eps)  # the one norm that is not centred
-        self.out_proj = RowLinear(heads * ratio * size, hidden)
+        self.out_proj = RowLinear(heads * ratio * size, hidden, heads=Heads(heads, heads))
 
     def load(self, weights: Weights) -> None:
         super().load(weights.parent / "linear_attn")
@@ -78,11 +79,14 @@ class GatedAttention(Layer):
         super().__init__()
         size, hidden = config.head_dim, config.hidden_size
         q, kv = config.num_attention_heads * size, config.num_key_value_heads * size
-        self.qkv = ColumnLinear(hidden, {"q_proj": 2 * q, "k_proj": kv, "v_proj": kv}, unit=size)
+        heads = Heads(config.num_attention_heads, config.num_key_value_heads)
+        self.qkv = ColumnLinear(
+            hidden, {"q_proj": 2 * q, "k_proj": kv, "v_proj": kv}, unit=size, grouped=heads
+        )
         self.q_norm = CentredNorm(size, config.rms_norm_eps)
         self.k_norm = CentredNorm(size, config.rms_norm_eps)
         self.attend = PagedAttention(config.num_key_value_heads, size)
-        self.o_proj = RowLinear(q, hidden)
+        self.o_proj = RowLinear(q, hidden, heads=heads)
 
     def forward(self, x: Activation, rope: Rotation, batch: Batch) -> Tensor:
         q, k, v = self.qkv.heads(x)

@@ -1,0 +1,129 @@
+"""Routed experts: where each lives, and the three ways in which tokens reach them."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.checkpoint import Weights
+from ascend_zoo.layers.base import Layer
+from ascend_zoo.parallel import Group, pad
+from ascend_zoo.quantization import Expert, Shard, load_experts
+
+Exchange = Literal["all_gather", "all_to_all", "fused"]
+Route = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def choose_exchange(
+    hardware: str, ranks: int, held: int, capacity: int, rows: int, captured: bool
+) -> Exchange:
+    """Every argument must be the same on all ranks, since ranks that choose differently hang.
+
+    Each of `ranks` has `held` experts and `rows` tokens, and the fused operators take `capacity` tokens.
+    """
+    if hardware == "a2":  # a node is a full mesh of 8, in which gathering is cheap
+        return "fused" if ranks >= 16 and held <= 24 and rows <= capacity else "all_gather"
+    if rows <= capacity:
+        return "fused"
+    return "all_gather" if captured else "all_to_all"  # which reads its counts on the host
+
+
+def place_experts(count: int, ranks: int) -> list[list[int]]:
+    """The experts of each rank. Any table will do that names each expert once."""
+    return [list(range(count)[Group(rank, ranks).part(count, 1, "experts")]) for rank in range(ranks)]
+
+
+class Experts(Layer):
+    """The ranks of DP x TP each hold some experts or, without expert parallelism, a part of every one.
+
+    Ranks have equal runs of slots, of which the last may be empty. The operators see slots, not experts.
+    """
+
+    def __init__(self, count: int, hidden: int, width: int, k: int) -> None:
+        super().__init__()
+        self.count, self.hidden, self.width, self.k = count, hidden, width, k
+
+    def load(self, weights: Weights) -> None:
+        self.mesh = mesh = weights.mesh
+        self.owners, sharers = (mesh.ep, Group()) if mesh.layout.expert_parallel else (Group(), mesh.ep)
+        table = place_experts(self.count, self.owners.size)
+        mine, self.run = table[self.owners.rank], max(map(len, table))
+        self.held = range(self.owners.rank * self.run, self.owners.rank * self.run + len(mine))
+        self.slots = self.owners.size * self.run
+        slot_of = {
+            expert: rank * self.run + at for rank, own in enumerate(table) for at, expert in enumerate(own)
+        }
+        places = [slot_of[expert] for expert in range(self.count)]
+        in_order = places == list(range(self.count))
+        self.places = None if in_order else weights.put(torch.tensor(places, dtype=torch.int32))
+        self.capacity = kernels.dispatch_capacity(
+            mesh.layout.hardware, self.owners.size, self.slots, self.k, self.hidden, mesh.buffer_mib
+        )
+
+        part = sharers.part(self.width, what="channels of each expert (without --enable-expert-parallel)")
+        whole = slice(0, self.hidden)
+
+        def expert(own: Weights) -> Expert:
+            return Expert(
+                Shard(own / "gate_proj", self.width, self.hidden, part, whole),
+                Shard(own / "up_proj", self.width, self.hidden, part, whole),
+                Shard(own / "down_proj", self.hidden, self.width, whole, part),
+            )
+
+        self.method = load_experts([expert(weights / number) for number in mine])
+        for number in set(range(self.count)).difference(mine):
+            weights.skip(str(number))
+
+    def exchange(self, agreed_tokens: int, captured: bool) -> Exchange:
+        if self.owners.size == 1:
+            return "all_gather"
+        hardware, rows = self.mesh.layout.hardware, self.mesh.tp.rows_each(agreed_tokens)
+        return choose_exchange(hardware, self.owners.size, self.run, self.capacity, rows, captured)
+
+    def choices(self, x: Tensor, route: Route) -> tuple[Tensor, Tensor]:
+        """Weights and slots, both [T, k]."""
+        weights, ids = route(x)
+        return weights, ids if self.places is None else self.places.index_select(0, ids.flatten()).view_as(
+            ids
+        )
+
+    def gathered(self, x: Tensor, route: Route, agreed_tokens: int) -> Tensor:
+        """Every rank sees every replica's tokens. x [T, H] gives a partial sum, which TP ranks then add."""
+        replicas = self.mesh.dp
+        everyone = replicas.all_gather(pad(x, agreed_tokens)) if replicas.size > 1 else x
+        weights, slots = self.choices(everyone, route)
+        rows, scale, counts, order = kernels.dispatch(
+            everyone, slots, self.slots, quantize=self.method.takes_int8, held=self.held
+        )
+        combine = kernels.combine if self.owners.size == 1 else kernels.combine_held
+        return replicas.reduce_scatter(combine(self.method(rows, scale, counts), order, weights))[: len(x)]
+
+    def sent(self, x: Tensor, route: Route, agreed_tokens: int, exchange: Exchange) -> Tensor:
+        """Rows that only this rank has go to their experts and back. The result is complete."""
+        if exchange == "all_to_all":
+            return self.all_to_all(x, *self.choices(x, route))
+        padded = pad(x, self.mesh.tp.rows_each(agreed_tokens))
+        weights, slots = self.choices(padded, route)
+        where = self.mesh.dispatch, self.mesh.layout.hardware
+        arrived = kernels.send_to_experts(padded, slots, self.slots, *where, quantize=self.method.takes_int8)
+        rows = self.method(arrived.rows, arrived.scale, arrived.counts[: len(self.held)])
+        return kernels.collect_from_experts(rows, arrived, slots, weights, *where)[: len(x)]
+
+    def all_to_all(self, x: Tensor, weights: Tensor, slots: Tensor) -> Tensor:
+        ranks = self.owners
+        rows, scale, counts, order = kernels.dispatch(x, slots, self.slots, quantize=self.method.takes_int8)
+        arriving = ranks.all_to_all(counts)  # by sender, then by slot
+        sent, received = torch.stack([counts, arriving]).view(2, ranks.size, -1).sum(2).cpu().tolist()
+        rows = ranks.all_to_all(rows, sent, received)
+        scale = None if scale is None else ranks.all_to_all(scale, sent, received)
+        results = x.new_empty(rows.shape)
+        if len(rows):
+            own = torch.arange(self.slots, device=x.device) % self.run
+            # The NPU's vector units sort only floats.
+            by_slot = own.float().repeat_interleave(arriving, output_size=len(rows)).argsort()
+            scale = None if scale is None else scale.index_select(0, by_slot)
+            counts = arriving.view(ranks.size, -1).sum(0)[: len(self.held)]
+            results.index_copy_(0, by_slot, self.method(rows.index_select(0, by_slot), scale, counts))
+        return kernels.combine(ranks.all_to_all(results, received, sent), order, weights)

@@ -1,0 +1,115 @@
+"""A group of ranks: how it divides channels and tokens, and its collectives. A group of one calls none."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+TILE = 16  # int8 products take whole tiles of channels
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    handle: dist.ProcessGroup | None = None
+    name: str = ""  # the communicator's, if fused operators use it
+
+    def share(self, length: int, unit: int = 1) -> slice:
+        """This rank's run of whole units, such as heads. Runs are equally long, so they may overlap."""
+        units = length // unit
+        first = self.rank * units // self.size
+        return slice(first * unit, (first + math.ceil(units / self.size)) * unit)
+
+    def part(self, length: int, unit: int = TILE, what: str = "channels") -> slice:
+        """This rank's run of channels, which no other has. No run is longer than the first rank's."""
+        unit = math.gcd(length, unit)
+        units = length // unit
+        if units < self.size:
+            raise ValueError(
+                f"{length} {what} do not split over {self.size} ranks; use at most {units}, "
+                "with a smaller --tensor-parallel-size or --data-parallel-size"
+            )
+        return slice(*(math.ceil(rank * units / self.size) * unit for rank in (self.rank, self.rank + 1)))
+
+    def rows_each(self, tokens: int) -> int:
+        """How many rows each rank has of a pass's tokens. All padding for ranks follows from this."""
+        return math.ceil(tokens / self.size)
+
+    def own_rows(self, x: Tensor) -> Tensor:
+        """A view of this rank's rows of x [T, ...]. The last ranks may have fewer, or none."""
+        each = self.rows_each(len(x))
+        return x[self.rank * each : (self.rank + 1) * each]
+
+    def take(self, x: Tensor) -> Tensor:
+        """`own_rows`, padded."""
+        return x if self.size == 1 else pad(self.own_rows(x), self.rows_each(len(x)))
+
+    def padded(self, x: Tensor) -> Tensor:
+        """x [T, ...] with as many rows for each rank."""
+        return pad(x, self.size * self.rows_each(len(x)))
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(x, group=self.handle)
+        return x
+
+    def all_gather(self, x: Tensor, tokens: int | None = None) -> Tensor:
+        """[rows, ...] on each rank to [ranks * rows, ...], or to the first `tokens` of those."""
+        if self.size == 1:
+            return x
+        gathered = x.new_empty(self.size * len(x), *x.shape[1:])
+        dist.all_gather_single(gathered, x.contiguous(), group=self.handle)
+        return gathered[:tokens]
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """`take` of the ranks' sum."""
+        if self.size == 1:
+            return x
+        mine = x.new_empty(self.rows_each(len(x)), *x.shape[1:])
+        dist.reduce_scatter_single(mine, self.padded(x).contiguous(), group=self.handle)
+        return mine
+
+    def all_to_all(
+        self, x: Tensor, sent: list[int] | None = None, received: list[int] | None = None
+    ) -> Tensor:
+        """Send sent[r] consecutive rows to rank r, and get received[r] from it. By default, equal numbers."""
+        arrived = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
+        dist.all_to_all_single(arrived, x, received, sent, group=self.handle)
+        return arrived
+
+
+def pad(x: Tensor, rows: int) -> Tensor:
+    """x with zeros below it."""
+    if len(x) == rows:
+        return x
+    return F.pad(x, (0, 0) * (x.ndim - 1) + (0, rows - len(x))) if len(x) else x.new_zeros(rows, *x.shape[1:])
+
+
+class Heads(NamedTuple):
+    """Query heads, in equal groups for the key heads. A rank has its `share` of the key heads."""
+
+    queries: int
+    keys: int
+
+    def split(self, ranks: Group) -> tuple[range, range]:
+        """The query heads that a rank computes, and the leading ones of those that count in the sum.
+
+        The others are padding, which keeps every rank's cache the same size; the next rank counts them.
+        """
+        group, keys = self.queries // self.keys, ranks.share(self.keys)
+        if ranks.size <= self.keys:
+            end = (ranks.rank + 1) * self.keys // ranks.size
+            return range(keys.start * group, keys.stop * group), range(keys.start * group, end * group)
+        if ranks.size > self.queries:
+            raise ValueError(
+                f"{self.queries} heads do not split over {ranks.size} ranks; "
+                f"choose a --tensor-parallel-size of at most {self.queries}"
+            )
+        sharers = [rank for rank in range(ranks.size) if rank * self.keys // ranks.size == keys.start]
+        mine = Group(sharers.index(ranks.rank), len(sharers)).part(group, 1)
+        heads = range(keys.start * group + mine.start, keys.start * group + mine.stop)
+        return heads, heads
