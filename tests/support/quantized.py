@@ -88,7 +88,9 @@ class Export:
         return self
 
     def write(self, folder, description=DESCRIPTION):
-        shutil.copytree(self.source, folder, ignore=shutil.ignore_patterns("*.safetensors*", DESCRIPTION))
+        shutil.copytree(
+            self.source, folder, ignore=shutil.ignore_patterns("*model*.safetensors*", DESCRIPTION)
+        )
         save_file(
             {k: v.contiguous() for k, v in self.tensors.items()}, folder / "quant_model_weights.safetensors"
         )
