@@ -14,9 +14,11 @@ from ascend_zoo.runtime.inputs import Inputs
 class Lengths:
     """The host's lengths, by depth: 0 for the target and the first draft, d for the d-th draft after."""
 
-    def __init__(self, counts: np.ndarray, width: int, tokens: int = 0, rows: int = 0) -> None:
+    def __init__(
+        self, counts: np.ndarray, width: int, tokens: int = 0, rows: int = 0, *, captured: bool = False
+    ) -> None:
         """`tokens` and `rows` are the most that another replica has in this step."""
-        self.counts, self.width = counts, width
+        self.counts, self.width, self.captured = counts, width, captured
         self.ends = counts  # each row's tokens after this step; set it before every run
         self.agreed_tokens, self.agreed_rows = max(int(counts.sum()), tokens), max(len(counts), rows)
         self.decodes = int((counts <= width).cumprod().sum())
@@ -57,6 +59,7 @@ class Batches:
             partial(lengths.read, 0),
             lengths.decodes,
             agreed_tokens=lengths.agreed_tokens,
+            captured=lengths.captured,
         )
 
     def slots(self, rows: Tensor, positions: Tensor) -> Tensor:
@@ -81,4 +84,5 @@ class Batches:
             len(rows),
             Window(width, rows * width + positions - window_start),
             agreed_tokens=self.lengths.agreed_rows,
+            captured=self.lengths.captured,
         )

@@ -41,7 +41,7 @@ class Graphs:
         table, width = self.step.table, self.options.width
         for size in reversed(self.sizes):
             plan = Plan.of((), table, padding=[width] * size)
-            inputs, lengths = self.staging.views(plan), Lengths(plan.count, width)
+            inputs, lengths = self.staging.views(plan), Lengths(plan.count, width, captured=True)
             self.staging.send(plan)
             if warm_up:  # CANN loads a kernel on its first use, which a capture may not do
                 self.step(inputs, lengths, False)
