@@ -1,0 +1,46 @@
+"""Sequence parallelism. Steps have odd numbers of tokens, and fewer tokens than ranks."""
+
+import pytest
+import torch
+
+from ascend_zoo.parallel import Layout
+from tests.parallel import work
+from tests.parallel.checks import check
+from tests.support.families import NARROW
+from tests.support.miniatures import miniature
+from tests.support.quantized import Export
+
+SP = Layout(tp=2, sequence_parallel=True)
+HEADS = {"num_attention_heads": 8, "head_dim": 64}  # so that o_proj is deep enough to fuse
+PRODUCTS = {"qkv", "o_proj", "gate_up", "down_proj"}
+
+
+@pytest.mark.parametrize(("kind", "fused"), [(None, PRODUCTS), ("W8A8_DYNAMIC", PRODUCTS), ("W8A8", set())])
+def test_products_fuse_where_the_scheme_allows(ranks, tmp_path, kind, fused):
+    folder = miniature("qwen", **HEADS)
+    folder = Export(folder).quantize(kind).write(tmp_path / "model") if kind else folder
+    assert check(ranks, SP, folder).fused == fused
+
+
+def test_biased_and_shallow_products_do_not_fuse(ranks, tmp_path):
+    folder = Export(miniature("qwen2")).quantize("W8A8_DYNAMIC").write(tmp_path / "model")
+    assert check(ranks, Layout(tp=4, sequence_parallel=True), folder).fused == {"gate_up"}
+
+
+def test_uneven_shards_do_not_fuse(ranks):
+    """down_proj is 256 deep on one rank, which could fuse, and 240 on the other, which could not."""
+    assert check(ranks, SP, miniature("qwen", intermediate_size=496, **HEADS)).fused == {"qkv", "o_proj"}
+
+
+@pytest.mark.parametrize(("name", "overrides"), [("qwen3_next", {}), ("deepseek_v3_2", NARROW)])
+def test_recurrent_and_latent_attention_with_experts(ranks, name, overrides):
+    check(
+        ranks,
+        Layout(tp=2, sequence_parallel=True, expert_parallel=True, hardware="a3"),
+        miniature(name, **overrides),
+    )
+
+
+def test_mtp_takes_whole_states(ranks):
+    layout = Layout(tp=2, sequence_parallel=True, expert_parallel=True)
+    ranks.run(layout, work.mtp, miniature("deepseek_v3", **NARROW), dtype=torch.float16)

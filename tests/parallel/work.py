@@ -1,0 +1,103 @@
+"""What the ranks do. Each function takes its rank's mesh and device first."""
+
+import json
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+
+from ascend_zoo import kernels, registry
+from ascend_zoo.checkpoint import Files, Format
+from ascend_zoo.layers import Linear, MoE, experts
+from ascend_zoo.models.llama.eagle3 import Eagle3
+from ascend_zoo.runtime.loading import Loader
+from tests.support.drafts import eagle3_logits, mtp_logits
+from tests.support.engine import POSITIONS, Engine, load, random_tokens, scored
+from tests.support.families import check_drafts, check_fixture
+
+for path in registry.MODELS.values():  # once, before the ranks fork
+    registry.load_class(path)
+
+
+@contextmanager
+def exchanges():
+    """The exchanges that ran, in order."""
+    seen, choose = [], experts.Experts.exchange
+    with patch.object(experts.Experts, "exchange", lambda *args: seen.append(choose(*args)) or seen[-1]):
+        yield seen
+
+
+def generate(mesh, device, folder, lengths=(1, 38, 91), wanted=8, **settings):
+    """Chunked prompts arrive while others decode in graphs."""
+    model, _ = load(folder, device, mesh=mesh, **settings)
+    with exchanges() as seen:
+        engine = Engine(model, device=device, max_tokens=63)
+        prompts = [random_tokens(length, length) for length in lengths]
+        jobs = engine.generate(prompts, wanted, scored(temperature=100.0, seed=0))
+    assert any(engine.graph_rows) and not all(engine.graph_rows)
+    fused = {
+        name.rpartition(".")[2] for name, layer in model.find(Linear).items() if getattr(layer, "fused", None)
+    }
+    return SimpleNamespace(samples=[job.sample for job in jobs], exchanges=set(seen), fused=fused)
+
+
+def fixture(mesh, device, folder, **settings):
+    check_fixture(folder, mesh=mesh, **settings)
+
+
+def mtp(mesh, device, folder, **settings):
+    model, proposer = load(folder, mesh=mesh, mtp=True, **settings)
+    check_drafts(model, proposer.draft, partial(mtp_logits, folder), lengths=[11])
+
+
+def eagle3(mesh, device, target, folder):
+    model, _ = load(target, mesh=mesh)
+    draft = Eagle3(json.loads((folder / "config.json").read_text()), model)
+    Loader([draft], Format(), torch.bfloat16, POSITIONS, mesh).load(folder, device.torch)
+    check_drafts(model, draft, partial(eagle3_logits, target, folder), lengths=[11])
+
+
+@torch.inference_mode()
+def moe_layer(mesh, device, folder, passes, buffer_mib=200, table=None):
+    """The last layer's result and exchange for each pass: an input for each replica, and whether captured."""
+    with patch.object(experts, "place_experts", (lambda *_: table) if table else experts.place_experts):
+        model, _ = load(folder, device, mesh=replace(mesh, buffer_mib=buffer_mib))
+    *_, layer = model.find(MoE).values()
+    results = []
+    with exchanges() as seen:
+        for inputs, captured in passes:
+            x = inputs[mesh.dp.rank]
+            batch = SimpleNamespace(slots=x[:, 0], agreed_tokens=max(map(len, inputs)), captured=captured)
+            results.append(layer.sequence.all_gather(layer(layer.sequence.take(x), batch), len(x)))
+    return results, seen
+
+
+def bytes_read(mesh, device, folder):
+    """Of each tensor."""
+    sizes, read = {}, Files.read
+
+    def counted(files, name, *args):
+        tensor = read(files, name, *args)
+        sizes[name] = sizes.get(name, 0) + tensor.nbytes
+        return tensor
+
+    with patch.object(Files, "read", counted):
+        load(folder, mesh=mesh)
+    return sizes
+
+
+def buffer_size(mesh, device, sizes):
+    with patch.dict("os.environ", HCCL_BUFFSIZE=sizes[mesh.ep.rank]):
+        return mesh.of(mesh.layout, mesh.ep.rank, "gloo").buffer_mib
+
+
+def round_trip(mesh, device, x, ids, weights, hardware):
+    """Through the fused operators, to 4 experts of which number e multiplies by e + 1."""
+    x, ids, weights = (each[mesh.ep.rank].to(device.torch) for each in (x, ids, weights))
+    arrived = kernels.send_to_experts(x, ids, 4, mesh.dispatch, hardware, quantize=False)
+    expert = kernels.group_of_rows(arrived.counts.cumsum(0), len(arrived.rows)) + 2 * mesh.ep.rank
+    rows = arrived.rows * (expert[:, None] + 1).to(x.dtype)
+    return kernels.collect_from_experts(rows, arrived, ids, weights, mesh.dispatch, hardware).cpu()
