@@ -66,7 +66,7 @@ class Files:
         if (folder / PICKLE).exists() and not any(folder.glob("*.safetensors*")):
             if not pickle:
                 raise CheckpointError(
-                    f"{folder} has only {PICKLE}, a pickle; convert it to safetensors, or pass --trust-remote-code"
+                    f"{folder / PICKLE} is a pickle; convert it to safetensors, or pass --trust-remote-code"
                 )
             self.stored = read_pickle(folder / PICKLE)
             return

@@ -15,6 +15,7 @@ class Layer(nn.Module):
     readers: ClassVar[tuple[str, ...]] = ()  # the children that read this layer's input, if nothing else does
     inline: ClassVar[tuple[str, ...]] = ()  # the children whose own name is no part of the checkpoint's names
     reads_host_lengths: ClassVar[bool] = False
+    peak_context: ClassVar[int] = 0  # the cached tokens at which a prefill takes the most memory
     follows_earlier_layer = False  # it reads what an earlier layer left in the Batch
 
     def load(self, weights: Weights) -> None:

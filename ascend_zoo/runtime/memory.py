@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ascend_zoo.kernels import BLOCK_SIZE
+from ascend_zoo.layers import Layer
 from ascend_zoo.log import logger
 from ascend_zoo.runtime.batches import Lengths
 from ascend_zoo.runtime.caches import blocks_for
@@ -49,7 +50,8 @@ def largest_step(runner: Runner) -> None:
     room = (options.max_length - 1) * np.arange(len(counts))[::-1]  # in the rows after each
     counts += (options.max_tokens - len(counts) - room).clip(0, options.max_length - 1)
     plan = Plan.of((), runner.table, counts.tolist())
-    plan.start = np.minimum(options.max_length - counts, BLOCK_SIZE)  # so that cached context is read
+    context = max(layer.peak_context for layer in runner.step.model.find(Layer).values())
+    plan.start[-1] = min(options.max_length - counts[-1], context)
     runner.staging.send(plan)
     lengths = Lengths(counts, options.width)
     lengths.ends = plan.start + counts

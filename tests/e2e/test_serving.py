@@ -22,6 +22,7 @@ from tests.support.server import (
     together,
 )
 
+THINKING = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
 PROMPT = [30, 40, 50]
 TIGHT = (*SMALL, "--num-gpu-blocks-override", "8", "--enable-auto-tool-choice")
 WEATHER = {
@@ -53,7 +54,7 @@ def server(request, tmp_path_factory):
         source = miniature("deepseek_v3_2", hidden_size=256, q_lora_rank=128)
         folder = favouring_few(source, tmp_path_factory.mktemp("served") / source.name)
         flags += [*speculate("deepseek_mtp", 3), "--tool-call-parser", "deepseek_v31"]
-        flags += ["--reasoning-parser", "deepseek_v3"]
+        flags += ["--reasoning-parser", "deepseek_v3", "--reasoning-config", json.dumps(THINKING)]
     else:
         folder = miniature("llama")
         flags += [

@@ -4,8 +4,11 @@ import atexit
 import json
 import shutil
 import tempfile
-from functools import cache
+from collections import deque
+from functools import cache, lru_cache
 from pathlib import Path
+
+import torch
 
 from ascend_zoo.cli.miniature import write_miniature
 from ascend_zoo.gates.reference import Reference
@@ -23,6 +26,22 @@ def _written(name, form, overrides):
     return write_miniature(name, Path(scratch, f"{name}-{form}"), form, **json.loads(overrides))
 
 
-@cache
+class Remembering(Reference):
+    """The model is causal, so a recent sequence also answers for its prefixes."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.recent = deque(maxlen=16)
+
+    def logprobs(self, tokens, dtype=torch.float32):
+        tokens = list(tokens)
+        for longer, its_dtype, rows in self.recent:
+            if its_dtype == dtype and longer[: len(tokens)] == tokens:
+                return rows[: len(tokens)].clone()
+        self.recent.append((tokens, dtype, super().logprobs(tokens, dtype)))
+        return self.recent[-1][2].clone()
+
+
+@lru_cache(maxsize=4)
 def reference(folder) -> Reference:
-    return Reference(folder)
+    return Remembering(folder)

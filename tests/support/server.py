@@ -5,8 +5,6 @@ import os
 import re
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -20,8 +18,8 @@ import pytest
 
 from ascend_zoo.gates.parity import LIMIT, Sample, measure
 from tests.support.engine import random_tokens
+from tests.support.launcher import command_for, launcher
 from tests.support.miniatures import reference
-from tests.support.paths import VIRTUAL_NPU
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Prompts are chunked, and batches of up to 6 cross the graph sizes 1, 2, 4 and 6.
@@ -46,27 +44,32 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def command_for(device, program, *options):
-    """How to run one of the environment's programs on a device. `options` are the virtual NPU's."""
-    path = Path(sys.executable).with_name(program)
-    return [VIRTUAL_NPU, *options, path] if device == "npu" else [path]
-
-
 class Server:
-    """Use it in a `with`. It forks its engine, which saves a second import, unless `spawn` is set."""
+    """Use it in a `with`. It is a fork of the launcher, unless `spawn` or the virtual NPU's options are given."""
 
     def __init__(self, model, *flags, device="cpu", npu=(), env=None, spawn=False, wait=True):
         self.model, self.device, self.port, self.waits = model, device, free_port(), wait
         self.scratch = tempfile.TemporaryDirectory(prefix="server-")
         self.log_path, self.trace_path = Path(self.scratch.name, "log"), Path(self.scratch.name, "trace")
+        self.log_path.touch()
         self.client = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=300, trust_env=False)
-        command = [*command_for(device, "vllm", "--trace", self.trace_path, *npu), "serve", model, *flags]
-        command += ["--host", "127.0.0.1", "--port", self.port, "--enable-prompt-tokens-details"]
-        env = os.environ | ({} if spawn else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}) | (env or {})
-        with self.log_path.open("w") as log:
-            self.process = subprocess.Popen(
-                list(map(str, command)), stdout=log, stderr=log, env=env, start_new_session=True
-            )
+        address = ("--host", "127.0.0.1", "--port", self.port)
+        arguments = list(map(str, ("serve", model, *flags, *address, "--enable-prompt-tokens-details")))
+        if spawn or npu:
+            command = [*command_for(device, "vllm", "--trace", self.trace_path, *npu), *arguments]
+            env = os.environ | ({} if spawn else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}) | (env or {})
+            with self.log_path.open("w") as log:
+                self.process = psutil.Popen(command, stdout=log, stderr=log, env=env, start_new_session=True)
+        else:
+            self.trace_path = Path(launcher(device).trace.name)
+            self.trace_path.write_text("")
+            self.process = psutil.Process(launcher(device).start(arguments, env or {}, self.log_path))
+
+    @property
+    def running(self):
+        with suppress(psutil.NoSuchProcess):
+            return self.process.status() != psutil.STATUS_ZOMBIE
+        return False
 
     def __enter__(self):
         try:
@@ -79,7 +82,7 @@ class Server:
 
     def wait_until_ready(self):
         deadline = time.monotonic() + 600
-        while self.process.poll() is None and time.monotonic() < deadline:
+        while self.running and time.monotonic() < deadline:
             with suppress(httpx.TransportError):
                 if self.client.get("/health").is_success:
                     return
@@ -88,12 +91,11 @@ class Server:
 
     def __exit__(self, *error):
         print("".join(line[:400] + "\n" for line in self.log.splitlines() if "Route:" not in line)[-12000:])
-        self.process.terminate()
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+            self.process.terminate()
             self.process.wait(10)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
         self.client.close()
         self.scratch.cleanup()
 
@@ -139,7 +141,9 @@ class Server:
             assert response.is_success, response.read()
             for line in response.iter_lines():
                 if line.startswith("data: {"):
-                    yield json.loads(line.removeprefix("data: "))["choices"][0]
+                    chunk = json.loads(line.removeprefix("data: "))
+                    assert "error" not in chunk, chunk
+                    yield chunk["choices"][0]
 
 
 def together(function, *arguments):
@@ -174,8 +178,8 @@ def check_parity(server, limit=LIMIT, prompts=None, folder=None, **body):
 
     answers = list(zip(prompts, together(ask, range(len(prompts)), prompts), strict=True))
     groups = {
-        "prompts": [prompt_sample(prompt, answer) for prompt, answer in answers if len(prompt) > 1],
         "decodes": [output_sample(prompt, answer) for prompt, answer in answers],
+        "prompts": [prompt_sample(prompt, answer) for prompt, answer in answers if len(prompt) > 1],
     }
     if late := [prompt_sample(prompt, answer, 130) for prompt, answer in answers if len(prompt) > 130]:
         groups["late"] = late

@@ -13,11 +13,12 @@ from ascend_zoo.checkpoint import Weights
 from ascend_zoo.layers import Batch, Rotation
 from ascend_zoo.layers.batch import HostLengths
 from ascend_zoo.layers.mla import LatentAttention, Queries
-from ascend_zoo.models.deepseek_v2.context import context_chunks
+from ascend_zoo.models.deepseek_v2.context import CHUNK, context_chunks
 
 
 class DenseAttention(LatentAttention):
     reads_host_lengths = True
+    peak_context = CHUNK
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
