@@ -68,6 +68,6 @@ def test_a_16_bit_eagle3_draft_on_a_rotated_model_with_an_int8_cache(tmp_path):
 def test_start_up_stops_with_the_remedy(tmp_path, settings, flags, message):
     export = Export(miniature("llama"))
     export.config |= {"quantization_config": settings} if settings else {}
-    with Server(export.write(tmp_path / "model", None), *SMALL, *flags, wait=False) as server:
+    with Server(export.write(tmp_path / "model", None), *SMALL, *flags, spawn=True, wait=False) as server:
         assert server.process.wait(300) != 0
         assert message in server.log

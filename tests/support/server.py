@@ -45,7 +45,7 @@ def free_port():
 
 
 class Server:
-    """Use it in a `with`. It is a fork of the launcher, unless `spawn` or the virtual NPU's options are given."""
+    """Use it in a `with`. It is a fork of the launcher, unless `spawn` or `npu` (options) is given."""
 
     def __init__(self, model, *flags, device="cpu", npu=(), env=None, spawn=False, wait=True):
         self.model, self.device, self.port, self.waits = model, device, free_port(), wait
