@@ -1,0 +1,95 @@
+"""The layout that the bare command takes, and the refusal of layouts that cannot work."""
+
+import sys
+
+import pytest
+
+from tests.support.miniatures import miniature
+from tests.support.paths import SHARED
+from tests.support.server import speculate
+from tests.support.vllm_config import configure
+
+V32 = SHARED / "data/configs/DeepSeek-V3.2"
+
+
+@pytest.fixture
+def launch(monkeypatch):
+    def on_host(devices, gib, folder, *flags):
+        configure(miniature("llama"))  # vLLM settles its platform before the plugin's modules are imported
+        from ascend_zoo.plugin import sizing
+
+        monkeypatch.setattr(sizing, "this_host", lambda: sizing.Host(devices, int(gib * 2**30), "a3"))
+        monkeypatch.setattr(sys, "argv", ["vllm", "serve", *flags])
+        return configure(folder, "--skip-tokenizer-init", *flags)
+
+    return on_host
+
+
+def test_a_model_that_fits_one_device_stays_on_one(launch):
+    assert launch(8, 1, miniature("qwen3_moe")).parallel_config.world_size == 1
+
+
+@pytest.mark.shared
+def test_v3_2_takes_sixteen_devices_and_the_longest_requests_that_fit(launch):
+    config = launch(16, 61, V32)
+    parallel = config.parallel_config
+    assert (parallel.tensor_parallel_size, parallel.world_size, parallel.enable_expert_parallel) == (
+        16,
+        16,
+        True,
+    )
+    assert (parallel.distributed_executor_backend, config.model_config.original_max_model_len) == ("mp", -1)
+
+
+@pytest.mark.shared
+def test_v3_2_on_eight_devices_is_refused_with_what_would_work(launch):
+    with pytest.raises(
+        ValueError, match=r"by 6\d\d\.\d\d GiB.*on the 8 visible.*size 16 --enable-expert-parallel"
+    ):
+        launch(8, 61, V32, "--max-model-len", "8192")
+
+
+@pytest.mark.parametrize(
+    ("devices", "gib", "flags", "message"),
+    [
+        (
+            8,
+            0.008,
+            ["--tensor-parallel-size", "1"],
+            r"does not fit.*work: --tensor-parallel-size [24] --enable-ex",
+        ),
+        (1, 1, ["-tp", "2"], r"needs 2 devices on this host, and 1 are visible.*--tensor-parallel-size 1 "),
+        (8, 1, ["-pp", "3"], "stage would have none of the 2 layers"),
+        (8, 1, ["-pp", "2", "--no-async-scheduling", *speculate("ngram", 1)], "mis-schedules drafts"),
+    ],
+)
+def test_a_given_layout_that_cannot_work_is_refused(launch, devices, gib, flags, message):
+    with pytest.raises(ValueError, match=message):
+        launch(devices, gib, miniature("qwen3_moe"), *flags)
+
+
+def test_a_hybrid_model_has_no_pipeline(launch):
+    with pytest.raises(ValueError, match="recurrent state have no pipeline parallelism"):
+        launch(8, 1, miniature("qwen3_next"), "-pp", "2")
+
+
+@pytest.mark.parametrize(
+    ("variable", "key", "on"),
+    [("1", "{}", True), ("0", "{}", False), ("", '{"enable_flashcomm1": "true"}', True)],
+)
+def test_flashcomm_by_variable_or_key(monkeypatch, variable, key, on):
+    monkeypatch.setenv("VLLM_ASCEND_ENABLE_FLASHCOMM1", variable)
+    config = configure(miniature("qwen"), "-tp", "2", "--additional-config", key)
+    from ascend_zoo.plugin.ranks import given_layout
+
+    assert given_layout(config, "a2").sequence_parallel == on
+
+
+def test_assigned_devices_are_numbered_among_the_visible(monkeypatch):
+    config = configure(miniature("qwen"))
+    from ascend_zoo.plugin.ranks import device_index
+
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,5,6,7")
+    assert device_index(config, 1) == 1
+    config.parallel_config.assigned_physical_gpu_ids = [6, 7]
+    assert device_index(config, 1) == 3
