@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ascend_zoo.checkpoint.errors import CheckpointError, read_json
+from ascend_zoo.checkpoint.rows import RowReader
 
 FP8, FP8_SCALE = "F8_E4M3", "_scale_inv"
 FLOATS = ("BF16", "F16", "F32")
@@ -63,6 +64,7 @@ class Files:
         self.folder, self.fp8_block = folder, fp8_block
         self.on_read: Callable[[], object] = lambda: None
         self.stored: dict[str, Any] = {}  # name -> safetensors' lazy slice
+        self.readers: dict[str, RowReader] = {}
         if (folder / PICKLE).exists() and not any(folder.glob("*.safetensors*")):
             if not pickle:
                 raise CheckpointError(
@@ -79,6 +81,7 @@ class Files:
                 if name in self.stored:
                     raise CheckpointError(f"{name} is stored twice in {folder}; remove the stray file")
                 self.stored[name] = file.get_slice(name)
+            self.readers |= dict.fromkeys(file.offset_keys(), RowReader(path))
 
     def verify(self, listing: Listing) -> None:
         """Hold the headers to a listing, so that a bad checkpoint fails before any weight is read."""
@@ -111,7 +114,10 @@ class Files:
     def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
         """The part `index` of a tensor, on the host. An FP8 weight comes back as float32."""
         self.on_read()
-        tensor = self.stored[name][index or ...]
+        if index and name in self.readers:
+            tensor = self.readers[name].read(name, index[0])[:, *index[1:]].contiguous()
+        else:
+            tensor = self.stored[name][index or ...]
         if not (self.fp8_block and self.is_fp8(name)):
             return tensor
         # The last block of an axis may be partial, and a shard may start inside a block.

@@ -121,6 +121,7 @@ class Decoder(Layer):
                 tapped[number] = whole(x if residual is None else x + residual)
             x, residual = block(x, residual, rope, batch)
         if not self.is_last:
+            assert residual is not None
             onward = torch.cat([whole(x + residual), *tapped.values()], -1)
             return onward, onward
         hidden = whole(self.norm(x, residual)[0])

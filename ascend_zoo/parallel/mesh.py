@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
@@ -83,7 +83,7 @@ def join(layout: Layout, axes: tuple[int, ...], rank: int, backend: str | None) 
     groups = np.moveaxis(grid, axes, range(-len(axes), 0)).reshape(-1, size).tolist()
     mine = next(ranks for ranks in groups if rank in ranks)
     handle = dist.new_subgroups_by_enumeration(groups, backend=backend)[0] if backend and size > 1 else None
-    return Group(mine.index(rank), size, handle)
+    return Group(mine.index(rank), size, cast(dist.ProcessGroup | None, handle))
 
 
 def named(group: Group, backend: str | None) -> Group:

@@ -7,7 +7,7 @@ from ascend_zoo.parallel import Layout
 from tests.parallel import work
 from tests.parallel.checks import check
 from tests.support.families import NARROW
-from tests.support.miniatures import miniature
+from tests.support.miniatures import miniature, reference
 from tests.support.quantized import Export
 
 SP = Layout(tp=2, sequence_parallel=True)
@@ -39,6 +39,19 @@ def test_recurrent_and_latent_attention_with_experts(ranks, name, overrides):
         Layout(tp=2, sequence_parallel=True, expert_parallel=True, hardware="a3"),
         miniature(name, **overrides),
     )
+
+
+@torch.no_grad()
+def test_a_stage_hands_on_whole_rows_and_taps(ranks):
+    folder, tokens = miniature("qwen", **HEADS), [5, 6, 7, 8, 9]
+    states = (
+        reference(folder)
+        .model(torch.float32)(torch.tensor([tokens]), output_hidden_states=True)
+        .hidden_states
+    )
+    expected = torch.cat([states[1][0], states[0][0]], 1)
+    for onward in ranks.run(SP, work.first_stage, folder, tokens):
+        assert ((onward - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.02
 
 
 def test_mtp_takes_whole_states(ranks):

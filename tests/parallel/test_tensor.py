@@ -101,7 +101,12 @@ def test_a_rank_reads_and_holds_only_its_shard(ranks, expert_parallel):
     folder, layout = miniature("qwen3_moe"), Layout(tp=2, expert_parallel=expert_parallel)
     stored = {name: tensor.nbytes for name, tensor in Export(folder).tensors.items()}
     replicated = {name for name in stored if name.endswith(("norm.weight", "mlp.gate.weight"))}
-    first, second = ranks.run(layout, work.bytes_read, folder)
+    (first, asked), (second, _) = ranks.run(layout, work.bytes_read, folder)
+    # A shard of columns is spread over every page of its tensor, so that is read whole.
+    by_columns = [name for name in first if name.endswith(("o_proj.weight", "down_proj.weight"))]
+    assert asked == pytest.approx(
+        sum((first | {name: stored[name] for name in by_columns}).values()), rel=0.1
+    )
     for name, size in stored.items():
         halves = [0, size] if expert_parallel and ".experts." in name else [size // 2] * 2
         assert sorted([first.get(name, 0), second.get(name, 0)]) == (

@@ -7,12 +7,14 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import psutil
 import torch
 
 from ascend_zoo import kernels, registry
 from ascend_zoo.checkpoint import Files, Format
-from ascend_zoo.layers import Linear, MoE, experts
+from ascend_zoo.layers import Batch, Linear, MoE, PagedCache, experts
 from ascend_zoo.models.llama.eagle3 import Eagle3
+from ascend_zoo.parallel import Group
 from ascend_zoo.runtime.loading import Loader
 from tests.support.drafts import eagle3_logits, mtp_logits
 from tests.support.engine import POSITIONS, Engine, load, random_tokens, scored
@@ -42,6 +44,20 @@ def generate(mesh, device, folder, lengths=(1, 38, 91), wanted=8, **settings):
         name.rpartition(".")[2] for name, layer in model.find(Linear).items() if getattr(layer, "fused", None)
     }
     return SimpleNamespace(samples=[job.sample for job in jobs], exchanges=set(seen), fused=fused)
+
+
+@torch.inference_mode()
+def first_stage(mesh, device, folder, tokens):
+    """What the first of two stages hands on for a prompt, with layer 0 tapped."""
+    layout = replace(mesh.layout, pp=2, stage_layers=(1, 1))
+    first, _ = load(folder, mesh=replace(mesh, layout=layout, pp=Group(0, 2)))
+    first.model.taps = (0,)
+    for cache in first.find(PagedCache).values():
+        cache.pages = torch.zeros(1, *cache.page_shape, dtype=cache.dtype)
+    count, table = len(tokens), torch.zeros(1, 1, dtype=torch.int32)
+    places, ends, mask = torch.arange(count), table[0] + count, kernels.causal_mask(device.torch)
+    batch = Batch(places, table, ends, ends, mask, lambda: ([count], [count]), 0, agreed_tokens=count)
+    return first(torch.tensor(tokens), places, batch)[0]
 
 
 def fixture(mesh, device, folder, **settings):
@@ -76,17 +92,20 @@ def moe_layer(mesh, device, folder, passes, buffer_mib=200, table=None):
 
 
 def bytes_read(mesh, device, folder):
-    """Of each tensor."""
-    sizes, read = {}, Files.read
+    """The bytes kept of each tensor, and all that were asked of the system."""
+    sizes, asked, read = {}, 0, Files.read
 
     def counted(files, name, *args):
+        nonlocal asked
+        before = psutil.Process().io_counters().read_chars
         tensor = read(files, name, *args)
+        asked += psutil.Process().io_counters().read_chars - before
         sizes[name] = sizes.get(name, 0) + tensor.nbytes
         return tensor
 
     with patch.object(Files, "read", counted):
         load(folder, mesh=mesh)
-    return sizes
+    return sizes, asked
 
 
 def buffer_size(mesh, device, sizes):

@@ -1,0 +1,39 @@
+"""Reads some rows of a stored tensor. safetensors' own pread slices read all of it first."""
+
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.checkpoint.errors import CheckpointError
+
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+class RowReader:
+    """For a file whose header safetensors has already checked."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            self.header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self.path, self.start = path, file.tell()
+
+    def read(self, name: str, rows: slice) -> Tensor:
+        entry = self.header[name]
+        (height, *rest), (first, last) = entry["shape"], entry["data_offsets"]
+        wanted, size = range(height)[rows], (last - first) // height
+        data = torch.empty(len(wanted) * size, dtype=torch.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.start + first + wanted.start * size)
+            if file.readinto(data.numpy().data) != len(data):
+                raise CheckpointError(f"{self.path} ends inside {name}; download it again")
+        return data.view(DTYPES[entry["dtype"]]).view(len(wanted), *rest)
