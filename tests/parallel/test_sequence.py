@@ -54,6 +54,7 @@ def test_a_stage_hands_on_whole_rows_and_taps(ranks):
         assert ((onward - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.02
 
 
+@pytest.mark.full
 def test_mtp_takes_whole_states(ranks):
     layout = Layout(tp=2, sequence_parallel=True, expert_parallel=True)
     ranks.run(layout, work.mtp, miniature("deepseek_v3", **NARROW), dtype=torch.float16)

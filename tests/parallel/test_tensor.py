@@ -59,6 +59,7 @@ def test_padded_heads_in_static_int8_with_an_int8_cache(ranks, tmp_path):
     check(ranks, TP2, export.write(tmp_path / "model"))
 
 
+@pytest.mark.full
 def test_padded_recurrent_and_gated_heads(ranks):
     heads = {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
     check(ranks, TP2, miniature("qwen3_next", num_attention_heads=6, num_key_value_heads=3, **heads))
