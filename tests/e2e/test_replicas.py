@@ -7,6 +7,7 @@ import pytest
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature
 from tests.support.server import (
+    LEAN,
     Server,
     assert_parity,
     check_death,
@@ -20,7 +21,7 @@ from tests.support.server import (
 
 pytestmark = pytest.mark.timeout(300, func_only=True)
 DP2, EP = ("--data-parallel-size", "2"), ("--enable-expert-parallel",)
-LIMITS = ("--max-model-len", "128", "--max-num-seqs", "4", "--max-num-batched-tokens", "32")
+LIMITS = ("--max-model-len", "128", "--max-num-seqs", "4", "--max-num-batched-tokens", "32", *LEAN)
 ONE_FRONT = ("--api-server-count", "1")
 REDUNDANT = ("--enable-eplb", "--eplb-config", '{"num_redundant_experts": 2}')
 LAUNCHES = {

@@ -22,8 +22,9 @@ from tests.support.launcher import command_for, launcher
 from tests.support.miniatures import reference
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEAN = ("--gpu-memory-utilization", "0.15")  # a virtual device's cache is real memory, and slow to fill
 # Prompts are chunked, and batches of up to 6 cross the graph sizes 1, 2, 4 and 6.
-SMALL = ("--max-model-len", "512", "--max-num-seqs", "6", "--max-num-batched-tokens", "160")
+SMALL = ("--max-model-len", "512", "--max-num-seqs", "6", "--max-num-batched-tokens", "160", *LEAN)
 LENGTHS = (1, 40, 127, 128, 129, 200, 257, 300)
 
 
