@@ -42,7 +42,8 @@ def model_class(architectures: Sequence[str]) -> type[CausalLM]:
     """What vLLM's registry holds for a checkpoint: a family of ours, or one that another package added."""
     from vllm import ModelRegistry
 
-    classes = {name: getattr(entry, "model_cls", object) for name, entry in ModelRegistry.models.items()}
+    entries = ModelRegistry.models.items()
+    classes: dict[str, type] = {name: getattr(entry, "model_cls", object) for name, entry in entries}
     zoo = {name: found for name, found in classes.items() if issubclass(found, CausalLM)}
     for architecture in architectures:
         if architecture in zoo:

@@ -1,8 +1,9 @@
-"""Reads some rows of a stored tensor. safetensors' own pread slices read all of it first."""
+"""Reads a shard of a stored tensor. safetensors' own pread slices read all of it first."""
 
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,13 +28,19 @@ class RowReader:
             self.header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             self.path, self.start = path, file.tell()
 
-    def read(self, name: str, rows: slice) -> Tensor:
+    def read(self, name: str, rows: slice, columns: slice = slice(None)) -> Tensor:
         entry = self.header[name]
         (height, *rest), (first, last) = entry["shape"], entry["data_offsets"]
-        wanted, size = range(height)[rows], (last - first) // height
+        wanted, size, dtype = range(height)[rows], (last - first) // height, DTYPES[entry["dtype"]]
+        offset = self.start + first + wanted.start * size
+        if rest and len(own := range(rest[0])[columns]) < rest[0]:
+            # Short runs, one in each row: a map that lasts for this copy saves thousands of reads.
+            mapped = np.memmap(self.path, np.uint8, "r", offset, (len(wanted), size))
+            runs = np.array(mapped[:, own.start * dtype.itemsize : own.stop * dtype.itemsize])
+            return torch.from_numpy(runs).view(dtype)
         data = torch.empty(len(wanted) * size, dtype=torch.uint8)
         with self.path.open("rb") as file:
-            file.seek(self.start + first + wanted.start * size)
+            file.seek(offset)
             if file.readinto(data.numpy().data) != len(data):
                 raise CheckpointError(f"{self.path} ends inside {name}; download it again")
-        return data.view(DTYPES[entry["dtype"]]).view(len(wanted), *rest)
+        return data.view(dtype).view(len(wanted), *rest)

@@ -115,7 +115,7 @@ class Files:
         """The part `index` of a tensor, on the host. An FP8 weight comes back as float32."""
         self.on_read()
         if index and name in self.readers:
-            tensor = self.readers[name].read(name, index[0])[:, *index[1:]].contiguous()
+            tensor = self.readers[name].read(name, *index)
         else:
             tensor = self.stored[name][index or ...]
         if not (self.fp8_block and self.is_fp8(name)):

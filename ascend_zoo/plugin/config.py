@@ -65,7 +65,8 @@ def runtime_options(config: VllmConfig) -> Options:
         graph_sizes=[size for size in sizes if size * (1 + drafts) <= most_tokens],
         logprobs_mode=model.logprobs_mode,
         reasoning=reasoning,
-        seed=model.seed,
+        seed=model.seed
+        + (config.parallel_config.data_parallel_index << 32),  # replicas must not sample alike
         state_dtype=torch.float32
         if config.cache_config.mamba_ssm_cache_dtype == "float32"
         else torch.bfloat16,

@@ -83,10 +83,8 @@ def join(worker: Any, hardware: Literal["a2", "a3"]) -> Ranks:
 def watch_neighbour() -> None:
     """vLLM watches only the workers that one process started. So each rank waits on the next for a
     message that never comes: the wait fails when that rank's process ends, and the end goes round."""
-    group, neighbour = (
-        dist.new_group(timeout=timedelta(days=36500)),
-        (dist.get_rank() + 1) % dist.get_world_size(),
-    )
+    group: Any = dist.new_group(timeout=timedelta(days=36500))
+    neighbour = (dist.get_rank() + 1) % dist.get_world_size()
 
     def watch() -> None:
         with suppress(RuntimeError):
@@ -108,7 +106,7 @@ def fatal(method: Method) -> Method:
         except Exception:
             if worker.ranks.mesh.layout.ranks == 1:
                 raise
-            logger.exception("A step failed, so this rank ends")
+            logger.exception("This rank failed, so it ends")
             os._exit(1)
 
     return cast(Method, guarded)

@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 
 from ascend_zoo.kernels import BLOCK_SIZE
+from ascend_zoo.plugin.settings import on_command_line
 
 MAX_BAD_WORD_CHARACTERS = 16384
 OFF = (None, False)
@@ -41,6 +42,10 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--decode-context-parallel-size": ("parallel_config.decode_context_parallel_size", (1,)),
     "--prefill-context-parallel-size": ("parallel_config.prefill_context_parallel_size", (1,)),
     "--enable-elastic-ep": ("parallel_config.enable_elastic_ep", OFF),
+    "--expert-placement-strategy": ("parallel_config.expert_placement_strategy", ("linear",)),
+    "--distributed-timeout-seconds": ("parallel_config.distributed_timeout_seconds", OFF),
+    "--cpu-distributed-timeout-seconds": ("parallel_config.cpu_distributed_timeout_seconds", OFF),
+    "--model-loader-extra-config": ("load_config.model_loader_extra_config", ({},)),
     "--enable-dbo": ("parallel_config.enable_dbo", OFF),
     "--enable-lora": ("lora_config", OFF),
     "--kv-transfer-config": ("kv_transfer_config", OFF),
@@ -51,7 +56,10 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--attention-backend": ("attention_config.backend", OFF),
 }
 
-# The same for the keys of --speculative-config
+# vLLM fills these in by itself, so only the command line shows whether they were asked for
+CHOSEN_FOR_YOU = ("--all2all-backend", "--moe-backend", "--linear-backend", "--ignore-patterns")
+
+# key of --speculative-config -> the values that are honoured
 SPECULATION: dict[str, tuple[object, ...]] = {
     "method": ("mtp", "eagle3", "ngram"),
     "num_speculative_tokens": tuple(range(1, 8)),  # the delta rule's operator takes 8 tokens a request
@@ -63,6 +71,9 @@ SPECULATION: dict[str, tuple[object, ...]] = {
     "draft_lm_head_quantization": OFF,
     "kv_cache_dtype": (None, "auto"),
     "subfolder": OFF,
+    "enforce_eager": OFF,  # drafting is part of the step's graph
+    "max_model_len": OFF,
+    "index_share_for_mtp_iteration": OFF,
 }
 
 
@@ -77,16 +88,39 @@ def require(setting: str, value: object, honoured: tuple[object, ...]) -> None:
 def refuse_flags(config: VllmConfig) -> None:
     for flag, (path, honoured) in FLAGS.items():
         require(flag, attrgetter(path)(config), honoured)
+    for flag in CHOSEN_FOR_YOU:
+        require(flag, on_command_line(flag), OFF)
+    require(
+        "head_dtype in config.json",
+        getattr(config.model_config.hf_config, "head_dtype", None),
+        (None, "model"),
+    )
     if config.speculative_config:
-        for key, honoured in SPECULATION.items():
-            require(f"--speculative-config {key}", getattr(config.speculative_config, key), honoured)
-        if config.parallel_config.pipeline_parallel_size > 1 and not config.scheduler_config.async_scheduling:
-            raise ValueError(
-                "vLLM mis-schedules drafts under --pipeline-parallel-size with --no-async-scheduling; "
-                "drop --no-async-scheduling or --speculative-config."
-            )
+        refuse_speculation(config)
+    lockstep = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
+    if lockstep and config.scheduler_config.async_scheduling and config.max_concurrent_batches > 2:
+        # vLLM could then hold back a step for its grammars while the other replicas wait for it.
+        raise ValueError(
+            "Replicas that share experts cannot have more than two steps in flight; drop "
+            "--async-scheduling-depth, and under --pipeline-parallel-size add --no-async-scheduling."
+        )
     if config.cache_config.user_specified_block_size and config.cache_config.num_gpu_blocks is None:
         require("--block-size", config.cache_config.block_size, (BLOCK_SIZE,))
+
+
+def refuse_speculation(config: VllmConfig) -> None:
+    speculation = config.speculative_config
+    for key, honoured in SPECULATION.items():
+        require(f"--speculative-config {key}", getattr(speculation, key), honoured)
+    if speculation.method == "mtp":  # its layer comes from the target's own checkpoint
+        require(
+            "--speculative-config model", speculation.draft_model_config.model, (config.model_config.model,)
+        )
+    if config.parallel_config.pipeline_parallel_size > 1 and not config.scheduler_config.async_scheduling:
+        raise ValueError(
+            "vLLM mis-schedules drafts under --pipeline-parallel-size with --no-async-scheduling; "
+            "drop --no-async-scheduling or --speculative-config."
+        )
 
 
 def refuse_request(params: Any) -> None:

@@ -53,6 +53,7 @@ class Worker(WorkerBase):
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         return compat.declare_caches(self.runner.caches)
 
+    @ranks.fatal
     def determine_available_memory(self) -> int:
         if given := self.cache_config.kv_cache_memory_bytes:
             return given
@@ -67,6 +68,7 @@ class Worker(WorkerBase):
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.blocks = kv_cache_config.num_blocks
 
+    @ranks.fatal
     def compile_or_warm_up_model(self) -> CompilationTimes:
         began = time.perf_counter()
         unmeasured = isinstance(self.hardware, Npu) and bool(self.cache_config.kv_cache_memory_bytes)

@@ -24,6 +24,7 @@ class Rules:
     @classmethod
     def of(cls, sampling: Sampling, prompt_length: int, vocabulary: int) -> "Rules | None":
         """None for a request that the sampler can serve without constraints.py."""
+        edits: list[tuple[tuple[int, ...], float]]
         edits = [((token, 0, NEVER), value) for token, value in sampling.logit_bias.items()]
         if sampling.min_tokens:
             edits += [

@@ -60,6 +60,14 @@ def at_once(server, *requests):
     return together(lambda request: ask(server, *request), requests)
 
 
+def test_replicas_do_not_sample_alike(server):
+    """This comes first, while both have drawn equally many seeds."""
+    first, second = (
+        server.complete([5], 8, temperature=2, headers={"X-data-parallel-rank": rank}) for rank in "01"
+    )
+    assert first["token_ids"] != second["token_ids"]
+
+
 def test_unequal_prompts_on_each_rank(server):
     samples = at_once(server, (0, 5, 30), (0, 64, 20), (1, 17, 50))
     assert_parity(server.model, first=samples[:2], second=samples[2:])

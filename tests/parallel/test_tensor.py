@@ -103,10 +103,10 @@ def test_a_rank_reads_and_holds_only_its_shard(ranks, expert_parallel):
     stored = {name: tensor.nbytes for name, tensor in Export(folder).tensors.items()}
     replicated = {name for name in stored if name.endswith(("norm.weight", "mlp.gate.weight"))}
     (first, asked), (second, _) = ranks.run(layout, work.bytes_read, folder)
-    # A shard of columns is spread over every page of its tensor, so that is read whole.
-    by_columns = [name for name in first if name.endswith(("o_proj.weight", "down_proj.weight"))]
+    # A shard of columns is copied out of a map, which the system does not count as a read.
+    mapped = ("o_proj.weight",) if expert_parallel else ("o_proj.weight", "down_proj.weight")
     assert asked == pytest.approx(
-        sum((first | {name: stored[name] for name in by_columns}).values()), rel=0.1
+        sum(size for name, size in first.items() if not name.endswith(mapped)), rel=0.1
     )
     for name, size in stored.items():
         halves = [0, size] if expert_parallel and ".experts." in name else [size // 2] * 2

@@ -81,6 +81,8 @@ def test_graph_sizes(flags, sizes):
         (["--additional-config", '{"fp8_weight": "bf16"}'], "fp8_weight: Extra.*keys are .*fp8_weights"),
         (["--additional-config", '{"fp8_weights": "fp4"}'], "'int8' or 'bf16'"),
         (speculate("ngram_gpu", 2), "method ngram_gpu; use mtp or eagle3 or ngram"),
+        (["--hf-overrides", '{"head_dtype": "float32"}'], "head_dtype"),
+        (speculate("ngram", 2, max_model_len=9), "max_model_len 9"),
         (speculate("ngram", 8), "num_speculative_tokens 8"),
     ],
 )
@@ -139,6 +141,12 @@ def test_mtp_without_its_tensors_is_refused_by_name(tmp_path, form):
         CheckpointError, match=r"method mtp needs the draft layer's tensors.*model\.layers\.2"
     ):
         load(edited(source, tmp_path, num_nextn_predict_layers=1), *speculate("mtp", 1))
+
+
+def test_mtp_from_another_checkpoint_is_refused(tmp_path):
+    source = miniature("deepseek_v3_2", hidden_size=256, q_lora_rank=128)
+    with pytest.raises(ValueError, match="--speculative-config model"):
+        configure(source, *speculate("mtp", 1, model=edited(source, tmp_path)))
 
 
 @pytest.mark.shared

@@ -44,7 +44,7 @@ def test_v3_2_takes_sixteen_devices_and_the_longest_requests_that_fit(launch):
 @pytest.mark.shared
 def test_v3_2_on_eight_devices_is_refused_with_what_would_work(launch):
     with pytest.raises(
-        ValueError, match=r"by 6\d\d\.\d\d GiB.*on the 8 visible.*size 16 --enable-expert-parallel"
+        ValueError, match=r"by 58\d\.\d\d GiB.*on the 8 visible.*size 16 --enable-expert-parallel"
     ):
         launch(8, 61, V32, "--max-model-len", "8192")
 
@@ -59,6 +59,8 @@ def test_v3_2_on_eight_devices_is_refused_with_what_would_work(launch):
             r"does not fit.*work: --tensor-parallel-size [24] --enable-ex",
         ),
         (1, 1, ["-tp", "2"], r"needs 2 devices on this host, and 1 are visible.*--tensor-parallel-size 1 "),
+        (8, 1, ["-dp", "2", "-pp", "2"], "more than two steps in flight"),
+        (8, 1, ["--all2all-backend", "deepep_low_latency"], "--all2all-backend; drop it"),
         (8, 1, ["-pp", "3"], "stage would have none of the 2 layers"),
         (8, 1, ["-pp", "2", "--no-async-scheduling", *speculate("ngram", 1)], "mis-schedules drafts"),
     ],
