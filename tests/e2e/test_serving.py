@@ -182,7 +182,8 @@ def test_structured_outputs_beside_a_free_request(server):
 def test_a_streamed_tool_call_follows_its_budget_of_reasoning(server):
     """A random model calls no tool by itself, so a grammar spells one in the maker's own format."""
     if server.method == "mtp":
-        call = '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{"city": "Oslo"}<｜tool▁call▁end｜><｜tool▁calls▁end｜>'
+        call = '<｜tool▁call▁begin｜>weather<｜tool▁sep｜>{"city": "Oslo"}<｜tool▁call▁end｜>'
+        call = f"<｜tool▁calls▁begin｜>{call}<｜tool▁calls▁end｜>"
         text = "Weather?"
     else:
         call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'

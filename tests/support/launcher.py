@@ -20,9 +20,9 @@ def command_for(device, program, *options):
 
 
 class Launcher:
-    def __init__(self, device):
+    def __init__(self, device, *options):
         self.trace = tempfile.NamedTemporaryFile(prefix="trace-")  # noqa: SIM115
-        command = [*command_for(device, "python", "--trace", self.trace.name), "-m", __name__]
+        command = [*command_for(device, "python", "--trace", self.trace.name, *options), "-m", __name__]
         env = os.environ | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
         self.process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT, env=env, text=True
@@ -44,10 +44,13 @@ def serve_forks():
     import vllm.v1.engine.core
     import vllm.v1.executor.multiproc_executor  # noqa: F401
     from vllm.entrypoints.cli.main import main
+    from vllm.utils import system_utils
 
     import ascend_zoo.plugin.worker  # noqa: F401
     from tests.support.vllm_config import parser
 
+    # Merely asking for CUDA makes vLLM start each engine and worker afresh. Nothing here uses CUDA.
+    system_utils.cuda_is_in_bad_fork = lambda: False
     parser()  # vLLM caches what it learns of its own flags
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # ended servers are reaped at once
     for line in sys.stdin:

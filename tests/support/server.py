@@ -46,7 +46,7 @@ def free_port():
 
 
 class Server:
-    """Use it in a `with`. It is a fork of the launcher, unless `spawn` or `npu` (options) is given."""
+    """Use it in a `with`. It is a fork of the launcher, unless `spawn`. `npu` holds the tool's options."""
 
     def __init__(self, model, *flags, device="cpu", npu=(), env=None, spawn=False, wait=True):
         self.model, self.device, self.port, self.waits = model, device, free_port(), wait
@@ -56,15 +56,15 @@ class Server:
         self.client = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=300, trust_env=False)
         address = ("--host", "127.0.0.1", "--port", self.port)
         arguments = list(map(str, ("serve", model, *flags, *address, "--enable-prompt-tokens-details")))
-        if spawn or npu:
+        if spawn:
             command = [*command_for(device, "vllm", "--trace", self.trace_path, *npu), *arguments]
-            env = os.environ | ({} if spawn else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}) | (env or {})
+            env = os.environ | (env or {})
             with self.log_path.open("w") as log:
                 self.process = psutil.Popen(command, stdout=log, stderr=log, env=env, start_new_session=True)
         else:
-            self.trace_path = Path(launcher(device).trace.name)
+            self.trace_path = Path(launcher(device, *npu).trace.name)
             self.trace_path.write_text("")
-            self.process = psutil.Process(launcher(device).start(arguments, env or {}, self.log_path))
+            self.process = psutil.Process(launcher(device, *npu).start(arguments, env or {}, self.log_path))
 
     @property
     def running(self):
