@@ -5,11 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import Layer
 from ascend_zoo.log import logger
 from ascend_zoo.runtime.batches import Lengths
-from ascend_zoo.runtime.caches import blocks_for
 from ascend_zoo.runtime.device import GIB, Npu
 from ascend_zoo.runtime.inputs import Plan
 from ascend_zoo.runtime.runner import Runner
@@ -63,8 +61,9 @@ def measured_cache_bytes(runner: Runner, device: Npu, budget: int, free_at_start
     """What is left of `budget` after the weights, the largest step's peak and every graph."""
     options, caches = runner.options, runner.caches
     before_caches = device.free_bytes()
-    blocks = blocks_for(2 * options.max_requests * BLOCK_SIZE + options.max_tokens, caches.block_size)
-    caches.allocate(blocks, options.max_tokens, device.torch)
+    # Padding reads only block 0, but some CANN releases want a block for each row, so give that if it fits.
+    blocks = min(options.max_requests, before_caches // 4 // caches.block_bytes)
+    caches.allocate(1 + blocks, options.max_tokens, device.torch)
     before_run = device.free_bytes()
     peak = device.peak_bytes(lambda: largest_step(runner))
     runner.graphs.capture(warm_up=True)

@@ -1,7 +1,7 @@
 """Two "nodes" on loopback, by vLLM's multiprocess executor and by Ray."""
 
 import os
-import subprocess
+import secrets
 import tempfile
 import time
 from contextlib import contextmanager, suppress
@@ -48,13 +48,14 @@ def ray_head(env):
         # Without this file in its home, Ray asks cloud metadata addresses where it runs, statistics or not.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
         env = os.environ | env | {"HOME": scratch}
-        head = subprocess.Popen([*command_for("cpu", "ray"), "start", *flags], env=env)
+        head = psutil.Popen([*command_for("cpu", "ray"), "start", *flags], env=env)
         try:
             while head.poll() is None and not Path(scratch, "ray_current_cluster").exists():
                 time.sleep(0.5)
+            assert head.poll() is None, "Ray's head did not start"
             yield f"127.0.0.1:{port}"
         finally:
-            for process in [*psutil.Process(head.pid).children(recursive=True), head]:
+            for process in [*head.children(recursive=True), head] if head.poll() is None else []:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             head.wait()
@@ -62,9 +63,10 @@ def ray_head(env):
 
 def test_ray():
     env = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # whatever the system, this keeps Ray on loopback
+    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     flags = (*SMALL, "-tp", "2", "--distributed-executor-backend", "ray")
     with (
         ray_head(env) as address,
-        Server(miniature("llama"), *flags, env=env | {"RAY_ADDRESS": address}) as server,
+        Server(miniature("llama"), *flags, env=env | {"RAY_ADDRESS": address}, spawn=True) as server,
     ):
         check_parity(server)

@@ -56,15 +56,16 @@ def test_parity_and_then_an_end_when_a_rank_dies(launch):
         check_death(server)
 
 
+@pytest.mark.full
 def test_the_bare_command_spreads_a_model_that_no_one_device_holds():
-    folder = miniature(
-        "deepseek_v3_2",
-        "fp8",
-        **NARROW,
-        n_routed_experts=64,
-        moe_intermediate_size=6144,
-        miniature={"mtp": None},
-    )
-    with Server(folder, device="npu", npu=("--devices", "4", "--memory", "0.17")) as server:
+    """Its experts take 576 MiB as int8, and each device has 350."""
+    sizes = {
+        "num_hidden_layers": 4,
+        "first_k_dense_replace": 0,
+        "n_routed_experts": 256,
+        "moe_intermediate_size": 768,
+    }
+    folder = miniature("deepseek_v3_2", "fp8", **NARROW, **sizes, miniature={"mtp": None})
+    with Server(folder, device="npu", npu=("--devices", "4", "--memory", "0.34")) as server:
         assert "starting with --tensor-parallel-size 4 --enable-expert-parallel" in server.log
-        check_parity(server, FP8_AS_INT8_LIMIT, prompts=[random_tokens(150, 0), random_tokens(20, 1)])
+        check_parity(server, FP8_AS_INT8_LIMIT, prompts=[random_tokens(120, 0), random_tokens(20, 1)])

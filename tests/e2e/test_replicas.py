@@ -23,7 +23,7 @@ pytestmark = pytest.mark.timeout(300, func_only=True)
 DP2, EP = ("--data-parallel-size", "2"), ("--enable-expert-parallel",)
 LIMITS = ("--max-model-len", "128", "--max-num-seqs", "4", "--max-num-batched-tokens", "32", *LEAN)
 ONE_FRONT = ("--api-server-count", "1")
-REDUNDANT = ("--enable-eplb", "--eplb-config", '{"num_redundant_experts": 2}')
+REDUNDANT = ("--enable-eplb", "--eplb-config", '{"num_redundant_experts": 4}')
 LAUNCHES = {
     "mtp": lambda: (miniature("deepseek_v3", hidden_size=256, q_lora_rank=128), *EP, *speculate("mtp", 3)),
     "tp2": lambda: (miniature("qwen3_moe"), "-tp", "2", *EP, *REDUNDANT),
