@@ -98,8 +98,7 @@ class Worker(WorkerBase):
         return DraftTokenIds(names, [self.runner.drafts(name) for name in names])
 
     def probe_forward(self) -> None:
-        self.execute_dummy_batch()
-        self.synchronize_device()
+        self.runner.run((), {}).wait()
 
     @ranks.fatal
     def execute_dummy_batch(self) -> None:
