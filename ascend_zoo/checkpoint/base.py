@@ -13,6 +13,7 @@ class Format:
     rotated = False  # QuaRot has turned the residual stream
     rotation: Path | None = None  # the file with its matrix, if the export kept one
     rotates_for_mtp = False  # the MTP layer's states pass through rot.weight
+    changed_inputs: str | None = None  # "rotated" or "smoothed": a float model's adapter would be wrong
 
     def scheme(self, layer: str) -> str:
         return "FLOAT"

@@ -1,5 +1,6 @@
 """How a checkpoint stores its linear layers, and so which scheme each one runs in."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -32,6 +33,13 @@ class BlockFp8(Format):
             "FP8 MLP and expert weights become int8 while loading (weights per channel, activations per "
             """token) and the rest 16-bit; --additional-config '{"fp8_weights": "bf16"}' widens them all"""
         )
+
+
+def recipe_changes_inputs(folder: Path) -> bool:
+    """msmodelslim and llm-compressor leave their recipe beside the weights, and often no other sign."""
+    recipes = [*folder.glob("*best_practice.yaml"), *folder.glob("recipe.yaml")]
+    steps = re.compile(rb"^[^#\n]*(smooth|awq|anti_method|quarot|spinquant)", re.IGNORECASE | re.MULTILINE)
+    return any(steps.search(recipe.read_bytes()) for recipe in recipes)
 
 
 def detect_format(folder: Path, settings: dict[str, Any] | None, fp8_weights: Fp8Weights) -> Format:

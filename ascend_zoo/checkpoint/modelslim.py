@@ -26,6 +26,10 @@ class ModelSlim(Format):
         self.rotated = "quarot" in optional or self.rotates_for_mtp
         if file := (optional.get("quarot") or {}).get("rotation_map", {}).get("global_rotation"):
             self.rotation = folder / file
+        if self.rotated:
+            self.changed_inputs = "rotated"
+        elif optional.get("smoothed") or any(name.endswith("layernorm.bias") for name in description):
+            self.changed_inputs = "smoothed"
 
     def refuse_settings(self) -> None:
         for key, meaning in UNSUPPORTED.items():

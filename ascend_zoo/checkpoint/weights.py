@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from ascend_zoo.checkpoint.adapter import LoraLimits
 from ascend_zoo.checkpoint.errors import CheckpointError
 from ascend_zoo.checkpoint.formats import Format
 from ascend_zoo.checkpoint.sources import FLOATS, Files, Index, Listing, Wanted
@@ -21,6 +22,7 @@ class Weights:
     mesh: Mesh = field(default_factory=Mesh)
     name: str = ""
     allocated: list[int] = field(default_factory=list)  # bytes of each device tensor, for all views
+    lora: LoraLimits | None = None  # linear layers keep room for adapters
 
     def __truediv__(self, child: str | int) -> "Weights":
         return replace(self, name=self.full_name(str(child)))

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.checkpoint import CheckpointError, Weights
+from ascend_zoo.checkpoint.adapter import LoraLimits
 from ascend_zoo.layers.base import Layer, Layers
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.draft import Draft
 from ascend_zoo.layers.embedding import Vocabulary
+from ascend_zoo.layers.lora import LowRank
 from ascend_zoo.layers.moe import MoE
 from ascend_zoo.layers.norm import AddRMSNorm
 from ascend_zoo.layers.rope import Rope, Rotation
@@ -132,7 +134,10 @@ class CausalLM(Layer):
     """A family's top class. Its argument and method names are the ones that vLLM's registry looks for."""
 
     config_class: ClassVar[Any]  # transformers' class for config.json
-    supports_pp = True
+    supports_pp = supports_lora = True
+    packed_modules_mapping: ClassVar[dict[str, list[str]]] = {}  # vLLM only checks that these two exist
+    embedding_modules: ClassVar[dict[str, str]] = {}
+    lora: LoraLimits | None = None  # set it before loading. Drafts take no adapters
     fixed: ClassVar[dict[str, object]] = {}  # settings of which the family implements only one value
 
     def __init__(self, config: Any = None, *, vllm_config: Any = None) -> None:
@@ -158,8 +163,16 @@ class CausalLM(Layer):
         return None
 
     def load(self, weights: Weights) -> None:
+        weights, mesh = replace(weights, lora=self.lora), weights.mesh
         self.model.load(weights / "model")
-        if self.lm_head and weights.mesh.is_last_stage:
+        # These are not the tables' own: tied ones are adapted apart, and drafts borrow them unadapted.
+        tokens, hidden = self.config.vocab_size, self.config.hidden_size
+        self.embedding_lora = self.head_lora = None
+        if self.lora and mesh.is_first_stage:
+            self.embedding_lora = LowRank.whole(weights / "model.embed_tokens", tokens, hidden)
+        if self.lora and mesh.is_last_stage:
+            self.head_lora = LowRank.whole(weights / "lm_head", hidden, tokens)
+        if self.lm_head and mesh.is_last_stage:
             self.lm_head.load(weights / "lm_head")
         else:
             weights.skip("lm_head")
@@ -182,7 +195,11 @@ class CausalLM(Layer):
         self, input_ids: Tensor, positions: Tensor, batch: Batch, intermediate_tensors: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         x = self.embed_input_ids(input_ids) if intermediate_tensors is None else intermediate_tensors
+        if self.embedding_lora:
+            x = self.embedding_lora.look_up(input_ids, x)
         return self.model(x, positions, batch)
 
-    def compute_logits(self, hidden: Tensor) -> Tensor:
-        return (self.lm_head or self.model.embed_tokens).logits(hidden)
+    def compute_logits(self, hidden: Tensor, rows: Tensor | slice | None = None) -> Tensor:
+        """Given the `rows` that these states have among the step's tokens, their adapters apply."""
+        logits = (self.lm_head or self.model.embed_tokens).logits(hidden)
+        return self.head_lora(hidden, logits, rows) if self.head_lora and rows is not None else logits

@@ -43,5 +43,4 @@ class Vocabulary(Layer):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[T, hidden] to [T, tokens]."""
-        shares = self.ranks.all_gather(kernels.linear(hidden, self.weight, None))
-        return shares.unflatten(0, (self.ranks.size, -1)).transpose(0, 1).flatten(1)[:, : self.tokens]
+        return self.ranks.gather_columns(kernels.linear(hidden, self.weight, None), self.tokens)

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Weights
 from ascend_zoo.layers.base import Layer
+from ascend_zoo.layers.lora import LowRank
 from ascend_zoo.layers.sequence import FusedProduct, Scattered
 from ascend_zoo.parallel import Group, Heads
 from ascend_zoo.quantization import Activation, Quantizer, Shard, load_linear
@@ -37,7 +39,9 @@ class Linear(Layer):
         shards = self.shards(weights)
         self.method, self.widths = load_linear(shards), [shard.height for shard in shards]
         self.ranks, self.sequence = weights.mesh.tp, weights.mesh.sequence
-        self.fused = FusedProduct.of(self.method, self.sequence) if self.splits_evenly(shards) else None
+        self.lora = LowRank(shards, sums=isinstance(self, RowLinear)) if weights.lora else None
+        fuses = not self.lora and self.splits_evenly(shards)
+        self.fused = FusedProduct.of(self.method, self.sequence) if fuses else None
 
     def splits_evenly(self, shards: list[Shard]) -> bool:
         """Ranks of a fused product must have one shape, and must all choose it."""
@@ -49,11 +53,16 @@ class Linear(Layer):
         )
 
     def quantizer(self) -> Quantizer | None:
-        return self.method.quantizer
+        """Adapters need the float input, here and in `swiglu`."""
+        return None if self.lora else self.method.quantizer
+
+    def swiglu(self, gate_up: Tensor) -> Activation:
+        """silu(gate) * up, as this layer's input."""
+        return kernels.swiglu(gate_up) if self.lora else self.method.swiglu(gate_up)
 
     def product(self, x: Activation) -> Tensor:
         """This rank's shard times all T rows, before any sum over ranks. Only `fused` bypasses it."""
-        return self.method(x)
+        return self.lora(x, self.method(x)) if self.lora else self.method(x)
 
     def forward(self, x: Activation | Scattered) -> Tensor:
         if isinstance(x, Scattered):

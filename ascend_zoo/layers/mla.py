@@ -142,6 +142,7 @@ class FusedProlog(Prolog):
         heads = q_b.height // sum(self.sizes)
         return (
             tuple(shard.scheme for shard in shards) in self.SCHEMES
+            and not weights.lora
             and not (any(shard.has_bias for shard in shards) or weights.adds("q_a_layernorm.bias"))
             and kernels.mla_prolog_fits(q_a.inputs, q_a.outputs, heads, self.sizes[0], weights.dtype)
         )

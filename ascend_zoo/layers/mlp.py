@@ -17,4 +17,4 @@ class MLP(Layer):
 
     def forward(self, x: Activation) -> Tensor:
         """down(silu(gate(x)) * up(x))"""
-        return self.down_proj(self.down_proj.method.swiglu(self.gate_up(x)))
+        return self.down_proj(self.down_proj.swiglu(self.gate_up(x)))

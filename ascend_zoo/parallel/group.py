@@ -65,6 +65,10 @@ class Group:
         dist.all_gather_single(gathered, x.contiguous(), group=self.handle)
         return gathered[:tokens]
 
+    def gather_columns(self, x: Tensor, columns: int) -> Tensor:
+        """The ranks' x [T, n] side by side, and of that the first `columns`."""
+        return self.all_gather(x).unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1)[:, :columns]
+
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """`take` of the ranks' sum."""
         if self.size == 1:

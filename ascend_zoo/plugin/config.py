@@ -10,7 +10,7 @@ from ascend_zoo import registry
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
 from ascend_zoo.plugin.chat import choose_chat_format
-from ascend_zoo.plugin.refusals import refuse_flags
+from ascend_zoo.plugin.refusals import SCHEDULERS, refuse_flags
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.plugin.sizing import settle_layout
 from ascend_zoo.runtime.types import Options, Reasoning
@@ -34,6 +34,8 @@ def check_and_update(config: VllmConfig) -> None:
         return
     registry.model_class(config.model_config.architectures)
     refuse_flags(config)
+    if config.lora_config:
+        config.scheduler_config.scheduler_cls = SCHEDULERS[bool(config.scheduler_config.async_scheduling)]
     settings = Settings.read(config.additional_config)
     config.additional_config = settings.model_dump()  # so that workers need none of this host's variables
     choose_chat_format(config.model_config)

@@ -11,8 +11,9 @@ from vllm.config import ModelConfig, VllmConfig
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import CheckpointError, detect_format
+from ascend_zoo.checkpoint.adapter import LoraLimits
 from ascend_zoo.checkpoint.errors import read_json
-from ascend_zoo.checkpoint.formats import DESCRIPTION, BlockFp8, Format
+from ascend_zoo.checkpoint.formats import DESCRIPTION, BlockFp8, Format, recipe_changes_inputs
 from ascend_zoo.checkpoint.sources import PICKLE
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import CausalLM, Layer, StateCache
@@ -64,6 +65,12 @@ def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], options: O
             f"--quantization {model.quantization} was given, but {model.model} is not quantized "
             f"(it has no {DESCRIPTION} and no quantization_config); drop the flag"
         )
+    if (
+        config.lora_config
+        and type(format) is not Format
+        and recipe_changes_inputs(fetch(config, model, "*.yaml"))
+    ):
+        format.changed_inputs = format.changed_inputs or "smoothed or rotated"
     return Loader(layers, format, config.model_config.dtype, options.positions, mesh)
 
 
@@ -73,6 +80,10 @@ def plan_models(config: VllmConfig, options: Options, mesh: Mesh) -> Models:
     model = registry.model_class(target.architectures)(vllm_config=config)
     if mesh.pp.size > 1 and model.find(StateCache):
         raise ValueError("Models with recurrent state have no pipeline parallelism; use tensor parallelism")
+    if lora := config.lora_config:
+        model.lora = LoraLimits(
+            lora.max_loras, lora.max_lora_rank, lora.max_cpu_loras, lora.fully_sharded_loras
+        )
     method, source, draft = speculation and speculation.method, target, None
     if method == "mtp" and (draft := model.mtp()) is None:
         raise CheckpointError(f"Speculative method mtp needs a draft layer, and {target.model} has none")

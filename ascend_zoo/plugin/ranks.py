@@ -29,6 +29,7 @@ class Ranks(NamedTuple):
     mesh: Mesh
     replicas: Group  # the data-parallel group again, on the host
     results: Group  # the pipeline's group again, for the way back
+    peers: Group  # under --enable-lora, the ranks of this replica, on the host
 
 
 def given_layout(config: VllmConfig, hardware: Literal["a2", "a3"]) -> Layout:
@@ -67,7 +68,7 @@ def join(worker: Any, hardware: Literal["a2", "a3"]) -> Ranks:
     """vLLM makes the world, on the host, since its executors build their queues on it."""
     layout, parallel = given_layout(worker.vllm_config, hardware), worker.parallel_config
     if layout.ranks == 1:
-        return Ranks(Mesh.of(layout), Group(), Group())
+        return Ranks(Mesh.of(layout), Group(), Group(), Group())
     address = worker.distributed_init_method
     init_distributed_environment(parallel.world_size, worker.rank, address, worker.local_rank, "gloo")
     rank, backend = dist.get_rank(), current_platform.dist_backend
@@ -77,6 +78,9 @@ def join(worker: Any, hardware: Literal["a2", "a3"]) -> Ranks:
         Mesh.of(layout, rank, backend),
         meshes.join(layout, meshes.AXES["dp"], rank, "gloo"),
         meshes.join(layout, meshes.AXES["pp"], rank, backend),
+        meshes.join(layout, meshes.AXES["pp"] + meshes.AXES["tp"], rank, "gloo")
+        if worker.vllm_config.lora_config
+        else Group(),
     )
 
 

@@ -12,6 +12,7 @@ from ascend_zoo.plugin.settings import on_command_line
 
 MAX_BAD_WORD_CHARACTERS = 16384
 OFF = (None, False)
+SCHEDULERS = ("ascend_zoo.plugin.scheduler.Scheduler", "ascend_zoo.plugin.scheduler.AsyncScheduler")
 
 # flag -> where VllmConfig keeps it, and the values that are honoured
 FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
@@ -47,7 +48,6 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--cpu-distributed-timeout-seconds": ("parallel_config.cpu_distributed_timeout_seconds", OFF),
     "--model-loader-extra-config": ("load_config.model_loader_extra_config", ({},)),
     "--enable-dbo": ("parallel_config.enable_dbo", OFF),
-    "--enable-lora": ("lora_config", OFF),
     "--kv-transfer-config": ("kv_transfer_config", OFF),
     "--ec-transfer-config": ("ec_transfer_config", OFF),
     "--weight-transfer-config": ("weight_transfer_config", OFF),
@@ -95,6 +95,15 @@ def refuse_flags(config: VllmConfig) -> None:
         getattr(config.model_config.hf_config, "head_dtype", None),
         (None, "model"),
     )
+    if lora := config.lora_config:
+        require("--lora-dtype", lora.lora_dtype, ("auto", config.model_config.dtype))
+        require("--lora-target-modules", lora.target_modules, OFF)
+        require("--default-mm-loras", lora.default_mm_loras, OFF)
+        require(
+            "--scheduler-cls with --enable-lora",
+            config.scheduler_config.scheduler_cls not in (None, *SCHEDULERS),
+            OFF,
+        )
     if config.speculative_config:
         refuse_speculation(config)
     lockstep = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe

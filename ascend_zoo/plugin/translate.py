@@ -1,14 +1,17 @@
 """vLLM's scheduler output into the runtime's types, and the runtime's result back."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
 import torch
 from vllm.compilation.cuda_graph import CUDAGraphStat
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from ascend_zoo.runtime.results import Pending
-from ascend_zoo.runtime.types import Arrival, Sampling, Schedule, Work
+from ascend_zoo.runtime.types import Adapter, Arrival, Sampling, Schedule, Work
 
 
 def sampling(params: SamplingParams, vocabulary: int) -> Sampling:
@@ -36,20 +39,34 @@ def sampling(params: SamplingParams, vocabulary: int) -> Sampling:
     )
 
 
-def schedule(step: SchedulerOutput, vocabulary: int) -> Schedule:
+def adapter(request: LoRARequest) -> Adapter:
+    return Adapter(request.lora_int_id, request.lora_path, request.load_inplace)
+
+
+def works(step: SchedulerOutput) -> list[Work]:
     new, cached = step.scheduled_new_reqs, step.scheduled_cached_reqs
     progress = [(request.req_id, request.num_computed_tokens, request.block_ids) for request in new]
     progress += zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
     counts, drafts = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
+    # Only the number of drafts counts: their ids are placeholders, and the device holds the real ones.
+    return [
+        Work(name, start, counts[name], len(drafts.get(name, ())), more or ())
+        for name, start, more in progress
+    ]
+
+
+def schedule(step: SchedulerOutput, vocabulary: int) -> Schedule:
     return Schedule(
-        # Only the number of drafts counts: their ids are placeholders, and the device holds the real ones.
+        works(step),
         [
-            Work(name, start, counts[name], len(drafts.get(name, ())), more or ())
-            for name, start, more in progress
-        ],
-        [
-            Arrival(r.req_id, r.prefill_token_ids, r.prompt_len, sampling(r.sampling_params, vocabulary))
-            for r in new
+            Arrival(
+                r.req_id,
+                r.prefill_token_ids,
+                r.prompt_len,
+                sampling(r.sampling_params, vocabulary),
+                r.lora_request and adapter(r.lora_request),
+            )
+            for r in step.scheduled_new_reqs
         ],
         [*step.finished_req_ids, *(step.preempted_req_ids or ())],
     )
@@ -62,16 +79,23 @@ def grammars(output: GrammarOutput | None, width: int) -> dict[str, np.ndarray]:
     return dict(zip(names, output.grammar_bitmask.reshape(len(names), width, -1), strict=True))
 
 
+@dataclass
+class RefusingOutput(ModelRunnerOutput):
+    refused: dict[str, str] = field(default_factory=dict)  # why these requests cannot have their adapters
+
+
 class AsyncOutput(AsyncModelRunnerOutput):
     """vLLM calls `get_output` once it has scheduled the next step, perhaps on another thread."""
 
-    def __init__(self, pending: Pending, tokens: int | None) -> None:
+    def __init__(self, pending: Pending, tokens: int | None, refused: dict[str, str]) -> None:
         """`tokens` is the step's size, given under --cudagraph-metrics."""
-        self.pending, self.tokens = pending, tokens
+        self.pending, self.tokens, self.refused = pending, tokens, refused
 
     def get_output(self) -> ModelRunnerOutput:
         result, width = self.pending.result(), self.pending.width
         output = ModelRunnerOutput(result.ids, result.tokens)
+        if self.refused:
+            output = RefusingOutput(result.ids, result.tokens, refused=self.refused)
         if result.scores:
             output.logprobs = LogprobsLists(
                 *result.scores, list(range(0, len(result.scores.ranks) + 1, width))

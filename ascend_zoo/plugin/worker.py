@@ -3,15 +3,18 @@
 import time
 from typing import Any
 
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.log import logger
 from ascend_zoo.plugin import compat, models, ranks, translate
 from ascend_zoo.plugin.config import runtime_options
 from ascend_zoo.runtime import memory
+from ascend_zoo.runtime.adapters import Adapters
 from ascend_zoo.runtime.device import Device, Npu
 from ascend_zoo.runtime.pipeline import Stage
 from ascend_zoo.runtime.runner import Runner
@@ -35,10 +38,10 @@ class Worker(WorkerBase):
                 logger.info("No Ascend NPU is in use: running on the CPU, with the operators' host twins")
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        options, (mesh, replicas, results) = runtime_options(self.vllm_config), self.ranks
+        options, (mesh, replicas, results, peers) = runtime_options(self.vllm_config), self.ranks
         loaded = models.load(self.vllm_config, options, mesh, self.hardware, self.budget)
         self.model = loaded.target
-        parts = self.model, loaded.proposer, options, self.hardware, replicas
+        parts = self.model, loaded.proposer, options, self.hardware, replicas, peers
         self.runner = Runner(*parts) if mesh.pp.size == 1 else Stage(*parts, forth=mesh.pp, back=results)
 
     def get_model(self) -> CausalLM:
@@ -87,15 +90,39 @@ class Worker(WorkerBase):
         pending = self.runner.launch(translate.grammars(grammar_output, self.runner.options.width))
         self.log_steps()
         counted = self.observability_config.cudagraph_metrics
-        return translate.AsyncOutput(
-            pending, sum(work.count for work in self.runner.work) if counted else None
-        )
+        tokens = sum(work.count for work in self.runner.work) if counted else None
+        return translate.AsyncOutput(pending, tokens, dict(self.adapters.refused) if self.lora_config else {})
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         if not self.ranks.mesh.is_last_stage:
             return None
         names = [work.id for work in self.runner.work]
         return DraftTokenIds(names, [self.runner.drafts(name) for name in names])
+
+    @property
+    def adapters(self) -> Adapters:
+        if self.runner.adapters is None:
+            raise ValueError("LoRA adapters need --enable-lora")
+        return self.runner.adapters
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        try:
+            self.adapters.add(translate.adapter(lora_request))
+        except CheckpointError:
+            # vLLM reads the ranks' replies until one fails, and would take the rest for the next call's.
+            if self.ranks.peers.rank == self.ranks.peers.size - 1:
+                raise
+            return False
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self.adapters.remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self.adapters.pin(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self.adapters.listed()
 
     def probe_forward(self) -> None:
         self.execute_dummy_batch()

@@ -51,7 +51,7 @@ class Plan:
 class Inputs:
     """Typed views of a byte buffer, on the host or the device. B rows, T tokens."""
 
-    def __init__(self, buffer: Tensor, rows: int, tokens: int, blocks: int) -> None:
+    def __init__(self, buffer: Tensor, rows: int, tokens: int, blocks: int, adapted: bool) -> None:
         self.buffer, self.size = buffer, 0
         self.seat = self.take(torch.int64, rows)
         self.start = self.take(torch.int64, rows)  # negative: use the device's own count
@@ -66,6 +66,7 @@ class Inputs:
         self.owner = self.take(torch.int64, tokens)  # each token's row
         self.offset = self.take(torch.int64, tokens)  # and its place there
         self.block_table = self.take(torch.int32, rows, blocks)
+        self.adapter_slot = self.take(torch.int64, rows) if adapted else None
 
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
         first, length = self.size, math.prod(shape) * dtype.itemsize
@@ -90,13 +91,15 @@ class Inputs:
             (self.block_table, table.block_table[plan.seat]),
         ):
             view.numpy()[...] = values
+        if self.adapter_slot is not None:
+            self.adapter_slot.numpy()[...] = table.adapter_slot[plan.seat]
 
 
 class Staging:
     """Owns the device buffer. Steps of one shape find their inputs at the same addresses."""
 
-    def __init__(self, table: Requests) -> None:
-        self.table, self.blocks = table, table.block_table.shape[1]
+    def __init__(self, table: Requests, adapted: bool) -> None:
+        self.table, self.blocks, self.adapted = table, table.block_table.shape[1], adapted
         size = self.size(table.options.max_requests, table.options.max_tokens)
         self.buffer = torch.zeros(size, dtype=torch.uint8, device=table.device.torch)
 
@@ -105,12 +108,15 @@ class Staging:
         return rows * (96 + 4 * self.blocks) + 16 * tokens + 16 * ALIGNMENT
 
     def views(self, plan: Plan) -> Inputs:
-        return Inputs(self.buffer, len(plan.count), int(plan.count.sum()), self.blocks)
+        return Inputs(self.buffer, len(plan.count), int(plan.count.sum()), self.blocks, self.adapted)
 
     def send(self, plan: Plan) -> None:
         shape = len(plan.count), int(plan.count.sum())
         host = Inputs(
-            self.table.device.host_buffer(self.size(*shape), dtype=torch.uint8), *shape, self.blocks
+            self.table.device.host_buffer(self.size(*shape), dtype=torch.uint8),
+            *shape,
+            self.blocks,
+            self.adapted,
         )
         host.write(plan, self.table)
         self.buffer[: host.size].copy_(host.buffer[: host.size], non_blocking=True)

@@ -15,7 +15,7 @@ from ascend_zoo.runtime.types import Options, Scores
 class Scorer:
     """Its results are copies in flight, to be read after the step's wait."""
 
-    def __init__(self, options: Options, device: Device, compute_logits: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, options: Options, device: Device, compute_logits: Callable[..., Tensor]) -> None:
         self.device, self.compute_logits = device, compute_logits
         self.normalizes = options.logprobs_mode.endswith("logprobs")
         self.chunk = max(options.max_requests * options.width, 64)  # within the sampler's measured peak
@@ -57,7 +57,8 @@ class Scorer:
             first = int(plan.count[:row].sum())
             for offset in range(0, len(following), self.chunk):
                 chosen = self.device.upload(following[offset : offset + self.chunk])
-                logits = self.compute_logits(hidden[first + offset :][: len(chosen)]).float()
+                rows = slice(first + offset, first + offset + len(chosen))
+                logits = self.compute_logits(hidden[rows], rows).float()
                 request.prompt_scores.append(self.score(logits, chosen, top))
             if plan.samples[row] and request.prompt_scores:
                 complete[plan.ids[row]], request.prompt_scores = request.prompt_scores, []

@@ -14,6 +14,7 @@ from ascend_zoo.runtime.rules import Rules
 from ascend_zoo.runtime.types import Arrival, Options, Sampling, Scores, Work
 
 NO_DRAFT = -1  # equals no sampled token, so it is always rejected
+NO_ADAPTER = -1
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Requests:
         self.capacity = np.zeros(seats, np.int64)  # the tokens that its blocks hold
         self.seed, self.top_k = np.zeros(seats, np.int64), np.ones(seats, np.int64)
         self.knobs = np.ones((seats, 4), np.float32)  # temperature, top_p, min_p, repetition penalty
+        self.adapter_slot = np.full(seats, NO_ADAPTER)
         self.random = np.random.default_rng(options.seed)  # alike on all ranks, which must sample alike
         # On the device: each seat's tokens, followed by its drafts, and how many of them are cached.
         self.history = torch.zeros(seats, options.positions, dtype=torch.int32, device=device.torch)

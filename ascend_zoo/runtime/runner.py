@@ -9,6 +9,7 @@ import torch
 from ascend_zoo import kernels
 from ascend_zoo.layers import CausalLM, Layer
 from ascend_zoo.parallel import Group
+from ascend_zoo.runtime.adapters import Adapters
 from ascend_zoo.runtime.batches import Lengths
 from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.constraints import Constraints
@@ -39,8 +40,9 @@ class Runner:
         options: Options,
         device: Device,
         replicas: Group = ALONE,
+        peers: Group = ALONE,
     ) -> None:
-        """`replicas` is a group on the host, of the data-parallel ranks that must step together."""
+        """Both groups are on the host: the data-parallel ranks that step together, and this replica's."""
         self.options, self.device, self.replicas = options, device, replicas
         self.counts: Counter[str] = Counter()
         layers, vocabulary = networks(model, proposer), model.config.vocab_size
@@ -53,9 +55,12 @@ class Runner:
         self.sampler = Sampler(options, vocabulary, device.torch)
         self.constraints = Constraints(self.sampler, self.table)
         self.scorer = Scorer(options, device, model.compute_logits)
-        self.staging = Staging(self.table)
+        self.adapters = Adapters(model, self.table, peers) if model.lora else None
+        self.staging = Staging(self.table, adapted=bool(self.adapters))
         mask = kernels.causal_mask(device.torch)
-        self.step = Step(model, proposer, self.sampler, self.table, self.caches, mask, self.states)
+        self.step = Step(
+            model, proposer, self.sampler, self.table, self.caches, mask, self.states, self.adapters
+        )
         self.graphs = Graphs(self.step, self.staging)
         self.spare_slots = options.max_requests * options.width  # enough for any graph's padding
         self.work: Sequence[Work] = ()
@@ -78,6 +83,8 @@ class Runner:
             self.table.extend(work)
         if self.states:
             self.states.update(schedule)
+        if self.adapters:
+            self.adapters.update(schedule)
         self.work = schedule.work
 
     def launch(self, grammars: Mapping[str, np.ndarray]) -> Pending:

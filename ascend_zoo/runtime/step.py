@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.layers import CausalLM
+from ascend_zoo.runtime.adapters import Adapters
 from ascend_zoo.runtime.batches import Batches, Lengths
 from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.drafting import Proposer, Verified
@@ -31,6 +32,7 @@ class Step:
     caches: Caches
     causal_mask: Tensor
     states: States | None
+    adapters: Adapters | None
     received: Tensor | None = None  # from the pipeline stage before this one
 
     def __call__(self, inputs: Inputs, lengths: Lengths, greedy: bool) -> Outputs:
@@ -40,6 +42,8 @@ class Step:
         )
         if self.states:
             batches.target.states = self.states.rows(inputs, lengths)
+        if self.adapters and inputs.adapter_slot is not None:
+            self.adapters.select(inputs.adapter_slot[inputs.owner])
         tokens = history[inputs.seat[inputs.owner], batches.positions].long()
         received = None if self.received is None else self.received[: len(tokens)]
         hidden, features = self.model(tokens.clamp(min=0), batches.positions, batches.target, received)
@@ -49,7 +53,7 @@ class Step:
         # Sample after each request's last certain token, and after each of its drafts.
         column = torch.arange(width, device=tokens.device)
         rows = (inputs.query_ends - 1)[:, None] - (inputs.drafts[:, None] - column).clamp(min=0)
-        logits = self.model.compute_logits(hidden[rows.flatten()]).unflatten(0, (-1, width))
+        logits = self.model.compute_logits(hidden[rows.flatten()], rows.flatten()).unflatten(0, (-1, width))
         positions = batches.positions[rows]
         sampled = self.sampler.greedy(logits) if greedy else self.sampler.sample(logits, inputs, positions)
 

@@ -62,6 +62,14 @@ class Sampling:
     prompt_logprobs: int | None = None
 
 
+class Adapter(NamedTuple):
+    """A LoRA adapter, known by its id."""
+
+    id: int
+    path: str
+    reload: bool = False  # read it again, even if the id is loaded
+
+
 class Arrival(NamedTuple):
     """A new request, or a preempted one with its output so far."""
 
@@ -69,6 +77,7 @@ class Arrival(NamedTuple):
     tokens: Sequence[int]
     prompt_length: int
     sampling: Sampling
+    adapter: Adapter | None = None
 
 
 class Work(NamedTuple):

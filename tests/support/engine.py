@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import detect_format
 from ascend_zoo.gates.parity import Sample
-from ascend_zoo.parallel import Mesh
+from ascend_zoo.parallel import Group, Mesh
 from ascend_zoo.runtime.caches import blocks_for
 from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.drafting import ModelProposer
@@ -28,11 +28,13 @@ def plan(
     fp8_weights="int8",
     mesh=None,
     dtype=torch.bfloat16,
+    lora=None,
     **overrides,
 ):
     """The loader of a checkpoint's model and, if asked, its MTP draft."""
     config = AutoConfig.from_pretrained(folder, **overrides)
     model = registry.load_class(registry.MODELS[config.architectures[0]])(config)
+    model.lora = lora
     format = detect_format(folder, getattr(config, "quantization_config", None), fp8_weights)
     return Loader([model, model.mtp()] if mtp else [model], format, dtype, POSITIONS, mesh or Mesh())
 
@@ -55,6 +57,7 @@ class Job:
     prompt: list
     wanted: int
     sampling: Sampling
+    adapter: object = None
     output: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)  # of each output token
     scores: list = field(default_factory=list)  # (tokens, values, rank) of each
@@ -78,10 +81,12 @@ class Job:
 
 
 class Engine:
-    def __init__(self, model, proposer=None, *, device=None, blocks=40, prefix_caching=False, **options):
+    def __init__(
+        self, model, proposer=None, *, device=None, blocks=40, prefix_caching=False, peers=None, **options
+    ):
         limits = {"max_requests": 4, "max_tokens": 96, "max_length": 512}
         self.options = Options(**limits | options, prefix_caching=prefix_caching)
-        self.runner = Runner(model, proposer, self.options, device or Device())
+        self.runner = Runner(model, proposer, self.options, device or Device(), peers=peers or Group())
         self.block_size, self.groups = self.runner.caches.block_size, self.runner.caches.groups
         blocks += self.groups * self.options.max_requests * (self.options.width + 8)
         self.runner.start(blocks)
@@ -103,9 +108,9 @@ class Engine:
         for pool in self.runner.caches.state_pools:
             pool[blocks] = -1  # NaN in any float type
 
-    def add(self, prompt, wanted=8, sampling=SCORED):
+    def add(self, prompt, wanted=8, sampling=SCORED, adapter=None):
         self.jobs += 1
-        self.waiting.append(Job(f"job-{self.jobs}", list(prompt), wanted, sampling))
+        self.waiting.append(Job(f"job-{self.jobs}", list(prompt), wanted, sampling, adapter))
         return self.waiting[-1]
 
     def generate(self, prompts, wanted=8, sampling=SCORED):
@@ -139,7 +144,13 @@ class Engine:
         self.waiting.insert(0, job)
 
     def key(self, job, blocks):
-        return tuple(job.tokens[: blocks * self.block_size + bool(self.lookahead)])
+        return job.adapter, tuple(job.tokens[: blocks * self.block_size + bool(self.lookahead)])
+
+    def has_room(self, job):
+        """As vLLM, for at most as many adapters as there are slots."""
+        adapters = {each.adapter.id for each in (*self.running, job) if each.adapter}
+        fits = not adapters or len(adapters) <= self.runner.adapters.limits.slots
+        return fits and len(self.running) < self.options.max_requests
 
     def admit(self, job):
         self.running.append(job)
@@ -156,7 +167,7 @@ class Engine:
                 ]
         job.computed = job.hit = len(job.blocks) * self.block_size
         job.prefill = len(job.tokens)
-        return Arrival(job.id, job.tokens, len(job.prompt), job.sampling)
+        return Arrival(job.id, job.tokens, len(job.prompt), job.sampling, job.adapter)
 
     def work(self, job, budget, held):
         count = job.prefill - job.computed if job.computed < job.prefill else self.options.width
@@ -191,7 +202,7 @@ class Engine:
     def step(self, budget=None):
         budget, schedule = budget or self.options.max_tokens, Schedule([], [], self.departures)
         self.departures, scheduled, queue = [], {}, list(self.running)
-        while budget and (queue or (self.waiting and len(self.running) < self.options.max_requests)):
+        while budget and (queue or (self.waiting and self.has_room(self.waiting[0]))):
             job = queue.pop(0) if queue else self.waiting.pop(0)
             held = len(job.blocks)
             if job not in self.running:

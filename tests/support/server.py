@@ -196,12 +196,12 @@ def check_prefix_hits(server, limit=LIMIT, prefix=None, folder=None):
     assert_parity(folder or server.model, limit, hits=list(map(output_sample, prompts, answers)))
 
 
-def decode_events(server, steps=20):
+def decode_events(server, steps=20, **body):
     """The virtual NPU's events for `steps` decode steps: the difference of a long and a short answer."""
     counts = []
     for wanted in (4, 4 + steps):
         before = len(server.trace())
-        server.complete([5, 6, 7], wanted)
+        server.complete([5, 6, 7], wanted, **body)
         server.client.get("/health")
         time.sleep(0.5)  # a step scheduled ahead may still be running
         counts.append(Counter(kind for kind, *_ in server.trace()[before:]))

@@ -56,6 +56,8 @@ def run(source: Source, files: Files, recipe: Recipe, texts: list[str] | None, o
     follow(command, source.config["num_hidden_layers"] + drafts, output.parent)
     collect(saved, output)
     writer = Writer(output)
+    if any("smooth" in step["type"] for step in recipe.prepare):  # or LoRA adapters could not be refused
+        writer.description["optional"] = (writer.description.get("optional") or {}) | {"smoothed": True}
     for name in files.stored:
         if recipe.keep and name.startswith(recipe.keep):
             writer.add(name, files.stored[name][...], "FLOAT")

@@ -1,0 +1,105 @@
+"""A LoRA adapter as PEFT saves it: y += s·B·A·x for each module that it names."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ascend_zoo.checkpoint.errors import CheckpointError, read_json
+from ascend_zoo.checkpoint.sources import some
+
+SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+FROZEN = re.compile(r".*\.(embed_tokens|lm_head)\.(base_layer\.)?weight")  # PEFT saves copies of the base's
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base's weights
+UNSUPPORTED = {
+    "use_dora": "DoRA",
+    "modules_to_save": "fully trained modules",
+    "target_parameters": "factors for routed experts",
+    "trainable_token_indices": "fully trained tokens",
+    "lora_bias": "trained biases",
+    "alora_invocation_tokens": "activated LoRA",
+    "layer_replication": "repeated layers",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "monteclora_config": "MonteCLoRA",
+}
+
+
+class LoraLimits(NamedTuple):
+    slots: int  # adapters on the device, and so in one step
+    rank: int
+    kept: int  # adapters in host memory
+    fully_sharded: bool = False
+
+
+class Factors(NamedTuple):
+    a: Tensor  # [r, inputs]
+    b: Tensor  # [outputs, r], times s
+
+
+def locate(path: str) -> Path:
+    """A local folder, or else a repository on the hub."""
+    folder = Path(path).expanduser()
+    if not (folder.exists() or folder.is_absolute() or path.startswith(".")):
+        folder = Path(snapshot_download(path, allow_patterns=[SETTINGS, TENSORS]))
+    for name in (SETTINGS, TENSORS):
+        if not (folder / name).is_file():
+            raise CheckpointError(f"there is no {name}; give a folder that PEFT's save_pretrained wrote")
+    return folder
+
+
+def refuse_variants(settings: dict[str, Any]) -> None:
+    faults = [f"{meaning} ({key})" for key, meaning in UNSUPPORTED.items() if settings.get(key)]
+    for key, plain in (("peft_type", ("LORA",)), ("bias", ("none",)), ("init_lora_weights", PLAIN_STARTS)):
+        if settings.get(key, plain[0]) not in plain:
+            faults.append(f"{key} = {settings[key]!r}")
+    if faults:
+        raise CheckpointError(f"it uses {some(faults)}; train plain LoRA, or merge it into the base")
+
+
+def scale(settings: dict[str, Any], module: str, rank: int) -> float:
+    """alpha / r, or alpha / √r. A pattern's key matches a dotted suffix of the name, and the first wins."""
+
+    def setting(key: str, patterns: str) -> float:
+        found = (v for k, v in (settings.get(patterns) or {}).items() if re.match(rf"(.*\.)?({k})$", module))
+        return next(found, settings.get(key, 8))
+
+    if (declared := setting("r", "rank_pattern")) != rank:
+        raise CheckpointError(f"{module} has rank {rank}, but {SETTINGS} says {declared}; save it again")
+    return setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+
+
+def read_adapter(path: str, most_rank: int) -> dict[str, Factors]:
+    """Each module's factors, in float32."""
+    folder = locate(path)
+    settings = read_json(folder / SETTINGS)
+    refuse_variants(settings)
+    try:
+        with safe_open(folder / TENSORS, "pt", backend="pread") as file:
+            names = [name for name in file.offset_keys() if not FROZEN.fullmatch(name)]
+            tensors = {name: file.get_tensor(name) for name in names}
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{TENSORS} is truncated or damaged ({error}); copy it again") from error
+
+    pairs: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        if not (match := FACTOR.fullmatch(name)) or tensor.ndim != 2 or not tensor.is_floating_point():
+            raise CheckpointError(f"{name} is no LoRA factor; train plain LoRA, or merge it into the base")
+        pairs.setdefault(match[1], {})[match[2] or match[3]] = tensor.float()
+    if not pairs:
+        raise CheckpointError(f"{TENSORS} holds no LoRA factors; save it again")
+    factors = {}
+    for module, pair in pairs.items():
+        if len(pair) != 2 or (rank := len(pair["A"])) != pair["B"].shape[1]:
+            raise CheckpointError(f"{module} lacks a matching lora_A and lora_B; save it again")
+        if rank > most_rank:
+            raise CheckpointError(f"{module} has rank {rank}; raise --max-lora-rank from {most_rank}")
+        factors[module] = Factors(pair["A"], pair["B"] * scale(settings, module, rank))
+    return factors

@@ -1,0 +1,87 @@
+"""LoRA for S adapters at once: y += B·A·x, with each token's own A and B.
+
+Every token meets every slot's A in one product. Zeroing what the other slots gave leaves one more product,
+with every slot's B. So shapes and launches are the same whichever adapters a step holds, and nothing is
+gathered or sorted. Fused layers put their factors side by side: a slot has R = parts * rank rows.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.checkpoint import CheckpointError, Weights
+from ascend_zoo.checkpoint.adapter import Factors
+from ascend_zoo.layers.base import Layer
+from ascend_zoo.parallel import Group
+from ascend_zoo.quantization import Shard
+
+
+class LowRank(Layer):
+    """The slots of one layer: A [S, R, inputs] and Bᵀ [S, R, outputs], cut as the layer's own weight is.
+
+    That leaves one factor whole on every rank. Fully sharded, ranks split it too, for one more collective.
+    """
+
+    unused: Tensor  # [most tokens, S, 1]: the slots that are not a token's. All layers share the runtime's
+
+    def __init__(self, parts: Sequence[Shard], *, sums: bool = False) -> None:
+        """`sums` tells that ranks split the inputs, and will sum their results."""
+        super().__init__()
+        weights, alone = parts[0].weights, Group()
+        assert weights.lora
+        self.parts, self.rank, slots = parts, weights.lora.rank, weights.lora.slots
+        ranks = weights.mesh.tp if weights.lora.fully_sharded else alone
+        self.splits_a, self.splits_b = (alone, ranks) if sums else (ranks, alone)
+        self.depth, self.outputs = len(parts) * self.rank, sum(part.height for part in parts)
+        rows, columns = self.splits_a.rows_each(self.depth), self.splits_b.rows_each(self.outputs)
+        self.a = weights.empty(slots, rows, parts[0].width, dtype=weights.dtype).zero_()
+        self.b = weights.empty(slots, self.depth, columns, dtype=weights.dtype).zero_()
+        self.all_a, self.all_b = self.a.flatten(0, 1), self.b.flatten(0, 1).T
+
+    @classmethod
+    def whole(cls, weights: Weights, inputs: int, outputs: int) -> "LowRank":
+        return cls([Shard(weights, outputs, inputs, slice(0, outputs), slice(0, inputs))])
+
+    def arrange(self, adapter: Mapping[str, Factors]) -> tuple[Tensor, Tensor] | None:
+        """What a slot of `a` and of `b` must hold, on the host. None if the adapter leaves this layer be."""
+        if not any(part.weights.name in adapter for part in self.parts):
+            return None
+        a = torch.zeros(len(self.parts), self.rank, self.parts[0].width)
+        b = [torch.zeros(self.rank, part.height) for part in self.parts]
+        for number, part in enumerate(self.parts):
+            if (factors := adapter.get(name := part.weights.name)) is None:
+                continue
+            if (shape := [len(factors.b), factors.a.shape[1]]) != (own := [part.outputs, part.inputs]):
+                raise CheckpointError(
+                    f"its {name} is {shape}, not {own}; serve the base that it was made for"
+                )
+            if not all(factor.to(self.a.dtype).isfinite().all() for factor in factors):
+                raise CheckpointError(f"{name} is not finite in {self.a.dtype}; train it again")
+            a[number, : len(factors.a)] = factors.a[:, part.columns]
+            b[number][: len(factors.a)] = factors.b[part.rows].T
+        return self.splits_a.take(a.flatten(0, 1)), self.splits_b.take(torch.block_diag(*b).T).T
+
+    def expand(self, low: Tensor, rows: Tensor | slice | None = None) -> Tensor:
+        """B·low, for low [T, S * R]. `rows` places those among the step's tokens, if they are not all."""
+        unused = self.unused[: len(low)] if rows is None else self.unused[rows]
+        low = low.reshape(len(low), len(self.a), -1)
+        if self.splits_a.size > 1:
+            low = self.splits_a.gather_columns(low.flatten(0, 1), self.depth).unflatten(0, (len(low), -1))
+        # Multiplying by a mask would let one adapter's overflow reach another's tokens as NaN.
+        low = self.splits_b.all_reduce(low.masked_fill(unused, 0))
+        return kernels.linear(low.flatten(1), self.all_b)
+
+    def forward(self, x: Tensor, y: Tensor, rows: Tensor | slice | None = None) -> Tensor:
+        """y + B·A·x, written over y."""
+        change = self.expand(kernels.linear(x, self.all_a), rows)
+        if self.splits_b.size == 1:
+            return y.add_(change)
+        own = self.splits_b.own_rows(y.T).T
+        own += change[:, : own.shape[1]]
+        return y
+
+    def look_up(self, tokens: Tensor, y: Tensor) -> Tensor:
+        """The same for an embedding, whose x is one-hot."""
+        return y.add_(self.expand(self.all_a.index_select(1, tokens).T.contiguous()))

@@ -1,0 +1,29 @@
+"""What one rank does, alone or among others."""
+
+import torch.distributed as dist
+
+from ascend_zoo.checkpoint.adapter import LoraLimits
+from ascend_zoo.parallel import Group
+from ascend_zoo.runtime.types import Adapter
+from tests.support.engine import Engine, load, random_tokens, scored
+
+LIMITS = LoraLimits(slots=2, rank=16, kept=2)
+HOT = scored(temperature=100.0, seed=0)
+
+
+def mix(engine, folders, wanted=8):
+    """Samples by folder, None being the base. Chunked prompts arrive while others decode in graphs."""
+    jobs = {}
+    for number, folder in enumerate(folders):
+        adapter = folder and Adapter(1 + folders.index(folder), str(folder))
+        prompt = random_tokens(21 + 6 * number, number)
+        jobs.setdefault(folder, []).append(engine.add(prompt, wanted + 3 * (number % 2), HOT, adapter))
+    engine.drain()
+    assert any(engine.graph_rows) and not all(engine.graph_rows)
+    return {folder: [job.sample for job in own] for folder, own in jobs.items()}
+
+
+def generate(mesh, device, base, folders, fully_sharded=False):
+    model, _ = load(base, device, mesh=mesh, lora=LIMITS._replace(fully_sharded=fully_sharded))
+    peers = Group(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+    return mix(Engine(model, device=device, peers=peers, max_tokens=47), folders)

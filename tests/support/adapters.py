@@ -1,0 +1,104 @@
+"""LoRA adapters that PEFT itself writes, and PEFT's reading of them as the reference."""
+
+import atexit
+import json
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from ascend_zoo.gates.parity import LIMIT, measure
+from tests.support.miniatures import Remembering, reference
+
+ATTENTION, MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
+KINDS = {
+    "all": (torch.float32, {"r": 16, "lora_alpha": 32, "target_modules": ATTENTION + MLP}),
+    "odd": (
+        torch.float16,
+        {
+            "r": 3,
+            "use_rslora": True,
+            "target_modules": ["k_proj", "v_proj", "up_proj", "down_proj"],
+            "rank_pattern": {r"layers\.1\..*v_proj": 7, "v_proj": 5},
+            "alpha_pattern": {"up_proj": 2, "proj": 100},  # the second is no whole name, so it matches none
+        },
+    ),
+    "ends": (torch.bfloat16, {"r": 8, "target_modules": ["embed_tokens", "lm_head", "o_proj"]}),
+}
+
+
+@cache
+def adapter(base, kind, targets=None):
+    """A folder whose B is not zero: each module's result moves by about a third of its size."""
+    from peft import LoraConfig, get_peft_model
+    from peft.tuners.lora import LoraLayer
+
+    dtype, settings = KINDS[kind]
+    settings = settings | ({"target_modules": targets.split()} if targets else {})
+    torch.manual_seed(len(kind) + settings["r"])
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(**settings))
+    for layer in (module for module in model.modules() if isinstance(module, LoraLayer)):
+        a, b = (weight for name, weight in layer.named_parameters() if "lora_" in name)
+        a.data.normal_()
+        b.data.normal_(std=layer.weight.std().item() / (3 * layer.scaling["default"] * len(a) ** 0.5))
+    folder = Path(tempfile.mkdtemp(prefix=f"adapter-{kind}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def altered(source, folder, tensors=lambda stored: stored, **settings):
+    """A copy with other settings or tensors."""
+    config, file = shutil.copytree(source, folder) / "adapter_config.json", "adapter_model.safetensors"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    save_file(tensors(load_file(source / file)), folder / file)
+    return folder
+
+
+class Adapted(Remembering):
+    """PEFT on a float base. It cannot wrap a `quantized` one's layers, so there hooks add what its own do."""
+
+    def __init__(self, base, folder, quantized=None):
+        super().__init__(quantized or base)
+        self.base, self.adapter, self.quantized = base, folder, quantized
+
+    @cache  # noqa: B019
+    def model(self, dtype=torch.float32):
+        from peft import PeftModel
+
+        base = AutoModelForCausalLM.from_pretrained(self.base, dtype=dtype)
+        peft = PeftModel.from_pretrained(base, self.adapter).requires_grad_(False)
+        if not self.quantized:
+            return peft
+        model = super().model(dtype)
+        for name, layer in base.named_modules():
+            if hasattr(layer, "lora_A"):
+                change = layer.get_delta_weight("default")
+                model.get_submodule(name).register_forward_hook(
+                    lambda _, x, y, change=change: y + (x[0].float() @ change.T).to(y.dtype)
+                )
+        return model
+
+
+adapted = cache(Adapted)
+
+
+def assert_adapted(base, samples, quantized=None):
+    """`samples` holds lists by adapter folder, None for the base. The base's answer must fail for each."""
+    plain = reference(quantized or base)
+    for folder, own in samples.items():
+        result = measure(adapted(base, folder, quantized) if folder else plain, own)
+        print(f"PARITY {Path(quantized or base).name} {folder and folder.name}: {result}")
+        assert result.score <= LIMIT, (folder, str(result))
+        if folder:
+            bases = [type(each)(each.tokens, scores(plain, each)) for each in own]
+            assert measure(adapted(base, folder, quantized), bases).score > 3 * LIMIT
+
+
+def scores(model, sample):
+    tokens = torch.tensor(sample.tokens)
+    return model.logprobs(sample.tokens[:-1]).gather(1, tokens[1:, None])[-len(sample.logprobs) :, 0].tolist()
