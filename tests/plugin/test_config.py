@@ -71,6 +71,8 @@ def test_graph_sizes(flags, sizes):
         (["--dtype", "float32"], "--dtype float32; use bfloat16 or float16"),
         (["--load-format", "dummy"], "--load-format dummy"),
         (["--cpu-offload-gb", "2"], "--cpu-offload-gb"),
+        (["--enable-lora", "--lora-target-modules", "o_proj"], "--lora-target-modules"),
+        (["--enable-lora", "--lora-dtype", "float16"], "--lora-dtype float16"),
         (["--enable-prompt-embeds"], "--enable-prompt-embeds; drop it"),
         (["--logits-processors", "some.module:Processor"], "--logits-processors"),
         (
@@ -169,3 +171,11 @@ def test_the_chat_template_tells_exp_from_v3_2(tmp_path, monkeypatch, exp_templa
     monkeypatch.setattr(sys, "argv", ["vllm", "serve", *flags])
     folder = edited(source, tmp_path, "tokenizer_config.json", **changes)
     assert configure(folder, *flags).model_config.tokenizer_mode == mode
+
+
+def test_lora_flags_reach_the_model_and_a_recipe_tells_of_smoothing(tmp_path):
+    folder = shutil.copytree(miniature("llama", "w8a8"), tmp_path / "model")
+    (folder / "llama_best_practice.yaml").write_text("process:\n- type: iter_smooth\n")
+    flags = ["--max-loras", "3", "--max-lora-rank", "8", "--max-cpu-loras", "5", "--fully-sharded-loras"]
+    model = load(folder, "--enable-lora", *flags).target
+    assert model.lora == (3, 8, 5, True) and "smoothed" in model.format.changed_inputs
