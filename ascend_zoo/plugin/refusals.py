@@ -97,6 +97,7 @@ def refuse_flags(config: VllmConfig) -> None:
     )
     if lora := config.lora_config:
         require("--lora-dtype", lora.lora_dtype, ("auto", config.model_config.dtype))
+        require("--enable-lora with --data-parallel-size", config.parallel_config.data_parallel_size, (1,))
         require("--lora-target-modules", lora.target_modules, OFF)
         require("--default-mm-loras", lora.default_mm_loras, OFF)
         require(

@@ -28,6 +28,7 @@ class Scheduler(scheduler.Scheduler):
         for request in failed:
             error = RequestError(code="validation_error", message=result.refused[request.request_id])
             ending = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
+            ending.stop_reason = error.message  # offline, vLLM drops `error`
             outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
         return outputs
 

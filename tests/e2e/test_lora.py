@@ -106,7 +106,7 @@ hot = SamplingParams(temperature=2, seed=0, logprobs=0, max_tokens=24, ignore_eo
 bad, good = llm.generate([{"prompt_token_ids": [5, 6]}] * 2, hot, lora_request=adapters)
 tokens = list(good.outputs[0].token_ids)
 scores = [row[token].logprob for token, row in zip(tokens, good.outputs[0].logprobs)]
-print("RESULT", json.dumps([bad.outputs[0].finish_reason, repr(bad), tokens, scores]))
+print("RESULT", json.dumps([bad.outputs[0].finish_reason, bad.outputs[0].stop_reason, tokens, scores]))
 """
 
 

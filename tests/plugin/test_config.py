@@ -72,6 +72,7 @@ def test_graph_sizes(flags, sizes):
         (["--load-format", "dummy"], "--load-format dummy"),
         (["--cpu-offload-gb", "2"], "--cpu-offload-gb"),
         (["--enable-lora", "--lora-target-modules", "o_proj"], "--lora-target-modules"),
+        (["--enable-lora", "--data-parallel-size", "2"], "--enable-lora with --data-parallel-size 2"),
         (["--enable-lora", "--lora-dtype", "float16"], "--lora-dtype float16"),
         (["--enable-prompt-embeds"], "--enable-prompt-embeds; drop it"),
         (["--logits-processors", "some.module:Processor"], "--logits-processors"),
