@@ -21,7 +21,11 @@ class Writer:
         self.folder, self.shard_bytes = folder, 0
         self.shard: dict[str, Tensor] = {}
         self.index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
-        self.description = {"version": "1.0.0", "model_quant_type": "W8A8_DYNAMIC", "group_size": 0}
+        self.description: dict[str, Any] = {
+            "version": "1.0.0",
+            "model_quant_type": "W8A8_DYNAMIC",
+            "group_size": 0,
+        }
         if any(folder.iterdir()):
             self.index, self.description = read_json(folder / INDEX), read_json(folder / DESCRIPTION)
 
