@@ -47,6 +47,8 @@ def product(x: Tensor, w: Tensor) -> Tensor:
     Most processors multiply float32 many times faster than half or int8, so w is widened, a tile at a time.
     """
     exact = w.dtype == torch.int8
+    if not exact and w.numel() <= 2 * _TILE:
+        return x.float() @ w.float()
     depth = _EXACT_TERMS if exact else len(w)
     width = max(_TILE // min(depth, len(w)), 64)
     y = x.new_zeros(len(x), w.shape[1], dtype=torch.int32 if exact else torch.float32)
