@@ -38,7 +38,7 @@ class Pending:
 
     def result(self) -> Result:
         rows = zip(self.wait()[: len(self.ids)].tolist(), self.samples, strict=False)
-        tokens = [row[2 : 3 + row[0]] if samples else [] for row, samples in rows]
+        tokens: list[list[int]] = [row[2 : 3 + row[0]] if samples else [] for row, samples in rows]
         prompts = {
             name: Scores(*map(np.concatenate, zip(*parts, strict=True)))
             for name, parts in self.prompt_scores.items()
