@@ -188,15 +188,19 @@ def test_a_streamed_tool_call_follows_its_budget_of_reasoning(server):
     else:
         call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
         text = "Weather? <think>"
-    markers = server.tokenizer.get_added_vocab()
+    markers, messages = server.tokenizer.get_added_vocab(), [{"role": "user", "content": text}]
+    prompt = server.tokenizer.apply_chat_template(messages, add_generation_prompt=True, thinking=True)[
+        "input_ids"
+    ]
+    spent = prompt[::-1].index(markers["<think>"])  # what follows it in the prompt counts as thinking
     deltas = [
         chunk["delta"]
         for chunk in server.stream(
             "/v1/chat/completions",
-            messages=[{"role": "user", "content": text}],
+            messages=messages,
             tools=[WEATHER],
             chat_template_kwargs={"thinking": True},
-            thinking_token_budget=5,
+            thinking_token_budget=spent + 5,
             logit_bias={
                 **dict.fromkeys(markers.values(), -100),
                 server.tokenizer.convert_tokens_to_ids("z"): 20,
@@ -208,7 +212,7 @@ def test_a_streamed_tool_call_follows_its_budget_of_reasoning(server):
         )
     ]
     calls = [part["function"] for delta in deltas for part in delta.get("tool_calls") or ()]
-    assert re.fullmatch("z{1,5}", "".join(delta.get("reasoning") or "" for delta in deltas)), deltas
+    assert "".join(delta.get("reasoning") or "" for delta in deltas) == "zzzzz", deltas
     assert "".join(part.get("name") or "" for part in calls) == "weather", deltas
     assert json.loads("".join(part.get("arguments") or "" for part in calls)) == {"city": "Oslo"}
 
