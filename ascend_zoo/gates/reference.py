@@ -72,7 +72,7 @@ def chosen_positions(
         if indexer is not None
     ]
     try:
-        reference.logprobs(tokens, dtype)
+        reference.model(dtype)(torch.tensor([list(tokens)]))
     finally:
         for hook in hooks:
             hook.remove()
