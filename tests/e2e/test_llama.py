@@ -18,7 +18,7 @@ from tests.support.server import (
 )
 
 
-@pytest.fixture(scope="module", params=[on("cpu"), on("npu", full=True)])
+@pytest.fixture(scope="module", params=[on("cpu"), on("npu")])
 def server(request):
     """As users start it, but for a smaller batch: the virtual NPU really computes its profiling step."""
     flags = ("--max-num-seqs", "6", "--max-num-batched-tokens", "160")
