@@ -20,6 +20,8 @@ def apply_defaults(config: VllmConfig) -> None:
     """Nothing is compiled, and only decode steps are captured."""
     compilation = config.compilation_config
     compilation.mode = CompilationMode.NONE
+    if Settings.read(config.additional_config).plain_ops:  # plain torch may wait for the device
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
     if config.model_config is None or compilation.cudagraph_mode == CUDAGraphMode.NONE:
         return
     if compilation.cudagraph_mode not in (None, CUDAGraphMode.FULL_DECODE_ONLY):

@@ -57,6 +57,7 @@ def test_the_registered_class_is_the_one_that_runs():
         (["--compilation-config", '{"cudagraph_capture_sizes": [3, 12]}', *speculate("ngram", 2)], [1, 4]),
         (["--compilation-config", '{"cudagraph_mode": "NONE"}'], []),
         (["--enforce-eager"], []),
+        (["--additional-config", '{"plain_ops": ["npu_rms_norm"]}'], []),
     ],
 )
 def test_graph_sizes(flags, sizes):
@@ -83,6 +84,7 @@ def test_graph_sizes(flags, sizes):
         (["--quantization", "awq"], "awq"),
         (["--additional-config", '{"fp8_weight": "bf16"}'], "fp8_weight: Extra.*keys are .*fp8_weights"),
         (["--additional-config", '{"fp8_weights": "fp4"}'], "'int8' or 'bf16'"),
+        (["--additional-config", '{"plain_ops": ["rms_norm"]}'], "the nearest is npu_rms_norm"),
         (speculate("ngram_gpu", 2), "method ngram_gpu; use mtp or eagle3 or ngram"),
         (["--hf-overrides", '{"head_dtype": "float32"}'], "head_dtype"),
         (speculate("ngram", 2, max_model_len=9), "max_model_len 9"),
