@@ -115,7 +115,7 @@ class Experts(Layer):
         ranks = self.owners
         rows, scale, counts, order = kernels.dispatch(x, slots, self.slots, quantize=self.method.takes_int8)
         arriving = ranks.all_to_all(counts)  # by sender, then by slot
-        sent, received = torch.stack([counts, arriving]).view(2, ranks.size, -1).sum(2).cpu().tolist()
+        sent, received = ranks.read_totals(torch.stack([counts, arriving]).view(2, ranks.size, -1), len(rows))
         rows = ranks.all_to_all(rows, sent, received)
         scale = None if scale is None else ranks.all_to_all(scale, sent, received)
         results = x.new_empty(rows.shape)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -9,6 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 TILE = 16  # int8 products take whole tiles of channels
+
+# The table through which groups reach their peers. Each entry takes the group, the result and the operand.
+wire = SimpleNamespace(
+    all_reduce=lambda ranks, result, x: dist.all_reduce(x, group=ranks.handle),
+    all_gather=lambda ranks, result, x: dist.all_gather_single(result, x, group=ranks.handle),
+    reduce_scatter=lambda ranks, result, x: dist.reduce_scatter_single(result, x, group=ranks.handle),
+    all_to_all=lambda ranks, result, x, *sizes: dist.all_to_all_single(result, x, *sizes, group=ranks.handle),
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,7 @@ class Group:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.size > 1:
-            dist.all_reduce(x, group=self.handle)
+            wire.all_reduce(self, x, x)
         return x
 
     def all_gather(self, x: Tensor, tokens: int | None = None) -> Tensor:
@@ -62,7 +71,7 @@ class Group:
         if self.size == 1:
             return x
         gathered = x.new_empty(self.size * len(x), *x.shape[1:])
-        dist.all_gather_single(gathered, x.contiguous(), group=self.handle)
+        wire.all_gather(self, gathered, x.contiguous())
         return gathered[:tokens]
 
     def gather_columns(self, x: Tensor, columns: int) -> Tensor:
@@ -74,7 +83,7 @@ class Group:
         if self.size == 1:
             return x
         mine = x.new_empty(self.rows_each(len(x)), *x.shape[1:])
-        dist.reduce_scatter_single(mine, self.padded(x).contiguous(), group=self.handle)
+        wire.reduce_scatter(self, mine, self.padded(x).contiguous())
         return mine
 
     def all_to_all(
@@ -82,8 +91,15 @@ class Group:
     ) -> Tensor:
         """Send sent[r] consecutive rows to rank r, and get received[r] from it. By default, equal numbers."""
         arrived = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
-        dist.all_to_all_single(arrived, x, received, sent, group=self.handle)
+        wire.all_to_all(self, arrived, x, received, sent)
         return arrived
+
+    def read_totals(self, counts: Tensor, rows: int) -> list[list[int]]:
+        """Wait for counts [n, ranks, m], and sum each rank's. Shape-only ones spread `rows` evenly."""
+        totals = counts.sum(2)
+        if totals.is_meta:
+            return [[(rows + rank) // self.size for rank in range(self.size)]] * len(totals)
+        return totals.cpu().tolist()
 
 
 def pad(x: Tensor, rows: int) -> Tensor:

@@ -53,9 +53,9 @@ class Mesh:
         mesh = replace(cls(layout), **groups)  # type: ignore[arg-type]
         if layout.sequence_parallel:
             mesh = replace(mesh, tp=named(mesh.tp, backend))
-        if layout.expert_parallel and backend and mesh.ep.size > 1:
+        if layout.expert_parallel and mesh.ep.size > 1:
             dispatch = named(join(layout, AXES["ep"], rank, backend), backend)
-            mesh = replace(mesh, dispatch=dispatch, buffer_mib=smallest_buffer())
+            mesh = replace(mesh, dispatch=dispatch, buffer_mib=smallest_buffer(backend))
         return mesh
 
     def in_sequence(self) -> "Mesh":
@@ -96,11 +96,12 @@ def named(group: Group, backend: str | None) -> Group:
     return replace(group, name=hccl.get_hccl_comm_name(group.rank))  # type: ignore[attr-defined]
 
 
-def smallest_buffer() -> int:
+def smallest_buffer(backend: str | None) -> int:
     """HCCL_BUFFSIZE bounds the fused exchange, so nodes that differ in it must still choose alike."""
     given = os.environ.get("HCCL_BUFFSIZE", str(BUFFER_MIB))
     if not given.isdecimal():
         raise ValueError(f"HCCL_BUFFSIZE is {given!r}; set it to a whole number of MiB, such as 1024")
     size = torch.tensor(int(given))
-    dist.all_reduce(size, dist.ReduceOp.MIN)
+    if backend:
+        dist.all_reduce(size, dist.ReduceOp.MIN)
     return int(size)
