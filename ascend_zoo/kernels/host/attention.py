@@ -54,6 +54,8 @@ def _attend(
             scale,
         )
         return out, lse if softmax_lse_flag else None
+    if key.ndim == 5:  # NZ
+        key, value = key.movedim(3, 1), value.movedim(3, 1)
     tokens, heads, size = query.shape
     out = torch.empty_like(query)
     for rows, slots in sequences(key, block_table, actual_seq_lengths, actual_seq_lengths_kv, tokens):
@@ -130,9 +132,7 @@ def npu_fused_infer_attention_score(
         implemented(
             sparse_mode == 3 and not softmax_lse_flag, "sparse_mode must be 3, without softmax_lse_flag"
         )
-        implemented(
-            block_table is not None and key.ndim == 3, "the caches must be paged, [blocks, size, N·D]"
-        )
+        implemented(block_table is not None, "the caches must be paged")
         _check_grouped(query, key, size, kv_heads, block_size)
     else:
         dense_mla.check_rotary(query, key, query_rope, key_rope)
@@ -155,7 +155,10 @@ def _check_grouped(query: Tensor, key: Tensor, size: int, kv_heads: int, block_s
     heads = query.shape[1]
     proven(size in (64, 128, 256), "the head size must be 64, 128 or 256")
     documented(heads % kv_heads == 0 and heads <= 64 * kv_heads, "a key head must serve 1 to 64 heads")
-    documented(
-        paged("key", key, (kv_heads * size,), query.dtype).shape[1] == block_size, "block_size must be key's"
-    )
+    if key.ndim == 5:
+        documented(size in (64, 128), "with NZ caches the head size must be 64 or 128")
+        operand("key", key, (None, kv_heads, size // 16, block_size, 16), query.dtype)
+    else:
+        paged("key", key, (kv_heads * size,), query.dtype)
+        documented(key.shape[1] == block_size, "block_size must be key's")
     documented(block_size <= 512, "block_size must be at most 512")

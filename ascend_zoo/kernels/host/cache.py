@@ -54,6 +54,8 @@ def causal_chunks(
 
 def load(cache: Tensor, slots: Tensor) -> Tensor:
     """The rows at these slots, as float32 [slots, width]."""
+    if not cache.is_contiguous():  # NZ, with its tokens moved to the second dimension
+        return cache[slots // cache.shape[1], slots % cache.shape[1]].flatten(1).float()
     return cache.flatten(0, 1).flatten(1).index_select(0, slots).float()
 
 
