@@ -11,7 +11,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     miniature.add_command(commands)
     quantize.add_command(commands)
-    options = parser.parse_args(arguments)
+    options, others = parser.parse_known_args(arguments)
+    if "flags" in options:  # the command takes those of `vllm serve`
+        options.flags = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     try:
         options.run(options)
     except (ValueError, OSError) as error:
