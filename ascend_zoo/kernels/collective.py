@@ -37,6 +37,8 @@ def dispatch_capacity(
     limits = DISPATCH[hardware]
     if ranks not in limits.ranks or hidden not in limits.hidden or k > MAX_CHOSEN or experts > MAX_EXPERTS:
         return 0
+    if ops.plain & {"npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"}:
+        return 0
     half = buffer_mib * MIB // 2  # the buffer has two windows
     if hardware == "a2":
         fits = (half - 2 * MIB) // (ranks * min(experts // ranks, k) * 2 * hidden)
@@ -91,7 +93,8 @@ class Matrix(NamedTuple):
     dtype: torch.dtype  # of the product
 
     def fuses(self, ranks: int) -> bool:
-        return ranks in MATMUL_RANKS and len(self.weight) in MATMUL_DEPTHS
+        plain = ops.plain & {"npu_all_gather_base_mm", "npu_mm_reduce_scatter_base"}
+        return not plain and ranks in MATMUL_RANKS and len(self.weight) in MATMUL_DEPTHS
 
     def keywords(self, token_scale: Tensor | None) -> dict[str, Any]:
         if self.scale is None:
