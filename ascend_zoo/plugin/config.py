@@ -1,6 +1,8 @@
 """Adjusts vLLM's configuration for this platform, and reads the runtime's options from it."""
 
+import logging
 import math
+import os
 from multiprocessing import parent_process
 
 import torch
@@ -10,7 +12,8 @@ from ascend_zoo import registry
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
 from ascend_zoo.plugin.chat import choose_chat_format
-from ascend_zoo.plugin.refusals import SCHEDULERS, refuse_flags
+from ascend_zoo.plugin.migration import Note, review_keys, review_variables
+from ascend_zoo.plugin.refusals import SCHEDULERS, flag_faults
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.plugin.sizing import settle_layout
 from ascend_zoo.runtime.types import Options, Reasoning
@@ -20,13 +23,56 @@ def apply_defaults(config: VllmConfig) -> None:
     """Nothing is compiled, and only decode steps are captured."""
     compilation = config.compilation_config
     compilation.mode = CompilationMode.NONE
-    if Settings.read(config.additional_config).plain_ops:  # plain torch may wait for the device
+    if config.model_config is None:
+        return
+    if not wants_graphs(config):
         compilation.cudagraph_mode = CUDAGraphMode.NONE
-    if config.model_config is None or compilation.cudagraph_mode == CUDAGraphMode.NONE:
         return
     if compilation.cudagraph_mode not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
         logger.info("cudagraph_mode %s runs as FULL_DECODE_ONLY", compilation.cudagraph_mode.name)
     compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+
+
+def wants_graphs(config: VllmConfig) -> bool:
+    settings, mode = Settings.read(config.additional_config), config.compilation_config.cudagraph_mode
+    if settings.plain_ops or config.model_config.enforce_eager:  # plain torch may wait for the device
+        return False
+    if settings.torchair_graph_config.enabled:  # in vllm-ascend it took the place of cudagraph_mode
+        return True
+    return config.optimization_level > 0 if mode is None else mode != CUDAGraphMode.NONE
+
+
+def review(config: VllmConfig) -> list[Note]:
+    """The settings of a launch that are ignored. Those that are refused raise, all in one error."""
+    notes = [*review_keys(config.additional_config, Settings.model_fields), *review_variables(os.environ)]
+    faults = [*flag_faults(config), *(note.text for note in notes if note.verdict == "refused")]
+    if (
+        config.model_config.enforce_eager
+        and Settings.read(config.additional_config).torchair_graph_config.enabled
+    ):
+        faults.append("torchair_graph_config asks for graphs and --enforce-eager for none; drop one.")
+    if faults:
+        raise ValueError("\n".join(faults))
+    if config.parallel_config.enable_eplb:
+        text = "Ignoring --enable-eplb. Experts are not balanced; each stays in its first place."
+        notes.append(Note("--enable-eplb", "costly", text))
+    if config.speculative_config and config.speculative_config.enforce_eager:
+        text = "Ignoring --speculative-config enforce_eager. Drafting is part of the step's graph."
+        notes.append(Note("enforce_eager", "ignored", text))
+    return notes
+
+
+def warn_of_eager_batches(config: VllmConfig, options: Options) -> None:
+    """Capture sizes count tokens, so with drafts a list easily stops short of the largest batch."""
+    covered = max(options.graph_sizes or [0])
+    most = min(options.max_requests, options.max_tokens // options.width)
+    if wants_graphs(config) and covered < most:
+        logger.warning(
+            "Decode batches of more than %d requests have no graph and will be slow; "
+            "add %d to cudagraph_capture_sizes, or leave the sizes out",
+            covered,
+            most * options.width,
+        )
 
 
 def check_and_update(config: VllmConfig) -> None:
@@ -35,7 +81,7 @@ def check_and_update(config: VllmConfig) -> None:
     if config.model_config is None:
         return
     registry.model_class(config.model_config.architectures)
-    refuse_flags(config)
+    notes = review(config)
     if config.lora_config:
         config.scheduler_config.scheduler_cls = SCHEDULERS[bool(config.scheduler_config.async_scheduling)]
     settings = Settings.read(config.additional_config)
@@ -45,9 +91,24 @@ def check_and_update(config: VllmConfig) -> None:
     if config.cache_config.num_gpu_blocks is None:
         config.cache_config.block_size = BLOCK_SIZE
     if parent_process() is None:
-        if config.parallel_config.enable_eplb or settings.eplb_config:
-            logger.warning("Expert load balancing is not implemented: every expert stays in its first place")
-        settle_layout(config, runtime_options(config))
+        for note in notes:
+            logger.log(logging.WARNING if note.verdict == "costly" else logging.INFO, "%s", note.text)
+        options = runtime_options(config)
+        warn_of_eager_batches(config, options)
+        settle_layout(config, options)
+
+
+def graph_requests(config: VllmConfig) -> list[int]:
+    """The numbers of requests for which a decode step is captured."""
+    compilation, scheduler = config.compilation_config, config.scheduler_config
+    width = 1 + config.num_speculative_tokens
+    torchair = Settings.read(config.additional_config).torchair_graph_config
+    if torchair.graph_batch_sizes and wants_graphs(config):
+        most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // width)
+        return sorted({size for size in torchair.graph_batch_sizes if size < most} | {most})
+    sizes = compilation.decode_cudagraph_capture_request_sizes or ()
+    most_tokens = compilation.max_decode_cudagraph_capture_tokens or math.inf
+    return [size for size in sizes if size * width <= most_tokens]
 
 
 def runtime_options(config: VllmConfig) -> Options:
@@ -58,15 +119,12 @@ def runtime_options(config: VllmConfig) -> Options:
             marks.natural_reasoning_end_token_ids,
             marks.reasoning_end_token_ids,
         )
-    compilation = config.compilation_config
-    sizes = compilation.decode_cudagraph_capture_request_sizes or ()
-    most_tokens = compilation.max_decode_cudagraph_capture_tokens or math.inf
     return Options(
         max_requests=config.scheduler_config.max_num_seqs,
         max_tokens=config.scheduler_config.max_num_batched_tokens,
         max_length=model.max_model_len,
         drafts=drafts,
-        graph_sizes=[size for size in sizes if size * (1 + drafts) <= most_tokens],
+        graph_sizes=graph_requests(config),
         logprobs_mode=model.logprobs_mode,
         reasoning=reasoning,
         seed=model.seed

@@ -1,5 +1,6 @@
 """vLLM leaves many flags and request fields to the worker. What ours does not honour is refused here."""
 
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -52,7 +53,7 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--ec-transfer-config": ("ec_transfer_config", OFF),
     "--weight-transfer-config": ("weight_transfer_config", OFF),
     "--watermark-config": ("watermark_config", OFF),
-    "--profiler-config": ("profiler_config.profiler", OFF),
+    "--profiler-config": ("profiler_config.profiler", (None, "torch")),
     "--attention-backend": ("attention_config.backend", OFF),
 }
 
@@ -71,63 +72,68 @@ SPECULATION: dict[str, tuple[object, ...]] = {
     "draft_lm_head_quantization": OFF,
     "kv_cache_dtype": (None, "auto"),
     "subfolder": OFF,
-    "enforce_eager": OFF,  # drafting is part of the step's graph
     "max_model_len": OFF,
     "index_share_for_mtp_iteration": OFF,
 }
 
 
-def require(setting: str, value: object, honoured: tuple[object, ...]) -> None:
+def spelled(value: object) -> str:
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else str(value)
+
+
+def unmet(setting: str, value: object, honoured: tuple[object, ...]) -> Iterator[str]:
     if value not in honoured:
-        given = f"{setting} {value}" if type(value) in (str, int, float, torch.dtype) else setting
-        choices = " or ".join(str(choice) for choice in honoured if choice)
+        given = f"{setting} {spelled(value)}" if type(value) in (str, int, float, torch.dtype) else setting
+        choices = " or ".join(spelled(choice) for choice in honoured if choice)
         remedy = f"use {choices}" if choices else "drop it"
-        raise ValueError(f"ascend-zoo does not support {given}; {remedy}.".replace("torch.", ""))
+        yield f"ascend-zoo does not support {given}; {remedy}."
 
 
-def refuse_flags(config: VllmConfig) -> None:
+def flag_faults(config: VllmConfig) -> Iterator[str]:
     for flag, (path, honoured) in FLAGS.items():
-        require(flag, attrgetter(path)(config), honoured)
+        yield from unmet(flag, attrgetter(path)(config), honoured)
     for flag in CHOSEN_FOR_YOU:
-        require(flag, on_command_line(flag), OFF)
-    require(
+        yield from unmet(flag, on_command_line(flag), OFF)
+    yield from unmet(
         "head_dtype in config.json",
         getattr(config.model_config.hf_config, "head_dtype", None),
         (None, "model"),
     )
     if lora := config.lora_config:
-        require("--lora-dtype", lora.lora_dtype, ("auto", config.model_config.dtype))
-        require("--enable-lora with --data-parallel-size", config.parallel_config.data_parallel_size, (1,))
-        require("--lora-target-modules", lora.target_modules, OFF)
-        require("--default-mm-loras", lora.default_mm_loras, OFF)
-        require(
+        yield from unmet("--lora-dtype", lora.lora_dtype, ("auto", config.model_config.dtype))
+        yield from unmet(
+            "--enable-lora with --data-parallel-size", config.parallel_config.data_parallel_size, (1,)
+        )
+        yield from unmet("--lora-target-modules", lora.target_modules, OFF)
+        yield from unmet("--default-mm-loras", lora.default_mm_loras, OFF)
+        yield from unmet(
             "--scheduler-cls with --enable-lora",
             config.scheduler_config.scheduler_cls not in (None, *SCHEDULERS),
             OFF,
         )
     if config.speculative_config:
-        refuse_speculation(config)
+        yield from speculation_faults(config)
     lockstep = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
     if lockstep and config.scheduler_config.async_scheduling and config.max_concurrent_batches > 2:
         # vLLM could then hold back a step for its grammars while the other replicas wait for it.
-        raise ValueError(
+        yield (
             "Replicas that share experts cannot have more than two steps in flight; drop "
             "--async-scheduling-depth, and under --pipeline-parallel-size add --no-async-scheduling."
         )
     if config.cache_config.user_specified_block_size and config.cache_config.num_gpu_blocks is None:
-        require("--block-size", config.cache_config.block_size, (BLOCK_SIZE,))
+        yield from unmet("--block-size", config.cache_config.block_size, (BLOCK_SIZE,))
 
 
-def refuse_speculation(config: VllmConfig) -> None:
+def speculation_faults(config: VllmConfig) -> Iterator[str]:
     speculation = config.speculative_config
     for key, honoured in SPECULATION.items():
-        require(f"--speculative-config {key}", getattr(speculation, key), honoured)
+        yield from unmet(f"--speculative-config {key}", getattr(speculation, key), honoured)
     if speculation.method == "mtp":  # its layer comes from the target's own checkpoint
-        require(
+        yield from unmet(
             "--speculative-config model", speculation.draft_model_config.model, (config.model_config.model,)
         )
     if config.parallel_config.pipeline_parallel_size > 1 and not config.scheduler_config.async_scheduling:
-        raise ValueError(
+        yield (
             "vLLM mis-schedules drafts under --pipeline-parallel-size with --no-async-scheduling; "
             "drop --no-async-scheduling or --speculative-config."
         )

@@ -2,14 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterable
-from difflib import get_close_matches
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from ascend_zoo.checkpoint.formats import Fp8Weights
 from ascend_zoo.kernels.host import TWINS
+from ascend_zoo.plugin.migration import honoured, nearest
 
 
 class Section(BaseModel):
@@ -34,7 +33,6 @@ class Settings(Section):
     )
     ascend_scheduler_config: Scheduling = Scheduling()
     torchair_graph_config: TorchairGraphs = TorchairGraphs()
-    eplb_config: dict[str, Any] | None = None  # accepted with a warning
 
     @field_validator("plain_ops")
     @classmethod
@@ -46,17 +44,12 @@ class Settings(Section):
 
     @classmethod
     def read(cls, additional_config: Any) -> "Settings":
+        """Other keys are left out here, and reported at start-up by `migration.review_keys`."""
         try:
-            return cls.model_validate(additional_config or {})
+            return cls.model_validate(honoured(additional_config or {}, cls.model_fields))
         except ValidationError as error:
             faults = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            raise ValueError(
-                f"--additional-config {faults}. Its keys are {', '.join(cls.model_fields)}."
-            ) from None
-
-
-def nearest(name: str, known: Iterable[str]) -> str:
-    return get_close_matches(name[:200], list(known), n=1, cutoff=0)[0]
+            raise ValueError(f"--additional-config {faults}.") from None
 
 
 def on_command_line(flag: str) -> bool:

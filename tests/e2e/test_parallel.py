@@ -46,7 +46,7 @@ def test_parity_and_then_an_end_when_a_rank_dies(launch):
         check_parity(server)
         if name != "next":  # its blocks are longer than these prompts
             check_prefix_hits(server)
-        assert server.log.count("load balancing is not implemented") == (name == "next")
+        assert server.log.count("Experts are not balanced") == (name == "next")
         if device == "npu":
             events = {" ".join(event[:2]) for event in server.trace()}
             assert any(event.startswith("replay") for event in events)

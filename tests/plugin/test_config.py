@@ -22,6 +22,10 @@ def options(*flags):
     return runtime_options(configure(miniature("llama"), *flags))
 
 
+def torchair(**settings):
+    return "--additional-config", json.dumps({"torchair_graph_config": settings})
+
+
 def load(folder, *flags, budget=1 << 30):
     from ascend_zoo.plugin import models
     from ascend_zoo.plugin.config import runtime_options
@@ -57,6 +61,23 @@ def test_the_registered_class_is_the_one_that_runs():
         (["--compilation-config", '{"cudagraph_capture_sizes": [3, 12]}', *speculate("ngram", 2)], [1, 4]),
         (["--compilation-config", '{"cudagraph_mode": "NONE"}'], []),
         (["--enforce-eager"], []),
+        (["-O0"], []),
+        *(
+            (["--max-num-seqs", "3", "--compilation-config", json.dumps({"cudagraph_mode": mode})], [1, 2, 3])
+            for mode in ("PIECEWISE", "FULL", "FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
+        ),
+        (["--max-num-seqs", "3", *torchair(enabled=False)], [1, 2, 3]),
+        (["--max-num-seqs", "3", *torchair(enabled="true"), "-cc.cudagraph_mode=NONE"], [1, 2, 3]),
+        (  # these sizes count requests, and vllm-ascend adds the largest batch
+            [
+                "--max-num-seqs",
+                "20",
+                *torchair(enabled=True, graph_batch_sizes=[16, 5, 64]),
+                *speculate("ngram", 2),
+            ],
+            [5, 16, 20],
+        ),
+        (["--max-num-seqs", "2", *speculate("ngram", 2, enforce_eager=True)], [1, 2]),
         (["--additional-config", '{"plain_ops": ["npu_rms_norm"]}'], []),
     ],
 )
@@ -82,9 +103,12 @@ def test_graph_sizes(flags, sizes):
             "--kv-transfer",
         ),
         (["--quantization", "awq"], "awq"),
-        (["--additional-config", '{"fp8_weight": "bf16"}'], "fp8_weight: Extra.*keys are .*fp8_weights"),
+        (["--additional-config", '{"fp8_weight": "bf16"}'], "no key fp8_weight; the nearest is fp8_weights"),
         (["--additional-config", '{"fp8_weights": "fp4"}'], "'int8' or 'bf16'"),
         (["--additional-config", '{"plain_ops": ["rms_norm"]}'], "the nearest is npu_rms_norm"),
+        (["--enforce-eager", *torchair(enabled=True)], "drop one"),
+        (torchair(graph_batch_sizes=[0]), "graph_batch_sizes.0: .*greater than 0"),
+        (["--profiler-config", '{"profiler": "cuda"}'], "--profiler-config cuda; use torch"),
         (speculate("ngram_gpu", 2), "method ngram_gpu; use mtp or eagle3 or ngram"),
         (["--hf-overrides", '{"head_dtype": "float32"}'], "head_dtype"),
         (speculate("ngram", 2, max_model_len=9), "max_model_len 9"),
