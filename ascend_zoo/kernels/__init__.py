@@ -48,6 +48,7 @@ from ascend_zoo.kernels.narrow import (
     narrow_matmul,
 )
 from ascend_zoo.kernels.norm import add_rms_norm, add_rms_norm_dynamic_quant, add_rms_norm_quant, rms_norm
+from ascend_zoo.kernels.qkv import as_nz, qkv_prolog, qkv_prolog_fits
 from ascend_zoo.kernels.quantize import (
     StaticScale,
     quantize_by_row,
@@ -69,6 +70,7 @@ __all__ = [
     "add_rms_norm",
     "add_rms_norm_dynamic_quant",
     "add_rms_norm_quant",
+    "as_nz",
     "causal_mask",
     "chunked_delta_rule",
     "collect_from_experts",
@@ -100,6 +102,8 @@ __all__ = [
     "narrow_matmul",
     "packed_attention",
     "paged_attention",
+    "qkv_prolog",
+    "qkv_prolog_fits",
     "quantize_by_row",
     "quantize_dynamic",
     "quantize_heads",

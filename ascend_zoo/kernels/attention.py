@@ -50,15 +50,16 @@ def paged_attention(
     kv_lengths: list[int],
     scale: float,
 ) -> Tensor:
-    """Causal attention of q [T, N, D] over caches [blocks, 128, key heads, D].
+    """Causal attention of q [T, N, D] over caches [blocks, 128, key heads, D], or their NZ form.
 
     Sequence b owns the rows of q up to `query_ends[b]`, which are the last of its `kv_lengths[b]` tokens.
     """
+    is_nz = k_cache.ndim == 5
     # Only three-dimensional caches reach the kernel that takes every head size.
+    caches = (k_cache, v_cache) if is_nz else (k_cache.flatten(2), v_cache.flatten(2))
     return ops.npu_fused_infer_attention_score(
         q.contiguous(),
-        k_cache.flatten(2),
-        v_cache.flatten(2),
+        *caches,
         atten_mask=mask,
         actual_seq_lengths=query_ends,
         actual_seq_lengths_kv=kv_lengths,
@@ -66,7 +67,7 @@ def paged_attention(
         num_heads=q.shape[1],
         scale=scale,
         input_layout="TND",
-        num_key_value_heads=k_cache.shape[2],
+        num_key_value_heads=k_cache.shape[1 if is_nz else 2],
         sparse_mode=3,
-        block_size=k_cache.shape[1],
+        block_size=k_cache.shape[3 if is_nz else 1],
     )[0]

@@ -1,6 +1,6 @@
 """The layers that families are made of, and the Batch that they read."""
 
-from ascend_zoo.layers.attention import GroupedAttention, PagedAttention
+from ascend_zoo.layers.attention import GroupedAttention, NormedAttention, PagedAttention
 from ascend_zoo.layers.base import Layer, Layers
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache, StateCache
@@ -32,6 +32,7 @@ __all__ = [
     "Layers",
     "Linear",
     "MoE",
+    "NormedAttention",
     "PagedAttention",
     "PagedCache",
     "RMSNorm",

@@ -12,6 +12,7 @@ from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache
 from ascend_zoo.layers.int8_attention import attend_int8
 from ascend_zoo.layers.linear import ColumnLinear, RowLinear
+from ascend_zoo.layers.norm import RMSNorm
 from ascend_zoo.layers.rope import Rotation
 from ascend_zoo.parallel import Heads
 from ascend_zoo.quantization import Activation
@@ -47,6 +48,10 @@ class PagedAttention(Layer):
             return batch.narrow(
                 attend_int8(batch.widen(q), caches, self.int8_scales, batch, self.scale)
             ).flatten(1)
+        return self.read(q, caches, batch)
+
+    def read(self, q: Tensor, caches: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
+        """The same, over 16-bit caches that already hold this step's k and v."""
         query_ends, kv_lengths = batch.host_lengths()
         attended = kernels.paged_attention(
             batch.widen(q),
@@ -74,10 +79,28 @@ class GroupedAttention(Layer):
         self.attend = PagedAttention(config.num_key_value_heads, size)
         self.o_proj = RowLinear(q, config.hidden_size, heads=heads, bias=o_bias)
 
-    def project(self, x: Activation) -> tuple[Tensor, ...]:
-        """q, k and v before the rotation, [T, heads, size] each."""
-        return self.qkv.heads(x)
+    def forward(self, x: Activation, rope: Rotation, batch: Batch) -> Tensor:
+        q, k, v = self.qkv.heads(x)
+        return self.o_proj(self.attend(*rope(q, k), v, batch))
+
+
+class NormedAttention(GroupedAttention):
+    """Qwen3's attention: each head of q and k is normed before it is rotated."""
+
+    def __init__(self, config: Any, size: int) -> None:
+        super().__init__(config, size, qkv_bias=config.attention_bias, o_bias=config.attention_bias)
+        self.q_norm, self.k_norm = RMSNorm(size, config.rms_norm_eps), RMSNorm(size, config.rms_norm_eps)
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        plain = self.q_norm.bias is None and self.k_norm.bias is None and not self.attend.int8_scales
+        self.fused = plain and kernels.qkv_prolog_fits(self.q_norm.size)
 
     def forward(self, x: Activation, rope: Rotation, batch: Batch) -> Tensor:
-        q, k, v = self.project(x)
-        return self.o_proj(self.attend(*rope(q, k), v, batch))
+        if not self.fused:
+            q, k, v = self.qkv.heads(x)
+            return self.o_proj(self.attend(*rope(self.q_norm(q), self.k_norm(k)), v, batch))
+        caches = kernels.as_nz(self.attend.keys.pages), kernels.as_nz(self.attend.values.pages)
+        norms = self.q_norm.weight, self.k_norm.weight
+        q = kernels.qkv_prolog(self.qkv(x), *norms, *rope.cos_sin, *caches, batch.slots, self.q_norm.eps)
+        return self.o_proj(self.attend.read(q, caches, batch))

@@ -77,6 +77,11 @@ def calls(dtype, device):
     yield call(k.write_rows, caches[0], x, slots)
     batch = {"block_table": table, "query_ends": [1, 3], "kv_lengths": [3, 2]}
     yield call(k.paged_attention, rand(3, 4, 64), *caches, mask=k.causal_mask(device), scale=0.1, **batch)
+    tiles = [k.as_nz(rand(2, 128, 1, 128)) for _ in "kv"]
+    norms_and_angles = rand(128), rand(128), rand(3, 128), rand(3, 128)
+    yield call(k.qkv_prolog, rand(3, 512), *norms_and_angles, *tiles, slots, 1e-6)
+    mask = k.causal_mask(device)
+    yield call(k.paged_attention, rand(3, 2, 128), *tiles, mask=mask, scale=0.1, form=" NZ", **batch)
 
     cos, sin, latents, ropes = rand(3, 64), rand(3, 64), rand(2, 128, 1, 512), rand(2, 128, 1, 64)
     batch = {"block_table": table, "query_ends": ints([1, 3]), "kv_lengths": ints([3, 2])}

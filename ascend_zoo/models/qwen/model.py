@@ -2,32 +2,20 @@
 
 from typing import Any, ClassVar
 
-from torch import Tensor
 from transformers import Qwen2Config, Qwen3Config, Qwen3MoeConfig
 
 from ascend_zoo.layers import (
     MLP,
-    Activation,
     Block,
     CausalLM,
     Decoder,
     GroupedAttention,
     Layer,
     MoE,
-    RMSNorm,
+    NormedAttention,
     Rope,
     Router,
 )
-
-
-class NormedAttention(GroupedAttention):
-    def __init__(self, config: Any, size: int) -> None:
-        super().__init__(config, size, qkv_bias=config.attention_bias, o_bias=config.attention_bias)
-        self.q_norm, self.k_norm = RMSNorm(size, config.rms_norm_eps), RMSNorm(size, config.rms_norm_eps)
-
-    def project(self, x: Activation) -> tuple[Tensor, ...]:
-        q, k, v = super().project(x)
-        return self.q_norm(q), self.k_norm(k), v
 
 
 class Qwen2ForCausalLM(CausalLM):
