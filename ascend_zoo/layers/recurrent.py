@@ -38,7 +38,7 @@ class DeltaMemory(StateCache):
 
         own = (ranks.share(heads, self.ratio),)
         self.rate = weights.put(-weights.read("A_log", heads, index=own).float().exp())
-        self.dt_bias = weights.load("dt_bias", heads, dtype=torch.float32, index=own)
+        self.dt_bias = weights.load("dt_bias", heads, dtype=torch.float32, index=own).view(-1, self.ratio)
         self.unit = weights.put(torch.full((self.key_size,), self.key_size**-0.5))
 
     def convolve(self, x: Tensor, batch: Batch) -> Tensor:
@@ -52,13 +52,13 @@ class DeltaMemory(StateCache):
         return F.silu((windows * self.taps).sum(1)).to(x.dtype)
 
     def forward(self, qkv: Tensor, b: Tensor, a: Tensor, batch: Batch) -> Tensor:
-        """qkv [T, key heads, q ‖ k ‖ values] and b, a [T, value heads], to [T, value heads, value size]."""
+        """qkv [T, key heads, q ‖ k ‖ values] and b, a [T, key heads, ratio], to [T, value heads, size]."""
         mixed = self.convolve(qkv.flatten(1), batch).view(qkv.shape)
-        qk = mixed[..., : 2 * self.key_size].unflatten(-1, (2, -1))
-        q, k = kernels.rms_norm(qk, self.unit, 1e-6 / self.key_size).unbind(2)  # x / √(Σx² + 10⁻⁶)
+        qk = mixed[..., : 2 * self.key_size].unflatten(-1, (2, -1)).movedim(2, 0)
+        q, k = kernels.rms_norm(qk, self.unit, 1e-6 / self.key_size)  # x / √(Σx² + 10⁻⁶)
         v = mixed[..., 2 * self.key_size :].reshape(len(qkv), -1, self.value_size)
-        g = self.rate * F.softplus(a + self.dt_bias)
-        return self.recur((q, k, v, g, b.sigmoid()), batch)
+        g = self.rate * F.softplus(a + self.dt_bias).flatten(1)
+        return self.recur((q, k, v, g, b.sigmoid().flatten(1)), batch)
 
     def recur(self, operands: tuple[Tensor, ...], batch: Batch) -> Tensor:
         """Decodes go token by token and keep every state, for rollback. Prefills go by chunks."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers.batch import Batch, HostLengths, Window
 from ascend_zoo.runtime.inputs import Inputs
+from ascend_zoo.runtime.requests import Requests
 
 
 class Lengths:
@@ -42,17 +43,17 @@ class Lengths:
 
 class Batches:
     def __init__(
-        self, inputs: Inputs, lengths: Lengths, computed: Tensor, first_spare_slot: int, causal_mask: Tensor
+        self, inputs: Inputs, lengths: Lengths, table: Requests, first_spare_slot: int, causal_mask: Tensor
     ) -> None:
         self.inputs, self.lengths = inputs, lengths
         self.first_spare_slot, self.causal_mask = first_spare_slot, causal_mask
         lengths.reads.clear()
-        start = torch.where(inputs.start < 0, computed[inputs.seat], inputs.start)
+        self.block_table, start = table.block_table.index_select(0, inputs.seat), inputs.true_start(table)
         self.end = start + inputs.count
         self.positions = start[inputs.owner] + inputs.offset
         self.target = Batch(
             self.slots(inputs.owner, self.positions),
-            inputs.block_table,
+            self.block_table,
             inputs.query_ends,
             self.end.int(),
             causal_mask,
@@ -64,7 +65,7 @@ class Batches:
 
     def slots(self, rows: Tensor, positions: Tensor) -> Tensor:
         """A token without a block (padding, or a draft past the length limit) has its own spare slot."""
-        blocks = self.inputs.block_table[rows, positions // BLOCK_SIZE].long()
+        blocks = self.block_table[rows, positions // BLOCK_SIZE].long()
         spare = torch.arange(len(rows), device=rows.device) + self.first_spare_slot
         held = positions < self.inputs.capacity[rows]
         return torch.where(held, blocks * BLOCK_SIZE + positions % BLOCK_SIZE, spare)
@@ -76,7 +77,7 @@ class Batches:
         window_start = (self.end + (depth - width)).clamp(min=0)
         return Batch(
             self.slots(rows, positions),
-            self.inputs.block_table,
+            self.block_table,
             (rows + 1).int(),
             (positions + 1).int(),
             self.causal_mask,

@@ -35,7 +35,7 @@ class Constraints:
         masks = {row: grammars[name] for row, name in enumerate(plan.ids) if name in grammars}
         self.mask(masks, rules)
 
-        start = torch.where(inputs.start < 0, self.table.computed[inputs.seat], inputs.start)
+        start = inputs.true_start(self.table)
         # [B, W]: how long the sequence is when each row of logits is sampled.
         lengths = (start + inputs.count - inputs.drafts)[:, None] + self.count_to(self.table.options.width)
         for size in {size for own in rules.values() for size in own.edits}:

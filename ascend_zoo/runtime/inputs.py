@@ -51,7 +51,7 @@ class Plan:
 class Inputs:
     """Typed views of a byte buffer, on the host or the device. B rows, T tokens."""
 
-    def __init__(self, buffer: Tensor, rows: int, tokens: int, blocks: int, adapted: bool) -> None:
+    def __init__(self, buffer: Tensor, rows: int, tokens: int, adapted: bool) -> None:
         self.buffer, self.size = buffer, 0
         self.seat = self.take(torch.int64, rows)
         self.start = self.take(torch.int64, rows)  # negative: use the device's own count
@@ -65,13 +65,16 @@ class Inputs:
         self.query_ends = self.take(torch.int32, rows)
         self.owner = self.take(torch.int64, tokens)  # each token's row
         self.offset = self.take(torch.int64, tokens)  # and its place there
-        self.block_table = self.take(torch.int32, rows, blocks)
         self.adapter_slot = self.take(torch.int64, rows) if adapted else None
 
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
         first, length = self.size, math.prod(shape) * dtype.itemsize
         self.size += -(-length // ALIGNMENT) * ALIGNMENT
         return self.buffer[first : first + length].view(dtype).view(shape)
+
+    def true_start(self, table: Requests) -> Tensor:
+        """On the device: the tokens that each row has cached."""
+        return torch.where(self.start < 0, table.computed[self.seat], self.start)
 
     def write(self, plan: Plan, table: Requests) -> None:
         ends, owner = plan.count.cumsum(), np.repeat(np.arange(len(plan.count)), plan.count)
@@ -88,7 +91,6 @@ class Inputs:
             (self.query_ends, ends),
             (self.owner, owner),
             (self.offset, np.arange(len(owner)) - (ends - plan.count)[owner]),
-            (self.block_table, table.block_table[plan.seat]),
         ):
             view.numpy()[...] = values
         if self.adapter_slot is not None:
@@ -99,24 +101,21 @@ class Staging:
     """Owns the device buffer. Steps of one shape find their inputs at the same addresses."""
 
     def __init__(self, table: Requests, adapted: bool) -> None:
-        self.table, self.blocks, self.adapted = table, table.block_table.shape[1], adapted
+        self.table, self.adapted = table, adapted
         size = self.size(table.options.max_requests, table.options.max_tokens)
         self.buffer = torch.zeros(size, dtype=torch.uint8, device=table.device.torch)
 
     def size(self, rows: int, tokens: int) -> int:
         """A bound on `Inputs.size`."""
-        return rows * (96 + 4 * self.blocks) + 16 * tokens + 16 * ALIGNMENT
+        return 96 * rows + 16 * tokens + 16 * ALIGNMENT
 
     def views(self, plan: Plan) -> Inputs:
-        return Inputs(self.buffer, len(plan.count), int(plan.count.sum()), self.blocks, self.adapted)
+        return Inputs(self.buffer, len(plan.count), int(plan.count.sum()), self.adapted)
 
     def send(self, plan: Plan) -> None:
         shape = len(plan.count), int(plan.count.sum())
         host = Inputs(
-            self.table.device.host_buffer(self.size(*shape), dtype=torch.uint8),
-            *shape,
-            self.blocks,
-            self.adapted,
+            self.table.device.host_buffer(self.size(*shape), dtype=torch.uint8), *shape, self.adapted
         )
         host.write(plan, self.table)
         self.buffer[: host.size].copy_(host.buffer[: host.size], non_blocking=True)

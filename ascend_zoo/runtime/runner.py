@@ -79,8 +79,7 @@ class Runner:
             self.table.remove(request_id)
         for arrival in schedule.arrivals:
             self.table.add(arrival)
-        for work in schedule.work:
-            self.table.extend(work)
+        self.table.extend(schedule.work)
         if self.states:
             self.states.update(schedule)
         if self.adapters:

@@ -37,9 +37,7 @@ class Step:
 
     def __call__(self, inputs: Inputs, lengths: Lengths, greedy: bool) -> Outputs:
         history, width = self.table.history, self.table.options.width
-        batches = Batches(
-            inputs, lengths, self.table.computed, self.caches.first_spare_slot, self.causal_mask
-        )
+        batches = Batches(inputs, lengths, self.table, self.caches.first_spare_slot, self.causal_mask)
         if self.states:
             batches.target.states = self.states.rows(inputs, lengths)
         if self.adapters and inputs.adapter_slot is not None:

@@ -70,7 +70,7 @@ class GatedDeltaNet(Layer):
     def forward(self, x: Activation, rope: Rotation, batch: Batch) -> Tensor:
         qkv, z = self.in_proj_qkvz.heads(x)[0].split(self.widths, -1)
         b, a = self.in_proj_ba.heads(x)[0].chunk(2, -1)
-        o = self.memory(qkv, b.flatten(1), a.flatten(1), batch)
+        o = self.memory(qkv, b, a, batch)
         return self.out_proj(self.norm(o).flatten(1) * F.silu(z).flatten(1))
 
 
