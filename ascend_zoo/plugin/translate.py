@@ -8,7 +8,13 @@ from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import (
+    AsyncModelRunnerOutput,
+    KVConnectorOutput,
+    LogprobsLists,
+    LogprobsTensors,
+    ModelRunnerOutput,
+)
 
 from ascend_zoo.runtime.results import Pending
 from ascend_zoo.runtime.types import Adapter, Arrival, Sampling, Schedule, Work
@@ -87,15 +93,22 @@ class RefusingOutput(ModelRunnerOutput):
 class AsyncOutput(AsyncModelRunnerOutput):
     """vLLM calls `get_output` once it has scheduled the next step, perhaps on another thread."""
 
-    def __init__(self, pending: Pending, tokens: int | None, refused: dict[str, str]) -> None:
+    def __init__(
+        self,
+        pending: Pending,
+        tokens: int | None,
+        refused: dict[str, str],
+        transfers: KVConnectorOutput | None,
+    ) -> None:
         """`tokens` is the step's size, given under --cudagraph-metrics."""
-        self.pending, self.tokens, self.refused = pending, tokens, refused
+        self.pending, self.tokens, self.refused, self.transfers = pending, tokens, refused, transfers
 
     def get_output(self) -> ModelRunnerOutput:
         result, width = self.pending.result(), self.pending.width
         output = ModelRunnerOutput(result.ids, result.tokens)
         if self.refused:
             output = RefusingOutput(result.ids, result.tokens, refused=self.refused)
+        output.kv_connector_output = self.transfers
         if result.scores:
             output.logprobs = LogprobsLists(
                 *result.scores, list(range(0, len(result.scores.ranks) + 1, width))
@@ -108,5 +121,5 @@ class AsyncOutput(AsyncModelRunnerOutput):
             output.cudagraph_stats = CUDAGraphStat(self.tokens, padded, padded - self.tokens, mode)
         return output
 
-    def get_kv_connector_output(self) -> None:
-        """There is no connector."""
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self.transfers

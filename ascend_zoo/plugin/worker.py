@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from ascend_zoo.checkpoint import CheckpointError
@@ -13,7 +13,8 @@ from ascend_zoo.layers import CausalLM
 from ascend_zoo.log import logger
 from ascend_zoo.plugin import compat, models, ranks, translate
 from ascend_zoo.plugin.config import runtime_options
-from ascend_zoo.runtime import memory
+from ascend_zoo.plugin.offload import Connector, HostSize
+from ascend_zoo.runtime import host_cache, memory
 from ascend_zoo.runtime.adapters import Adapters
 from ascend_zoo.runtime.device import Device, Npu
 from ascend_zoo.runtime.pipeline import Stage
@@ -23,6 +24,8 @@ LOG_SECONDS = 10
 
 
 class Worker(WorkerBase):
+    connector: Connector | None = None
+
     def init_device(self) -> None:
         on_npu = self.current_platform.device_type == "npu"
         self.hardware = Npu(ranks.device_index(self.vllm_config, self.local_rank)) if on_npu else Device()
@@ -51,7 +54,8 @@ class Worker(WorkerBase):
         return ("generate",)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
-        return ["LBNHC"]
+        """The layout is ours, whatever its name. The offloading connector asks for the second."""
+        return ["LBNHC", "LBHNC"]
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         return compat.declare_caches(self.runner.caches)
@@ -61,7 +65,10 @@ class Worker(WorkerBase):
         if given := self.cache_config.kv_cache_memory_bytes:
             return given
         if isinstance(self.hardware, Npu):
-            return memory.measured_cache_bytes(self.runner, self.hardware, self.budget, self.free_at_start)
+            budget = self.budget
+            if self.vllm_config.kv_transfer_config:
+                budget -= host_cache.device_bytes(self.runner.caches, HostSize.of(self.vllm_config).slots)
+            return memory.measured_cache_bytes(self.runner, self.hardware, budget, self.free_at_start)
         return min(memory.modest_cache_bytes(self.runner), self.hardware.free_bytes())
 
     def update_max_model_len(self, max_model_len: int) -> None:
@@ -77,13 +84,22 @@ class Worker(WorkerBase):
         unmeasured = isinstance(self.hardware, Npu) and bool(self.cache_config.kv_cache_memory_bytes)
         self.runner.start(self.blocks, warm_up=unmeasured)
         logger.info("Decode graphs for batches of %s requests", self.runner.graphs.sizes or "no")
+        if self.vllm_config.kv_transfer_config:
+            size = HostSize.of(self.vllm_config)
+            cache = host_cache.HostCache(self.runner.caches, self.hardware, self.ranks.mesh.tp, size.slots)
+            self.connector = Connector(cache, size.blocks_per_chunk)
         return CompilationTimes(time.perf_counter() - began, 0.0)
+
+    def get_kv_connector_handshake_metadata(self) -> None:
+        """Offloading has no peer to greet."""
 
     @ranks.fatal
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         """Sampling is part of the graph, so the step starts in `sample_tokens`, which has the grammars."""
+        if self.connector:  # first, since `update` already writes to new blocks
+            self.connector.before_step(scheduler_output.kv_connector_metadata)
         self.runner.update(translate.schedule(scheduler_output, self.vocab_size))
-        return None if self.runner.work else ModelRunnerOutput([])
+        return None if self.runner.work else ModelRunnerOutput([], kv_connector_output=self.transfers())
 
     @ranks.fatal
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> translate.AsyncOutput:
@@ -91,7 +107,11 @@ class Worker(WorkerBase):
         self.log_steps()
         counted = self.observability_config.cudagraph_metrics
         tokens = sum(work.count for work in self.runner.work) if counted else None
-        return translate.AsyncOutput(pending, tokens, dict(self.adapters.refused) if self.lora_config else {})
+        refused = dict(self.adapters.refused) if self.lora_config else {}
+        return translate.AsyncOutput(pending, tokens, refused, self.transfers())
+
+    def transfers(self) -> KVConnectorOutput | None:
+        return self.connector.after_step() if self.connector else None
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         if not self.ranks.mesh.is_last_stage:
