@@ -9,11 +9,13 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from ascend_zoo.checkpoint import CheckpointError
+from ascend_zoo.kernels.table import use_plain
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.log import logger
 from ascend_zoo.plugin import compat, models, ranks, translate
 from ascend_zoo.plugin.config import runtime_options
 from ascend_zoo.plugin.offload import Connector, HostSize
+from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.runtime import host_cache, memory
 from ascend_zoo.runtime.adapters import Adapters
 from ascend_zoo.runtime.device import Device, Npu
@@ -29,6 +31,7 @@ class Worker(WorkerBase):
     def init_device(self) -> None:
         on_npu = self.current_platform.device_type == "npu"
         self.hardware = Npu(ranks.device_index(self.vllm_config, self.local_rank)) if on_npu else Device()
+        use_plain(Settings.read(self.vllm_config.additional_config).plain_ops)
         self.device, self.logged_at = self.hardware.torch, time.monotonic()
         self.free_at_start = self.hardware.free_bytes()
         self.ranks = ranks.join(self, self.hardware.hardware)
