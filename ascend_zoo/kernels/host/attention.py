@@ -8,7 +8,16 @@ from torch.nn import functional
 
 from ascend_zoo.kernels.host import dense_mla, int8_cache
 from ascend_zoo.kernels.host.cache import causal_chunks, load, sequences
-from ascend_zoo.kernels.host.limits import HALF, documented, implemented, operand, paged, proven
+from ascend_zoo.kernels.host.limits import (
+    HALF,
+    check_causal_mask,
+    documented,
+    implemented,
+    operand,
+    paged,
+    proven,
+)
+from ascend_zoo.kernels.host.tuned.attention import attend
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
 
 MASK_SIZE = 2048
@@ -38,10 +47,7 @@ def _attend(
         pages = (key, value), antiquant, block_table, actual_seq_lengths_kv
         return int8_cache.attend(query, *pages, num_key_value_heads or num_heads, scale), None
     if atten_mask is not None:
-        sample = atten_mask[::255, ::255].bool()
-        documented(
-            sample.equal(torch.ones_like(sample).triu(1)), "atten_mask must be ones above the diagonal"
-        )
+        check_causal_mask(atten_mask)
     if query_rope is not None:
         query, causal = torch.cat([query, query_rope], -1), atten_mask is not None
         out, lse = dense_mla.attend(
@@ -69,7 +75,7 @@ def _attend(
     return out, None
 
 
-@twin(_attend)
+@twin(_attend, tuned=attend)
 def npu_fused_infer_attention_score(
     query: Tensor,
     key: Tensor,
@@ -132,7 +138,7 @@ def npu_fused_infer_attention_score(
         implemented(
             sparse_mode == 3 and not softmax_lse_flag, "sparse_mode must be 3, without softmax_lse_flag"
         )
-        implemented(block_table is not None, "the caches must be paged")
+        implemented(block_table is not None and key.ndim in (3, 5), "the caches must be paged, in 3-D or NZ")
         _check_grouped(query, key, size, kv_heads, block_size)
     else:
         dense_mla.check_rotary(query, key, query_rope, key_rope)

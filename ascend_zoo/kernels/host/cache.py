@@ -5,16 +5,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.limits import FLOAT, HALF, INDEX, documented, implemented, operand
+from ascend_zoo.kernels.host.limits import FLOAT, HALF, INDEX, check_slots, documented, implemented, operand
+from ascend_zoo.kernels.host.tuned.rows import store_both
 from ascend_zoo.kernels.host.twin import Results, Unused, like, twin
 
 
 def store(cache: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
     """Write rows [T, ...] to the T slots of a contiguous cache."""
     flat = cache.view(-1, rows[0].numel())
-    chosen = slots.flatten().tolist()
-    documented(min(chosen) >= 0 and max(chosen) < len(flat), "slots must lie inside the cache")
-    documented(len(set(chosen)) == len(chosen), "slots must be distinct")
+    check_slots(slots.flatten(), len(flat))
     flat[slots.flatten()] = rows.flatten(1).to(cache.dtype)
     return cache
 
@@ -39,13 +38,13 @@ def sequences(
 
 
 def causal_chunks(
-    rows: range, length: int, heads: int, device: torch.device
+    rows: range, length: int, heads: int, device: torch.device, most: int = 1 << 22
 ) -> Iterator[tuple[slice, Tensor]]:
     """Split a sequence's queries so that their scores stay small: rows, and which keys each may see.
 
     The last query sees all `length` keys. A chunk's mask ends at the last key that the chunk sees.
     """
-    step = max((1 << 22) // (length * heads), 16)
+    step = min(max((1 << 22) // (length * heads), 16), most)
     for start in rows[::step]:
         end = min(start + step, rows.stop)
         positions = torch.arange(length - (rows.stop - end), device=device)
@@ -56,7 +55,7 @@ def load(cache: Tensor, slots: Tensor) -> Tensor:
     """The rows at these slots, as float32 [slots, width]."""
     if not cache.is_contiguous():  # NZ, with its tokens moved to the second dimension
         return cache[slots // cache.shape[1], slots % cache.shape[1]].flatten(1).float()
-    return cache.flatten(0, 1).flatten(1).index_select(0, slots).float()
+    return cache.view(cache.shape[0] * cache.shape[1], -1).index_select(0, slots).float()
 
 
 def _store_both(
@@ -66,7 +65,7 @@ def _store_both(
     store(value_cache, slot_mapping, value)
 
 
-@twin(_store_both)
+@twin(_store_both, tuned=store_both)
 def npu_scatter_pa_kv_cache(
     key: Tensor,
     value: Tensor,

@@ -14,6 +14,7 @@ ROPE_SIZE = 64
 
 # The dispatcher turns a dtype into its code wherever the vendor's schema says `int`.
 _DTYPE_CODES = {1: torch.int8, 5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}
+_ABOVE_DIAGONAL = [[column > row for column in range(9)] for row in range(9)]
 
 
 class LimitError(ValueError):
@@ -66,6 +67,22 @@ def paged(name: str, cache: Tensor | None, row: Sequence[int], dtype: torch.dtyp
     size = cache.shape[1]
     documented(size % 16 == 0 and size <= 1024, "the block size must be a multiple of 16, up to 1024")
     return cache
+
+
+def check_slots(slots: Tensor, capacity: int) -> None:
+    chosen = slots.tolist()
+    documented(min(chosen) >= 0 and max(chosen) < capacity, "slots must lie inside the cache")
+    documented(len(set(chosen)) == len(chosen), "slots must be distinct")
+
+
+def check_positions(positions: Tensor, table: Tensor) -> None:
+    chosen = positions.tolist()
+    documented(min(chosen) >= 0 and max(chosen) < table.shape[0], "positions must be rows of cos_sin_cache")
+
+
+def check_causal_mask(mask: Tensor) -> None:
+    sample = mask[::255, ::255].bool().tolist()
+    documented(sample == _ABOVE_DIAGONAL, "atten_mask must be ones above the diagonal")
 
 
 def as_dtype(code: torch.dtype | int | None) -> torch.dtype | None:

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ascend_zoo.kernels.host.limits import FLOAT, HALF, as_dtype, documented, implemented, operand, proven
 from ascend_zoo.kernels.host.maths import product
+from ascend_zoo.kernels.host.tuned.matmul import linear
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
 FRACTAL_NZ = 29
@@ -31,14 +32,13 @@ def npu_format_cast(
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # Widening a half weight costs about as much as multiplying it by four rows.
-    if input.dtype == torch.float32 or (len(input) < 4 and bias is None):
+    if input.dtype == torch.float32:
         return functional.linear(input, weight, bias)
     y = product(input, weight.T)
     return y if bias is None else y.add_(bias)
 
 
-@twin(_linear)
+@twin(_linear, tuned=linear)
 def npu_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Results:
     operand("input", input, (None, None), *FLOAT, strided=True)
     operand("weight", weight, (None, input.shape[1]), input.dtype, strided=True)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ascend_zoo.kernels.host.limits import FLOAT, HALF, documented, implemented, operand
 from ascend_zoo.kernels.host.maths import normalize, quantize_rows, saturate
 from ascend_zoo.kernels.host.quantize import check_static_scale
+from ascend_zoo.kernels.host.tuned import rows
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
 
 
@@ -25,7 +26,7 @@ def _add_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Te
     return *normalize(total, gamma, epsilon), total
 
 
-@twin(lambda input, gamma, epsilon: normalize(input, gamma, epsilon))
+@twin(lambda input, gamma, epsilon: normalize(input, gamma, epsilon), tuned=rows.rms_norm)
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Results:
     documented(2 <= input.ndim <= 8, "input must have 2 to 8 dimensions")
     operand("input", input, input.shape, *FLOAT, strided=True)
@@ -33,7 +34,7 @@ def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Results
     return like(input), Result((*input.shape[:-1], 1), torch.float32)
 
 
-@twin(_add_norm)
+@twin(_add_norm, tuned=rows.add_rms_norm)
 def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Results:
     _check_sum(x1, x2, gamma, None, *FLOAT)
     return like(x1), Result((*x1.shape[:-1], 1), torch.float32), like(x1)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ascend_zoo.kernels.host.limits import FLOAT, HALF, as_dtype, documented, implemented, operand
 from ascend_zoo.kernels.host.maths import gate, quantize_rows, saturate
+from ascend_zoo.kernels.host.tuned import rows
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
 
@@ -52,7 +53,7 @@ def _halved(x: Tensor) -> tuple[int, ...]:
     return *x.shape[:-1], x.shape[-1] // 2
 
 
-@twin(lambda input: gate(input))
+@twin(lambda input: gate(input), tuned=rows.swiglu)
 def npu_swiglu(input: Tensor, dim: Unused = -1) -> Results:
     operand("input", input, input.shape, *FLOAT)
     return Result(_halved(input), input.dtype)

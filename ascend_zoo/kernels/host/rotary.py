@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.limits import HALF, ROPE_SIZE, documented, implemented, operand
+from ascend_zoo.kernels.host.limits import HALF, ROPE_SIZE, check_positions, documented, implemented, operand
 from ascend_zoo.kernels.host.maths import rotate_pairs
+from ascend_zoo.kernels.host.tuned import rows
 from ascend_zoo.kernels.host.twin import Results, Unused, like, twin
 
 
@@ -18,8 +19,7 @@ def steps_by_row(x: Tensor) -> bool:
 def _mrope(
     positions: Tensor, query: Tensor, key: Tensor, cos_sin_cache: Tensor, head_size: int, rotary_mode: str
 ) -> Sequence[Tensor]:
-    low, high = positions.aminmax()
-    documented(low >= 0 and high < len(cos_sin_cache), "positions must be rows of cos_sin_cache")
+    check_positions(positions, cos_sin_cache)
     cos, sin = cos_sin_cache[positions, None].float().chunk(2, -1)
     both = torch.cat([query, key], 1).float()
     rotated = both.unflatten(1, (-1, head_size))[..., : cos_sin_cache.shape[1]]
@@ -28,7 +28,7 @@ def _mrope(
     return both.split([query.shape[1], key.shape[1]], 1)
 
 
-@twin(_mrope)
+@twin(_mrope, tuned=rows.mrope)
 def npu_mrope(
     positions: Tensor,
     query: Tensor,

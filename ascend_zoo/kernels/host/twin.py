@@ -16,6 +16,10 @@ Unused = Annotated[Any, "unused"]
 # The host has one memory layout, so NZ is only a mark on a tensor's storage.
 _nz_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
+_CPU = torch.device("cpu")
+_PLAIN = {int, float, str, bool, type(None)}
+_REMEMBERED = 256  # forms of call, for each operator
+
 
 class Result(NamedTuple):
     """The shape and type that the vendor's wrapper gives a result."""
@@ -39,11 +43,19 @@ class Twin:
     and describes the results. `compute` takes, by name, only the arguments that it needs. It asserts
     the limits on values, performs the writes, and returns the results in any precision: each is
     rounded once to its type, and a None, which the vendor leaves undefined, becomes poison.
+    `tuned`, if there is one, gets the same values sooner on a CPU.
     """
 
-    def __init__(self, check: Callable[..., Results], compute: Callable[..., Any], nz: Sequence[str]) -> None:
+    def __init__(
+        self,
+        check: Callable[..., Results],
+        compute: Callable[..., Any],
+        nz: Sequence[str],
+        tuned: Callable[..., Any] | None = None,
+    ) -> None:
         self.name = check.__name__
-        self.check, self.compute, self._nz = check, compute, nz
+        self.check, self.compute, self.tuned, self._nz = check, compute, tuned, nz
+        self._passed: dict[object, tuple[Results, torch.device]] = {}
         self.__signature__ = inspect.signature(check)
         parameters = self.__signature__.parameters
         self._defaults = {name: parameter.default for name, parameter in parameters.items()}
@@ -63,29 +75,64 @@ class Twin:
         return self._run(args, kwargs, formats=True, values=False)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, formats: bool, values: bool) -> Any:
-        given = dict(zip(self._defaults, args, strict=False), **kwargs)
         try:
-            for name in self._unused.intersection(given):
-                implemented(given[name] == self._defaults[name], f"{name} must be left at its default")
-            results = self.check(*args, **kwargs)
+            results, device = self._checked(args, kwargs)
             for name in self._nz if formats else ():
-                documented(_first(given[name]).untyped_storage() in _nz_storages, f"{name} must be NZ")
-            device = _first(given[next(iter(self._defaults))]).device
+                weight = _first(self._named(args, kwargs)[name])
+                documented(weight.untyped_storage() in _nz_storages, f"{name} must be NZ")
             if not values:
                 return _each(
                     lambda result: torch.empty(result.shape, dtype=result.dtype, device=device), results
                 )
+            if self.tuned and device == _CPU:
+                finished = self.tuned(*args, **kwargs)
+                if finished is not NotImplemented:
+                    return finished
+            given = self._named(args, kwargs)
             computed = self.compute(*(given.get(name, self._defaults[name]) for name in self._needed))
         except LimitError as error:
+            given = self._named(args, kwargs)
             operands = ", ".join(f"{name}={_describe(value)}" for name, value in given.items())
             raise LimitError(f"{self.name}: {error}. Called with {operands}") from None
         stream = iter(computed if isinstance(computed, tuple | list) else [computed])
         return _each(lambda result: _finish(next(stream), result, device), results)
 
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._defaults, args, strict=False), **kwargs)
 
-def twin(compute: Callable[..., Any], *, nz: Sequence[str] = ()) -> Callable[[Callable[..., Results]], Twin]:
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Results, torch.device]:
+        """The results' description and their device. A call that looks like an earlier one has passed."""
+        key = _outline((*args, *kwargs.values())), *kwargs
+        if known := self._passed.get(key):
+            return known
+        given = self._named(args, kwargs)
+        for name in self._unused.intersection(given):
+            implemented(given[name] == self._defaults[name], f"{name} must be left at its default")
+        found = self.check(*args, **kwargs), _first(given[next(iter(self._defaults))]).device
+        if len(self._passed) >= _REMEMBERED:
+            self._passed.clear()
+        self._passed[key] = found
+        return found
+
+
+def twin(
+    compute: Callable[..., Any], *, nz: Sequence[str] = (), tuned: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Results]], Twin]:
     """Make a twin of the decorated check. `nz` names the operands that the vendor takes in NZ only."""
-    return lambda check: Twin(check, compute, nz)
+    return lambda check: Twin(check, compute, nz, tuned)
+
+
+def _outline(values: Sequence[Any]) -> tuple[Any, ...]:
+    """All that a check may look at."""
+    outline = []
+    for value in values:
+        if type(value) in _PLAIN:
+            outline.append(value)
+        elif isinstance(value, Tensor):
+            outline.append((value.shape, value.stride(), value.dtype, value.device))
+        else:
+            outline.append(_outline(value) if isinstance(value, list | tuple) else value)
+    return tuple(outline)
 
 
 def _each(make: Callable[[Result], Tensor], results: Results) -> Any:
