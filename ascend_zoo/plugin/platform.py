@@ -1,12 +1,12 @@
 """The vLLM platform. It loads in the middle of `import vllm.config`, so most imports must wait."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from ascend_zoo.plugin.choice import VARIABLE, usable_device
+from ascend_zoo.plugin.releases import check_release, naming_missing_interfaces
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -27,9 +27,13 @@ class AscendPlatform(Platform):
         return [torch.bfloat16, torch.float16]
 
     @classmethod
+    @naming_missing_interfaces()
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        from ascend_zoo.plugin.compat import register_quantization_names
+        check_release()
+        from ascend_zoo.plugin.compat import choose_scheduler_dialect
+        from ascend_zoo.plugin.quantization import register_quantization_names
 
+        choose_scheduler_dialect()
         register_quantization_names(cls.supported_quantization)
 
     @classmethod
@@ -40,16 +44,22 @@ class AscendPlatform(Platform):
             raise unsupported(f"Quantization {quant!r}")
 
     @classmethod
+    @naming_missing_interfaces()
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from ascend_zoo.plugin.compat import default_graph_sizes
         from ascend_zoo.plugin.config import apply_defaults
 
         apply_defaults(vllm_config)
+        default_graph_sizes(vllm_config)
 
     @classmethod
+    @naming_missing_interfaces()
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from ascend_zoo.plugin.compat import align_states
         from ascend_zoo.plugin.config import check_and_update
 
         check_and_update(vllm_config)
+        align_states(vllm_config)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
@@ -68,24 +78,6 @@ class AscendPlatform(Platform):
     @classmethod
     def support_static_graph_mode(cls) -> bool:
         return True
-
-    def get_cudagraph_capture_defaults(self, vllm_config: "VllmConfig") -> Any:
-        """Graphs reach the largest batch that can decode, so that none silently runs eagerly."""
-        scheduler, width = vllm_config.scheduler_config, 1 + vllm_config.num_speculative_tokens
-        most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // width)
-        defaults = super().get_cudagraph_capture_defaults(vllm_config)
-        return replace(defaults, max_prefill_tokens=0, max_decode_requests=most)
-
-    @classmethod
-    def get_prefill_cudagraph_capture_grid(cls, max_tokens: int, dense_head: bool = False) -> list[int]:
-        return []
-
-    @classmethod
-    def get_decode_cudagraph_capture_grid(cls, max_requests: int) -> list[int]:
-        from ascend_zoo.runtime.graphs import graph_sizes
-        from ascend_zoo.runtime.types import Options
-
-        return graph_sizes(Options(max_requests, max_tokens=max_requests, max_length=0))
 
     @classmethod
     def supports_eplb(cls) -> bool:
