@@ -37,6 +37,13 @@ class AscendPlatform(Platform):
         register_quantization_names(cls.supported_quantization)
 
     @classmethod
+    def validate_environ(cls, hard_fail: bool) -> None:
+        from ascend_zoo.plugin.migration import variables_hidden
+
+        with variables_hidden():
+            super().validate_environ(hard_fail)
+
+    @classmethod
     def verify_quantization(cls, quant: str) -> None:
         from ascend_zoo.checkpoint.base import unsupported
 
