@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -147,6 +148,13 @@ def runner_output(ids: list[str], tokens: list[list[int]], kind: Any = ModelRunn
     if INDEXED_OUTPUT:
         more["req_id_to_index"] = {name: row for row, name in enumerate(ids)}
     return kind(req_ids=ids, sampled_token_ids=tokens, **more)
+
+
+def report_failed_jobs(progress: Any, jobs: Iterable[int]) -> None:
+    """0.33 takes every offloading job for a success, and would serve blocks that were never copied."""
+    if not hasattr(progress, "failed_jobs"):
+        raise RuntimeError("A copy to or from host memory failed; vLLM 0.34 and later recover from that")
+    progress.failed_jobs.update(jobs)
 
 
 def unseen_drafts(step: SchedulerOutput) -> list[str]:
