@@ -4,24 +4,24 @@ from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_config_builder import KVCacheConfigBuilder
-from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup, KVCacheTensor, MambaSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheTensor
+
+from ascend_zoo.plugin import compat
 
 
 class SharedPool(KVCacheConfigBuilder):
     """vLLM's own builder would regroup the layers and enlarge attention's blocks."""
 
-    def get_kv_cache_groups(
-        self, vllm_config: VllmConfig, layer_configs: dict[str, Any]
-    ) -> list[KVCacheGroup]:
+    def get_kv_cache_groups(self, vllm_config: VllmConfig, layer_configs: dict[str, Any]) -> list[Any]:
         """All the paged caches, then each state entry alone: it already stands for a group of layers."""
-        states = {name: entry for name, entry in layer_configs.items() if isinstance(entry.spec, MambaSpec)}
+        states = {name: entry for name, entry in layer_configs.items() if compat.is_state(entry)}
         paged = {name: entry for name, entry in layer_configs.items() if name not in states}
-        return [KVCacheGroup.from_layers(group) for group in (paged, *({n: e} for n, e in states.items()))]
+        return [compat.cache_group(group) for group in (paged, *({n: e} for n, e in states.items()))]
 
     def get_kv_cache_config_from_groups(
-        self, vllm_config: VllmConfig, kv_cache_groups: list[KVCacheGroup], num_blocks: int
+        self, vllm_config: VllmConfig, kv_cache_groups: list[Any], num_blocks: int
     ) -> KVCacheConfig:
-        block_bytes = max(group.page_size_bytes for group in kv_cache_groups)
+        block_bytes = max(map(compat.block_bytes, kv_cache_groups))
         whole = KVCacheTensor(block_bytes * num_blocks, [], 0, block_bytes)  # only its size is read
         retention = vllm_config.cache_config.prefix_cache_retention_interval
         return KVCacheConfig(num_blocks, [whole], kv_cache_groups, retention)

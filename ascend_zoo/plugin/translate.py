@@ -16,6 +16,7 @@ from vllm.v1.outputs import (
     ModelRunnerOutput,
 )
 
+from ascend_zoo.plugin import compat
 from ascend_zoo.runtime.results import Pending
 from ascend_zoo.runtime.types import Adapter, Arrival, Sampling, Schedule, Work
 
@@ -105,9 +106,9 @@ class AsyncOutput(AsyncModelRunnerOutput):
 
     def get_output(self) -> ModelRunnerOutput:
         result, width = self.pending.result(), self.pending.width
-        output = ModelRunnerOutput(result.ids, result.tokens)
+        output = compat.runner_output(result.ids, result.tokens)
         if self.refused:
-            output = RefusingOutput(result.ids, result.tokens, refused=self.refused)
+            output = compat.runner_output(result.ids, result.tokens, RefusingOutput, refused=self.refused)
         output.kv_connector_output = self.transfers
         if result.scores:
             output.logprobs = LogprobsLists(

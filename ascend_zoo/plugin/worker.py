@@ -15,6 +15,7 @@ from ascend_zoo.log import logger
 from ascend_zoo.plugin import compat, models, ranks, translate
 from ascend_zoo.plugin.config import runtime_options
 from ascend_zoo.plugin.offload import Connector, HostSize
+from ascend_zoo.plugin.profiler import Profiler
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.runtime import host_cache, memory
 from ascend_zoo.runtime.adapters import Adapters
@@ -25,7 +26,7 @@ from ascend_zoo.runtime.runner import Runner
 LOG_SECONDS = 10
 
 
-class Worker(WorkerBase):
+class Worker(compat.OlderCalls, WorkerBase):
     connector: Connector | None = None
 
     def init_device(self) -> None:
@@ -34,9 +35,10 @@ class Worker(WorkerBase):
         use_plain(Settings.read(self.vllm_config.additional_config).plain_ops)
         self.device, self.logged_at = self.hardware.torch, time.monotonic()
         self.free_at_start = self.hardware.free_bytes()
+        self.profiler = Profiler(self.vllm_config, self.rank, on_npu)
         self.ranks = ranks.join(self, self.hardware.hardware)
         if isinstance(self.hardware, Npu):
-            allowed = int(self.hardware.total_bytes * self.cache_config.resolved_gpu_memory_utilization)
+            allowed = int(self.hardware.total_bytes * compat.memory_share(self.vllm_config))
             self.budget = min(allowed, self.free_at_start)
         else:
             self.budget = self.free_at_start // self.parallel_config.local_world_size
@@ -102,10 +104,13 @@ class Worker(WorkerBase):
         if self.connector:  # first, since `update` already writes to new blocks
             self.connector.before_step(scheduler_output.kv_connector_metadata)
         self.runner.update(translate.schedule(scheduler_output, self.vocab_size))
-        return None if self.runner.work else ModelRunnerOutput([], kv_connector_output=self.transfers())
+        return (
+            None if self.runner.work else compat.runner_output([], [], kv_connector_output=self.transfers())
+        )
 
     @ranks.fatal
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> translate.AsyncOutput:
+        self.profiler.step()
         pending = self.runner.launch(translate.grammars(grammar_output, self.runner.options.width))
         self.log_steps()
         counted = self.observability_config.cudagraph_metrics
@@ -146,6 +151,18 @@ class Worker(WorkerBase):
 
     def list_loras(self) -> set[int]:
         return self.adapters.listed()
+
+    def profile(
+        self,
+        is_start: bool = True,
+        profile_prefix: str | None = None,
+        *,
+        delay_iterations: int | None = None,
+        max_iterations: int | None = None,
+    ) -> None:
+        self.profiler.command(
+            is_start, profile_prefix, delay_iterations=delay_iterations, max_iterations=max_iterations
+        )
 
     def probe_forward(self) -> None:
         self.runner.run((), {}).wait()
