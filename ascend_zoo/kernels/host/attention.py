@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ascend_zoo.kernels.host import dense_mla, int8_cache
 from ascend_zoo.kernels.host.cache import causal_chunks, load, sequences
@@ -65,13 +64,13 @@ def _attend(
     tokens, heads, size = query.shape
     out = torch.empty_like(query)
     for rows, slots in sequences(key, block_table, actual_seq_lengths, actual_seq_lengths_kv, tokens):
-        k, v = (load(cache, slots).view(1, len(slots), -1, size).transpose(1, 2) for cache in (key, value))
-        for chunk, visible in causal_chunks(rows, len(slots), 1, query.device):
-            q, seen = query[None, chunk].float().transpose(1, 2), visible.shape[1]
-            y = functional.scaled_dot_product_attention(
-                q, k[:, :, :seen], v[:, :, :seen], visible, scale=scale, enable_gqa=heads > k.shape[1]
-            )
-            out[chunk] = y[0].transpose(0, 1)
+        k, v = (load(cache, slots).view(len(slots), -1, size).transpose(0, 1) for cache in (key, value))
+        # Not scaled_dot_product_attention, which on an NPU is another fused operator.
+        for chunk, visible in causal_chunks(rows, len(slots), heads, query.device):
+            q, seen = query[chunk].float().transpose(0, 1).reshape(len(k), -1, size), visible.shape[1]
+            scores = (q @ k[:, :seen].mT * scale).view(heads, -1, seen).masked_fill_(~visible, -torch.inf)
+            y = scores.softmax(-1).view(len(k), -1, seen) @ v[:, :seen]
+            out[chunk] = y.view(heads, -1, size).transpose(0, 1)
     return out, None
 
 
