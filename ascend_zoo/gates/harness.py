@@ -1,0 +1,107 @@
+"""Runs lm-eval's own tasks, on the hub's data sets or on a folder of JSON Lines files."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ascend_zoo.gates.spec import Task
+
+
+class Scored(NamedTuple):
+    metrics: dict[str, Any]  # by "metric,filter"
+    items: int
+    samples: list[dict[str, Any]]
+
+
+def load_task(task: Task, data: Path | None) -> Any:
+    """lm-eval's task with its data set read, so that what is missing shows before an engine starts."""
+    from lm_eval.tasks._yaml_loader import load_yaml
+
+    manager = task_manager(task.task)
+    if task.task not in manager.all_subtasks:
+        raise ValueError(f"task: lm-eval has no single task {task.task!r}; `lm_eval ls tasks` lists them")
+    config = load_yaml(manager.task_index[task.task].yaml_path, resolve_func=True)
+    config |= {} if data is None else from_folder(task, config, data)
+    try:
+        loaded = manager.load([config])["tasks"][task.task]
+    except OSError as error:
+        raise OSError(f"The data set of {task.task} did not load ({error}): give --data FOLDER") from error
+    metrics = [each["metric"] for each in loaded.config.metric_list]
+    filters = [each["name"] for each in loaded.config.filter_list or [{"name": "none"}]]
+    for key, known in (("metric", metrics), ("filter", filters)):
+        if getattr(task, key) not in known:
+            raise ValueError(f"{key}: {task.task} has no {getattr(task, key)!r}, only {', '.join(known)}")
+    return loaded
+
+
+def task_manager(name: str) -> Any:
+    """Indexing all of lm-eval's tasks is slow, so a folder that has a file of this name is tried first."""
+    import lm_eval.tasks
+
+    root = Path(lm_eval.tasks.__file__).parent
+    near = [file.parent for file in root.glob("*/*.yaml") if file.stem == name]
+    manager = indexed(*near)
+    return manager if name in manager.all_subtasks else indexed(root)
+
+
+@cache
+def indexed(*folders: Path) -> Any:
+    from lm_eval.tasks import TaskManager
+
+    return TaskManager(include_path=list(folders), include_defaults=False)
+
+
+def from_folder(task: Task, config: dict[str, Any], data: Path) -> dict[str, Any]:
+    """The settings that make a task read DATA/<task>*_<split>*.jsonl. Only the splits in use are needed."""
+    import datasets
+
+    scored = config.get("test_split") or config["validation_split"]
+    examples = config.get("fewshot_split") or config.get("training_split")
+    draws = task.shots and "samples" not in config.get("fewshot_config", {})
+    examples = examples if draws else None
+    splits = {split: datasets.Dataset.from_list(read_split(data, task.task, split)) for split in {scored, examples} if split}
+    return {
+        "custom_dataset": lambda **_: datasets.DatasetDict(splits),
+        "test_split": scored,
+        "validation_split": None,
+        "training_split": examples,
+        "fewshot_split": examples,
+    }
+
+
+def read_split(data: Path, task: str, split: str) -> list[dict[str, Any]]:
+    """A variant such as gsm8k_cot reads gsm8k's files, if it has none of its own."""
+    for name in (task, task.partition("_")[0]):
+        pattern = re.compile(rf"{re.escape(name)}.*_{re.escape(split)}.*\.jsonl")
+        if files := sorted(file for file in data.iterdir() if pattern.fullmatch(file.name)):
+            break
+    if len(files) != 1:
+        raise ValueError(f"{data} needs one file named {task}*_{split}*.jsonl, and has {len(files)}")
+    try:
+        rows = [json.loads(line) for line in files[0].read_bytes().splitlines() if line.strip()]
+    except ValueError as error:
+        raise ValueError(f"{files[0]} is not JSON Lines in UTF-8: {error}") from None
+    if not rows or not all(isinstance(row, dict) for row in rows):
+        raise ValueError(f"{files[0]} must hold one JSON object a line")
+    return rows
+
+
+def evaluate(task: Task, loaded: Any, backend: str, arguments: dict[str, Any], limit: int | None) -> Scored:
+    """lm-eval keeps its own default seeds, so that its command line draws the same examples."""
+    from lm_eval import simple_evaluate
+
+    results = simple_evaluate(
+        model=backend,
+        model_args=arguments,
+        tasks=[loaded],
+        task_manager=indexed(),
+        num_fewshot=task.shots,
+        limit=min(filter(None, (task.items, limit)), default=None),
+        apply_chat_template=task.chat,
+        gen_kwargs=task.generation or None,
+        bootstrap_iters=0,
+    )
+    items = results["n-samples"][task.task]["effective"]
+    return Scored(results["results"][task.task], items, results["samples"][task.task])

@@ -1,0 +1,140 @@
+"""Reads models/<family>/gate.yaml. docs/gates.md explains each key."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+MODELS = Path(__file__).parents[1] / "models"
+Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+Count = Annotated[int, Field(gt=0)]
+
+
+class Section(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    pass
+
+
+class Limits(Section):
+    """In units of the reference's own bf16 rounding."""
+
+    limit: Positive
+    fp8_as_int8_limit: Positive
+
+
+class Scheme(Section):
+    """How far a quantized model may be from its float source."""
+
+    kl: Positive
+    top1: Share
+    score_drop: Share
+    perplexity_rise: Share
+
+
+SCHEMES = {
+    "float": Scheme(kl=0.01, top1=0.9, score_drop=0, perplexity_rise=0.005),
+    "w8a16": Scheme(kl=0.02, top1=0.88, score_drop=0.005, perplexity_rise=0.015),
+    "w8a8": Scheme(kl=0.1, top1=0.78, score_drop=0.01, perplexity_rise=0.05),
+    "w4a8": Scheme(kl=0.25, top1=0.65, score_drop=0.02, perplexity_rise=0.1),
+}
+
+
+class Task(Section):
+    """One lm-eval task, and the score that the float model is known to reach."""
+
+    task: str
+    metric: str
+    filter: str = "none"
+    score: Positive
+    source: str
+    slack: Share = 0  # allowed for a source whose prompts were not these
+    items: Count | None = None  # the first so many
+    shots: Annotated[int, Field(ge=0)] = 0
+    chat: bool = False
+    context: Count = 4096
+    generation: dict[str, Any] = {}
+
+    @property
+    def is_perplexity(self) -> bool:
+        return self.metric.endswith("perplexity")
+
+    @model_validator(mode="after")
+    def a_share_is_below_one(self) -> Self:
+        if not self.is_perplexity and self.score >= 1:
+            raise ValueError(f"score is a share below 1, not {self.score}")
+        return self
+
+
+class Acceptance(Section):
+    """For each draft position, the least and greatest share of steps that accept it."""
+
+    ranges: list[tuple[Share, Share]] = Field(min_length=1)
+    source: str
+
+    @model_validator(mode="after")
+    def each_range_rises(self) -> Self:
+        if any(low > high for low, high in self.ranges):
+            raise ValueError("each of ranges is [least, greatest]")
+        return self
+
+
+class Checkpoint(Section):
+    names: list[str] = Field(min_length=1)
+    tasks: list[Task] = []
+    acceptance: dict[str, Acceptance] = {}  # by speculative method
+
+
+class Retrieval(Section):
+    tokens: Annotated[int, Field(ge=512)]
+    items: Count
+    score: Annotated[float, Field(gt=0, lt=1)]
+
+
+class Gate(Section):
+    architectures: list[str]
+    parity: Limits
+    false_alarm: Annotated[float, Field(gt=0, lt=0.5)]
+    schemes: dict[str, Scheme] = {}
+    retrieval: Retrieval | None = None
+    checkpoints: list[Checkpoint] = []
+
+    @model_validator(mode="after")
+    def names_are_known(self) -> Self:
+        if unknown := self.schemes.keys() - SCHEMES.keys():
+            raise ValueError(f"schemes.{min(unknown)} is not one of {', '.join(SCHEMES)}")
+        methods = {method for checkpoint in self.checkpoints for method in checkpoint.acceptance}
+        if unknown := methods - {"mtp", "eagle3", "ngram"}:
+            raise ValueError(f"acceptance.{min(unknown)} is not one of mtp, eagle3, ngram")
+        return self
+
+    def scheme(self, name: str) -> Scheme:
+        return (SCHEMES | self.schemes)[name]
+
+    def checkpoint(self, model: str) -> Checkpoint | None:
+        return next((each for each in self.checkpoints if release(model) in map(release, each.names)), None)
+
+
+def release(model: str) -> str:
+    """A hub name or a folder, less its owner and any mark of quantization: a/Qwen3-8B-W8A8 is qwen3-8b."""
+    cached = re.search(r"models--[^/]+--([^/]+)/snapshots/", model)
+    name = cached[1] if cached else Path(model).absolute().name
+    return re.sub(r"([-_](w\da\d+(c8)?|fp8|bf16|int8|dynamic|quarot|mtp))+$", "", name.lower())
+
+
+def read_gate(file: Path) -> Gate:
+    try:
+        return Gate.model_validate(yaml.safe_load(file.read_bytes()))
+    except yaml.YAMLError as error:
+        raise ValueError(f"{file} is not YAML: {error}") from None
+    except ValidationError as error:
+        faults = [f"{'.'.join(map(str, e['loc'])) or 'top level'}: {e['msg']}" for e in error.errors()]
+        raise ValueError(f"{file} has {'; '.join(faults)}. docs/gates.md lists the keys") from None
+
+
+def find_gate(architecture: str) -> Path:
+    for file in sorted(MODELS.glob("*/gate.yaml")):
+        if architecture in read_gate(file).architectures:
+            return file
+    raise ValueError(f"No family's gate.yaml lists {architecture}: give your own with --gate FILE")
