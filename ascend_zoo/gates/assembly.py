@@ -12,6 +12,8 @@ from ascend_zoo.gates.cache import round_through_int8
 from ascend_zoo.gates.linear import UNREAD, Linear, integer_linear, unpack_int4
 from ascend_zoo.gates.stored import Stored
 
+EMBEDDING = "model.embed_tokens.weight"
+
 
 class Expert(nn.Module):
     def __init__(self, hidden: int, width: int, activation: nn.Module) -> None:
@@ -51,17 +53,19 @@ def skeleton(config: dict[str, Any]) -> Any:
     return model.eval()
 
 
-def fill(model: Any, stored: Stored, dtype: torch.dtype) -> Any:
-    """Give a skeleton its weights. A tensor that is missing, left over or misshapen is an error."""
-    tensors = dict(stored.tensors)
-    if model.config.tie_word_embeddings and "model.embed_tokens.weight" in tensors:
-        tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
-    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-    _refuse("lacks", shapes.keys() - tensors.keys())
+def fill(model: Any, stored: Stored, dtype: torch.dtype, part: str = "") -> Any:
+    """Give a skeleton, or one part, its weights. A missing, left over or misshapen tensor is an error."""
+    tensors, within, prefix = dict(stored.tensors), model.get_submodule(part), part and f"{part}."
+    shapes = {name: tensor.shape for name, tensor in within.state_dict(prefix=prefix).items()}
+    if model.config.tie_word_embeddings and "lm_head.weight" in shapes and EMBEDDING in tensors:
+        tensors.setdefault(
+            "lm_head.weight", tensors[EMBEDDING] if EMBEDDING in shapes else tensors.pop(EMBEDDING)
+        )
+    refuse("lacks", shapes.keys() - tensors.keys())
     float32 = tuple(model._keep_in_fp32_modules_strict or ())
 
     def take(name: str) -> Tensor:
-        _refuse("lacks", () if name in tensors else [name])
+        refuse("lacks", () if name in tensors else [name])
         return tensors.pop(name)
 
     def weight(name: str, stored_as_int8: bool = False) -> Tensor:
@@ -89,7 +93,7 @@ def fill(model: Any, stored: Stored, dtype: torch.dtype) -> Any:
         name = f"{path}.bias"
         return take(name).to(dtype) if name in shapes or name in stored.kinds else None
 
-    for path, module in list(model.named_modules()):
+    for path, module in list(within.named_modules(prefix=part)):
         if isinstance(module, nn.Linear):
             model.set_submodule(path, linear(path, bias(path)))
         elif type(module).__name__.endswith("RMSNorm") and (shift := bias(path)) is not None:
@@ -98,13 +102,14 @@ def fill(model: Any, stored: Stored, dtype: torch.dtype) -> Any:
             round_through_int8(
                 module, *(take(f"{path}.{p}_proj.kv_cache_{s}") for p in "kv" for s in ("scale", "offset"))
             )
-    rest = {name: weight(name) for name, tensor in model.state_dict().items() if tensor.is_meta}
-    model.load_state_dict(rest, strict=False, assign=True)
-    _refuse("has no use for", tensors)
+    within = model.get_submodule(part)  # a linear layer has been replaced
+    rest = {name: weight(prefix + name) for name, tensor in within.state_dict().items() if tensor.is_meta}
+    within.load_state_dict(rest, strict=False, assign=True)
+    refuse("has no use for", tensors)
     return model.requires_grad_(False)
 
 
-def _refuse(fault: str, names: Iterable[str]) -> None:
+def refuse(fault: str, names: Iterable[str]) -> None:
     if listed := sorted(names):
         more = f" and {len(listed) - 5} more" if len(listed) > 5 else ""
         raise ValueError(f"The reference {fault} {', '.join(listed[:5])}{more}: check the config and files")

@@ -61,7 +61,11 @@ def from_folder(task: Task, config: dict[str, Any], data: Path) -> dict[str, Any
     examples = config.get("fewshot_split") or config.get("training_split")
     draws = task.shots and "samples" not in config.get("fewshot_config", {})
     examples = examples if draws else None
-    splits = {split: datasets.Dataset.from_list(read_split(data, task.task, split)) for split in {scored, examples} if split}
+    splits = {
+        split: datasets.Dataset.from_list(read_split(data, task.task, split))
+        for split in {scored, examples}
+        if split
+    }
     return {
         "custom_dataset": lambda **_: datasets.DatasetDict(splits),
         "test_split": scored,

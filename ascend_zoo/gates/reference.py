@@ -1,21 +1,20 @@
 """transformers' reading of a checkpoint: the truth that every family is held to."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
 
 from ascend_zoo.gates.assembly import fill, skeleton
+from ascend_zoo.gates.hub import locate, read_config
 from ascend_zoo.gates.stored import Stored
 
 
 class Reference:
-    """A float, block-FP8, ModelSlim or compressed-tensors checkpoint, local or on the hub, run on the CPU.
+    """A float, block-FP8, ModelSlim or compressed-tensors checkpoint, local or on the hub, whole in memory.
 
     Overrides replace keys of config.json, as vLLM's --hf-overrides do. Nothing is read before it is needed.
     """
@@ -27,16 +26,11 @@ class Reference:
 
     @cached_property
     def folder(self) -> Path:
-        path = Path(self._source)
-        if path.is_dir():
-            return path
-        if isinstance(self._source, Path) or self._source.startswith(("/", ".")):
-            raise FileNotFoundError(f"{path} is not a folder: give a checkpoint's folder or its hub name")
-        return Path(snapshot_download(self._source, allow_patterns=["*.json", "*.safetensors"]))
+        return locate(self._source)
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return json.loads((self.folder / "config.json").read_text()) | self._overrides
+        return read_config(self.folder) | self._overrides
 
     @cached_property
     def stored(self) -> Stored:
@@ -46,15 +40,19 @@ class Reference:
     def model(self, dtype: torch.dtype = torch.float32) -> Any:
         """transformers' causal model, with the checkpoint's own maths in each linear layer."""
         if dtype not in self._models:
-            first, count = self.config["num_hidden_layers"], self.config.get("num_nextn_predict_layers", 0)
-            drafts = ["mtp.", *(f"model.layers.{first + index}." for index in range(count))]
-            target = self.stored.renamed(dict.fromkeys(drafts))
+            target = self.stored.renamed(dict.fromkeys(draft_prefixes(self.config)))
             self._models[dtype] = fill(skeleton(self.config), target, dtype)
         return self._models[dtype]
 
     def logprobs(self, tokens: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         """[len(tokens), vocabulary] in float32, from a run in `dtype`. Row i predicts token i + 1."""
         return self.model(dtype)(torch.tensor([list(tokens)])).logits[0].float().log_softmax(-1)
+
+
+def draft_prefixes(config: dict[str, Any]) -> list[str]:
+    """The tensors that only a draft reads."""
+    first, count = config["num_hidden_layers"], config.get("num_nextn_predict_layers") or 0
+    return ["mtp.", "rot.", *(f"model.layers.{first + index}." for index in range(count))]
 
 
 def chosen_positions(

@@ -34,7 +34,6 @@ class Scheme(Section):
 
 
 SCHEMES = {
-    "float": Scheme(kl=0.01, top1=0.9, score_drop=0, perplexity_rise=0.005),
     "w8a16": Scheme(kl=0.02, top1=0.88, score_drop=0.005, perplexity_rise=0.015),
     "w8a8": Scheme(kl=0.1, top1=0.78, score_drop=0.01, perplexity_rise=0.05),
     "w4a8": Scheme(kl=0.25, top1=0.65, score_drop=0.02, perplexity_rise=0.1),
@@ -110,7 +109,8 @@ class Gate(Section):
         return self
 
     def scheme(self, name: str) -> Scheme:
-        return (SCHEMES | self.schemes)[name]
+        """FP8 is served as int8, or more exactly."""
+        return (SCHEMES | self.schemes)["w8a8" if name == "fp8" else name]
 
     def checkpoint(self, model: str) -> Checkpoint | None:
         return next((each for each in self.checkpoints if release(model) in map(release, each.names)), None)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, read the plain way: whole, and all at once."""
+"""A checkpoint's tensors, read the plain way: each whole."""
 
 import json
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ascend_zoo.gates.linear import UNFOLDED
@@ -21,19 +21,19 @@ class Stored:
     packs_int4: bool = True
 
     @classmethod
-    def read(cls, folder: Path, config: dict[str, Any]) -> "Stored":
-        """FP8 comes back as float32: W[i, j] = fp8[i, j] * weight_scale_inv[i // rows, j // columns]."""
-        files = sorted(folder.glob("*.safetensors"))
-        if not files:
-            raise FileNotFoundError(f"{folder} holds no *.safetensors file")
-        tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    def read(cls, folder: Path, config: dict[str, Any], prefixes: tuple[str, ...] = ("",)) -> "Stored":
+        """The tensors whose names start with one of `prefixes`.
+
+        FP8 comes back as float32: W[i, j] = fp8[i, j] * weight_scale_inv[i // rows, j // columns].
+        """
+        tensors = {}
+        for file, names in tensor_names(folder).items():
+            if wanted := [name for name in names if name.startswith(prefixes)]:
+                with safe_open(file, "pt") as opened:
+                    tensors |= {name: opened.get_tensor(name) for name in wanted}
         quantization = config.get("quantization_config") or {}
-        method = quantization.get("quant_method") or "ascend"
-        descriptions = [
-            json.loads(file.read_text()) for file in sorted(folder.glob("quant_model_description*.json"))
-        ]
-        if descriptions or method == "ascend":
-            kinds = descriptions[0] if descriptions else quantization
+        method = quantization.get("quant_method")
+        if (kinds := description(folder, config)) is not None:
             return cls(tensors, kinds, "version" in kinds)
         if method == "compressed-tensors" and quantization.get("format") == "int-quantized":
             return cls(tensors, as_modelslim(tensors))
@@ -54,6 +54,36 @@ class Stored:
             return {new: value for name, value in items.items() if (new := rename(name, prefixes))}
 
         return Stored(under_new_names(self.tensors), under_new_names(self.kinds), self.packs_int4)
+
+
+def tensor_names(folder: Path) -> dict[Path, list[str]]:
+    names = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        try:
+            with safe_open(file, "pt") as opened:
+                names[file] = opened.keys()
+        except SafetensorError as error:
+            raise ValueError(f"{file} is damaged ({error}): fetch it again") from None
+    if not names:
+        raise FileNotFoundError(f"{folder} holds no *.safetensors file")
+    return names
+
+
+def description(folder: Path, config: dict[str, Any]) -> dict[str, Any] | None:
+    """ModelSlim's type for each tensor. It is empty for a float checkpoint, and None for another format."""
+    if files := sorted(folder.glob("quant_model_description*.json")):
+        return json.loads(files[0].read_bytes())
+    quantization = config.get("quantization_config") or {}
+    return quantization if (quantization.get("quant_method") or "ascend") == "ascend" else None
+
+
+def scheme_of(folder: Path, config: dict[str, Any]) -> str:
+    """float, fp8, w8a16, w8a8 or w4a8: the coarsest that any layer has."""
+    kinds = description(folder, config)
+    if kinds is None:
+        return "fp8" if config["quantization_config"]["quant_method"] == "fp8" else "w8a8"
+    used = {kind.partition("_")[0].lower() for name, kind in kinds.items() if name.endswith(".weight")}
+    return next((scheme for scheme in ("w4a8", "w8a8", "w8a16") if scheme in used), "float")
 
 
 def as_modelslim(tensors: dict[str, Tensor]) -> dict[str, str]:

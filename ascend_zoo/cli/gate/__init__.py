@@ -1,0 +1,59 @@
+"""`ascend-zoo gate`: holds a served model to transformers, to published scores and to its draft's acceptance."""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+from ascend_zoo.cli.gate.inputs import read_inputs
+
+
+def add_command(commands: Any) -> None:
+    summary = "check a model's accuracy, as `vllm serve` runs it with the given flags"
+    parser = commands.add_parser(
+        "gate",
+        help=summary,
+        description=summary,
+        usage="%(prog)s MODEL [options] [vllm serve flags]",
+        epilog="Exit status: 0 for a pass, 1 for a fail, 2 for unusable input.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a checkpoint: a folder or a hub name")
+    add("--url", help="test this running server, and start none")
+    add("--api-key", metavar="KEY", default=os.environ.get("VLLM_API_KEY"), help="that server's key")
+    add("--parity-only", action="store_true", help="stop after parity, which needs no tokenizer")
+    add("--reference", metavar="PATH", help="another checkpoint, or a saved reference (default: MODEL)")
+    add("--save-reference", metavar="FILE", type=Path, help="keep the reference's results in a new file")
+    add("--data", metavar="FOLDER", type=Path, help="the data sets, as TASK_SPLIT.jsonl (default: the hub's)")
+    add("--limit", metavar="N", type=_count, help="score only the first N items of each task")
+    add("--as", metavar="NAME", dest="name", help="the checkpoint in gate.yaml that MODEL is a copy of")
+    add("--gate", metavar="FILE", type=Path, help="a gate.yaml in place of the family's")
+    add("--seed", metavar="N", type=int, default=0, help="picks the gate's prompts (default: 0)")
+    add("--strict", action="store_true", help="fail if anything is not checked")
+    add("--output", metavar="FILE", type=Path, help="write a JSON report")
+    parser.set_defaults(run=_run, flags=[])
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _run(options: argparse.Namespace) -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):  # end the server as after Ctrl-C, but respect nohup
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        inputs = read_inputs(options)
+        from ascend_zoo.cli.gate.run import run_gate  # imports torch and transformers, which take seconds
+
+        verdict = run_gate(options, inputs)
+    except KeyboardInterrupt:
+        print("\nInterrupted", file=sys.stderr)
+        sys.exit(130)
+    if verdict == "failed" or (options.strict and verdict != "passed"):
+        sys.exit(1)

@@ -1,0 +1,110 @@
+"""Everything about a gate's arguments that can be checked at once."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ascend_zoo.gates.hub import locate, read_config
+from ascend_zoo.gates.spec import Checkpoint, Gate, find_gate, read_gate
+
+TOKENIZERS = ("tokenizer*", "vocab.json", "*.tiktoken")
+UNUSABLE_FLAGS = ("--uds", "--headless", "--worker-extension-cls", "--ssl-keyfile", "--ssl-certfile")
+
+
+class Inputs(NamedTuple):
+    folder: Path  # it may lack the weights yet
+    hub: dict[str, str | None]  # how to fetch them
+    gate_file: Path
+    gate: Gate
+    checkpoint: Checkpoint | None
+    tokenizer: str
+    flags: list[str]  # for the server that the gate starts
+    settings: dict[str, Any] | None  # of a running one
+
+
+def read_inputs(options: argparse.Namespace) -> Inputs:
+    check_paths(options)
+    flags = [dashed(word) for word in options.flags]
+    peeked = peek(flags, "--revision", "--download-dir", "--tokenizer")
+    hub = {"revision": peeked.revision, "cache_dir": peeked.download_dir}
+    folder = locate(options.model, weights=False, **hub)
+    architecture = read_config(folder)["architectures"][0]
+    gate_file = options.gate or find_gate(architecture)
+    gate = read_gate(gate_file)
+    if architecture not in gate.architectures:
+        raise ValueError(f"{gate_file} does not list {architecture} under architectures")
+    checkpoint = gate.checkpoint(options.name or options.model)
+    if options.name and not checkpoint:
+        known = ", ".join(name for each in gate.checkpoints for name in each.names)
+        raise ValueError(f"--as {options.name}: {gate_file} has only {known or 'no checkpoints'}")
+    if not peeked.tokenizer and not any(any(folder.glob(pattern)) for pattern in TOKENIZERS):
+        if not options.parity_only:
+            raise ValueError(f"{options.model} has no tokenizer: give --tokenizer, or --parity-only")
+        flags.append("--skip-tokenizer-init")
+    names = {word.partition("=")[0] for word in flags}
+    if not options.url and (unusable := names.intersection(UNUSABLE_FLAGS)):
+        raise ValueError(f"The gate cannot start a server with {min(unusable)}: leave it out, or use --url")
+    settings = stated_settings(flags) if options.url else None
+    return Inputs(
+        folder, hub, gate_file, gate, checkpoint, peeked.tokenizer or options.model, flags, settings
+    )
+
+
+def check_paths(options: argparse.Namespace) -> None:
+    """Hours of work must not end at a file that cannot be written."""
+    for flag, file in (("--output", options.output), ("--save-reference", options.save_reference)):
+        if file and (file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK))):
+            raise ValueError(f"{flag} {file}: give a file in a folder that exists and is writable")
+    if options.save_reference and options.save_reference.exists():
+        raise ValueError(
+            f"{options.save_reference} exists: reuse it with --reference, or choose another name"
+        )
+    if options.save_reference and options.reference and Path(options.reference).is_file():
+        raise ValueError(f"{options.reference} is saved already: leave out --save-reference")
+    others = [
+        Path(file).resolve() for file in (options.save_reference, options.reference, options.gate) if file
+    ]
+    if options.output and options.output.resolve() in others:
+        raise ValueError(f"--output {options.output} would replace another of the gate's files")
+    if options.data and not options.data.is_dir():
+        raise ValueError(f"--data {options.data} is not a folder")
+
+
+def dashed(word: str) -> str:
+    """vLLM also takes --max_model_len. A key after a dot, and a value, keep their underscores."""
+    name = word.partition("=")[0].partition(".")[0]
+    return name.replace("_", "-") + word[len(name) :] if word.startswith("--") else word
+
+
+def peek(flags: list[str], *names: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="ascend-zoo gate", add_help=False, allow_abbrev=False)
+    for name in names:
+        parser.add_argument(name)
+    return parser.parse_known_args(flags)[0]
+
+
+def stated_settings(flags: list[str]) -> dict[str, Any]:
+    """A server does not publish these, so they come from its launch line, repeated after --url."""
+    names = ("--hf-overrides", "--additional-config", "--speculative-config")
+    peeked = peek(flags, *names, "--max-num-seqs")
+    overrides, additional, speculative = (json_flag(name, flags, vars(peeked)) for name in names)
+    method = speculative.get("method")
+    return {
+        "device": "not published by a running server",
+        "seats": int(peeked.max_num_seqs or 64),
+        "fp8_weights": additional.get("fp8_weights", "int8"),
+        "speculation": "mtp" if str(method).endswith("mtp") else method,
+        "overrides": overrides,
+    }
+
+
+def json_flag(name: str, flags: list[str], peeked: dict[str, Any]) -> dict[str, Any]:
+    try:
+        value = json.loads(peeked[name.removeprefix("--").replace("-", "_")] or "{}")
+    except ValueError:
+        value = None
+    if not isinstance(value, dict) or any(word.startswith(f"{name}.") for word in flags):
+        raise ValueError(f"With --url, give {name} as one JSON object")
+    return value

@@ -1,0 +1,129 @@
+"""Runs a gate's stages in order, and reports."""
+
+import argparse
+import platform
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
+
+from ascend_zoo.cli.gate.inputs import Inputs
+from ascend_zoo.gates import report
+from ascend_zoo.gates.acceptance import check_acceptance
+from ascend_zoo.gates.client import Client
+from ascend_zoo.gates.engine import EngineFailure
+from ascend_zoo.gates.expected import Expected
+from ascend_zoo.gates.hub import locate
+from ascend_zoo.gates.report import Check
+from ascend_zoo.gates.server import serving
+from ascend_zoo.gates.stage import ParityStage
+from ascend_zoo.gates.tasks import TaskStage
+
+PACKAGES = ("ascend-zoo", "vllm", "torch", "torch-npu", "transformers", "lm-eval")
+# lm-eval's own defaults
+TASK_SEEDS = {"random": 0, "numpy": 1234, "torch": 1234, "fewshot": 1234, "request": 1234}
+
+
+def say(message: str) -> None:
+    print(f"[{time.strftime('%H:%M:%S')}] {message}", file=sys.stderr, flush=True)
+
+
+def run_gate(options: argparse.Namespace, inputs: Inputs) -> str:
+    """The verdict. Whatever was checked is shown, even if a later stage cannot run."""
+    started, checks = datetime.now(UTC), []
+    with ExitStack() as stack:
+        client = Client(options.url, options.api_key, inputs.settings) if options.url else None
+        parity, tasks = prepare(options, inputs)
+        if client is None:
+            log = Path(tempfile.mkdtemp(prefix="ascend-zoo-gate-"), "server.log")
+            say(f"starting the server; its log is {log}")
+            client = Client(stack.enter_context(serving(options.model, inputs.flags, log)), options.api_key)
+        stack.callback(client.http.close)
+        facts = describe(options, inputs, client)
+        try:
+            for check in stages(client, parity, tasks, inputs):
+                checks.append(check)
+        except EngineFailure as error:
+            checks.append(Check("engine", "answers every request", "failed", note=str(error)))
+        except BaseException:
+            if checks:
+                print(
+                    report.table(
+                        [*checks, Check("engine", "the rest", "not checked", note="the gate stopped")]
+                    )
+                )
+            raise
+    print(report.table(checks))
+    if options.output:
+        content = {"format": report.FORMAT, "verdict": report.verdict(checks), "started": started} | facts
+        content |= {"reference": parity.origin.model_dump(exclude={"config"}), "scheme": parity.scheme}
+        content |= {"seeds": {"parity": parity.origin.seed, "retrieval": options.seed, "lm-eval": TASK_SEEDS}}
+        content |= {"seconds": (datetime.now(UTC) - started).seconds, "checks": checks}
+        write_whole(options.output, to_json(content, indent=2, inf_nan_mode="strings", fallback=str) + b"\n")
+    return report.verdict(checks)
+
+
+def prepare(options: argparse.Namespace, inputs: Inputs) -> tuple[ParityStage, TaskStage | None]:
+    def keep(expected: Expected) -> None:
+        if options.save_reference:
+            write_whole(options.save_reference, expected.to_bytes())
+            say(f"saved the reference; reuse it with --reference {options.save_reference}")
+
+    reference: Path | Expected
+    if options.reference is None:
+        reference = locate(options.model, **inputs.hub)
+    elif Path(options.reference).is_file():
+        reference = Expected.load(Path(options.reference))
+    else:
+        reference = locate(options.reference)
+    parity = ParityStage(inputs.gate, inputs.folder, reference, options.seed, keep, say)
+    if options.parity_only:
+        return parity, None
+    model = inputs.gate, inputs.checkpoint, parity.scheme, inputs.tokenizer
+    return parity, TaskStage(*model, options.data, options.limit, options.seed, say)
+
+
+def stages(client: Client, parity: ParityStage, tasks: TaskStage | None, inputs: Inputs) -> Iterator[Check]:
+    checks = parity.run(client)
+    yield from checks
+    say(f"parity: {report.verdict(checks)}")
+    if tasks:
+        yield from tasks.run(client)
+        yield from check_acceptance(client, inputs.checkpoint)
+
+
+def describe(options: argparse.Namespace, inputs: Inputs, client: Client) -> dict[str, Any]:
+    versions = {"python": platform.python_version(), "server's vllm": client.version}
+    for package in PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    chosen = ("url", "parity_only", "reference", "data", "limit", "name", "strict")
+    settings = {key: getattr(options, key) for key in chosen} | {"flags": without_secrets(inputs.flags)}
+    settings |= {"engine": asdict(client.traits), "gate_file": inputs.gate_file}
+    settings |= {"gate": inputs.gate.model_dump(exclude={"checkpoints"})}
+    names = {"model": options.model, "served_as": client.model}
+    return names | {"versions": versions, "device": client.traits.device, "settings": settings}
+
+
+def without_secrets(flags: list[str]) -> list[str]:
+    hidden = [
+        "***" if before == "--hf-token" else word for before, word in zip(["", *flags], flags, strict=False)
+    ]
+    return ["--hf-token=***" if word.startswith("--hf-token=") else word for word in hidden]
+
+
+def write_whole(file: Path, content: bytes) -> None:
+    if file.exists() and not file.is_file():  # such as /dev/stdout
+        file.write_bytes(content)
+        return
+    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=file.parent) as scratch:
+        Path(scratch, file.name).write_bytes(content)
+        Path(scratch, file.name).replace(file)

@@ -1,0 +1,112 @@
+"""Runs the reference with one layer's weights in memory at a time, in float32 and in bfloat16.
+
+transformers' own forward pass runs once for each layer and sequence. In it every other layer repeats the
+sequence's latest result, so masks, rotations and whatever one layer hands the next stay transformers' business.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from ascend_zoo.gates.assembly import EMBEDDING, fill, refuse, skeleton
+from ascend_zoo.gates.engine import TOP
+from ascend_zoo.gates.expected import KEPT, WINDOW, Truth, stride
+from ascend_zoo.gates.reference import Reference, draft_prefixes
+from ascend_zoo.gates.stored import Stored, tensor_names
+
+HEAD_ROWS = 256  # logits are made for so many positions at once
+
+
+class Repeat(nn.Module):
+    result: Any = None
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        return self.result
+
+
+class Pass:
+    """The sequences on their way through the model, in one type."""
+
+    def __init__(
+        self, config: dict[str, Any], dtype: torch.dtype, sequences: Sequence[Sequence[int]]
+    ) -> None:
+        self.model, self.dtype, self.stride = skeleton(config), dtype, stride(config)
+        self.tokens = [torch.tensor([list(sequence)]) for sequence in sequences]
+        self.results: list[Any] = [None] * len(sequences)  # of the latest layer
+        self.streams: list[list[Tensor]] = [[] for _ in sequences]
+        self.final: list[Tensor] = []  # the latest results under the final norm
+        self.repeat, self.waiting = Repeat(), list(self.model.model.layers)
+        self.model.model.layers = nn.ModuleList([self.repeat] * len(self.waiting))
+
+    def embed(self, stored: Stored) -> None:
+        fill(self.model, stored, self.dtype, "model.embed_tokens")
+        self.embedded = [self.model.model.embed_tokens(tokens) for tokens in self.tokens]
+        self.model.model.embed_tokens = None
+
+    def advance(self, number: int, stored: Stored) -> None:
+        layers, taken = self.model.model.layers, []
+        layers[number] = layer = self.waiting.pop(0)
+        fill(self.model, stored, self.dtype, f"model.layers.{number}")
+
+        def keep(stream: Tensor) -> None:
+            taken.append(stream[0, -WINDOW:, :: self.stride].to(torch.float32, copy=True))
+
+        def hand_on(_: nn.Module, __: Any, result: Any) -> None:
+            keep(result[0] if isinstance(result, tuple) else result)
+            self.repeat.result = result
+
+        layer.post_attention_layernorm.register_forward_pre_hook(lambda _, inputs: keep(inputs[0]))
+        layer.register_forward_hook(hand_on)
+        self.final = []
+        for index, embedded in enumerate(self.embedded):
+            self.repeat.result = self.results[index]
+            self.final.append(self.model.model(inputs_embeds=embedded).last_hidden_state[0])
+            self.results[index] = self.repeat.result
+            self.streams[index] += taken[-2:]
+        layers[number] = self.repeat
+
+    def logprobs(self, hidden: Tensor) -> Tensor:
+        return self.model.lm_head(hidden).float().log_softmax(-1)
+
+
+@torch.inference_mode()
+def run_reference(reference: Reference, sequences: Sequence[Sequence[int]]) -> list[Truth]:
+    folder, config = reference.folder, reference.config
+    layers = [f"model.layers.{number}." for number in range(config["num_hidden_layers"])]
+    names = {name for own in tensor_names(folder).values() for name in own}
+    known = ("model.embed_tokens.", "model.norm.", "lm_head.", *layers, *draft_prefixes(config))
+    refuse("has no use for", (name for name in names if not name.startswith(known)))
+
+    def read(prefix: str) -> Stored:
+        return Stored.read(folder, config, (prefix,))
+
+    passes = [Pass(config, dtype, sequences) for dtype in (torch.float32, torch.bfloat16)]
+    for each in passes:
+        each.embed(read("model.embed_tokens."))
+        fill(each.model, read("model.norm."), each.dtype, "model.norm")
+    for number, prefix in enumerate(tqdm(layers, "reference", unit="layer", disable=None)):
+        for each in passes:
+            each.advance(number, read(prefix))
+    for each in passes:
+        fill(each.model, read("lm_head." if "lm_head.weight" in names else EMBEDDING), each.dtype, "lm_head")
+    truths = [_truth(*passes, index) for index in range(len(sequences))]
+    if not all(truth.floor.isfinite().all() for truth in truths):
+        raise ValueError(f"The reference's own log-probabilities are not finite: check {folder}")
+    return truths
+
+
+def _truth(exact: Pass, rounded: Pass, index: int) -> Truth:
+    """The bf16 run is measured as an engine is: over its own likeliest tokens."""
+    parts = []
+    for hidden in zip(
+        exact.final[index].split(HEAD_ROWS), rounded.final[index].split(HEAD_ROWS), strict=True
+    ):
+        true, own = exact.logprobs(hidden[0]), rounded.logprobs(hidden[1]).topk(TOP)
+        likeliest, floor = true.topk(KEPT), (own.values - true.gather(1, own.indices)).abs().mean(1)
+        parts.append((likeliest.indices.int(), likeliest.values, floor))
+    tokens, logprobs, floor = (torch.cat(column) for column in zip(*parts, strict=True))
+    streams, own_streams = (torch.stack(each.streams[index]) for each in (exact, rounded))
+    return Truth(tokens, logprobs, floor, streams, (own_streams - streams).norm(dim=-1))

@@ -1,0 +1,52 @@
+"""Finds the first layer, and the half of it, after which an engine's residual stream leaves the reference's."""
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.gates.compare import Comparison
+from ascend_zoo.gates.engine import Engine
+from ascend_zoo.gates.expected import Expected, stride
+from ascend_zoo.gates.report import Check
+
+NAME = "first layer that parts"
+
+
+def localise(engine: Engine, expected: Expected, compared: Comparison, rows: Tensor, limit: float) -> Check:
+    """Repeats the case that did worst among `rows`. Its prompt's tokens and its decoded ones count apart."""
+    by_case = {int(number): rows[compared.cases[rows] == number] for number in compared.cases[rows].unique()}
+    number = max(by_case, key=lambda number: compared.score(by_case[number]))
+    case, truth = expected.cases[number], expected.truths[number]
+    first, hits = len(case.tokens) - 1 - truth.streams.shape[1], compared.phase("prefix hits")[rows].all()
+    request = case.request(case.prompt_length, scores_prompt=not hits)
+    traced = engine.trace(request, first, stride(expected.origin.config))
+    if traced is None:
+        return Check("parity", NAME, "not checked", note="let the gate start the engine: leave out --url")
+
+    answer, trace = traced
+    positions = torch.tensor(
+        [
+            p
+            for p in sorted(trace)
+            if p < min(case.shared_with(answer, case.prompt_length), len(case.tokens) - 1)
+        ]
+    )
+    given = torch.tensor([trace[position] for position in positions.tolist()]).transpose(0, 1)
+    error = (given - truth.streams[:, positions - first]).norm(dim=-1).nan_to_num(torch.inf, torch.inf)
+    floor, decoded = truth.stream_floor[:, positions - first], positions >= case.prompt_length
+    groups = [group for group in (~decoded, decoded) if group.any()]
+    scores = torch.stack([error[:, g].median(1).values / floor[:, g].median(1).values for g in groups]).amax(
+        0
+    )
+
+    details = {"scores": scores.tolist()}  # after each layer's attention, and after its MLP
+    if not (scores > limit).any():
+        note = "none with one request and no graphs: suspect batching, graphs, sampling or the head"
+        return Check("parity", NAME, "failed", note=note, details=details)
+    stage = int((scores > limit).nonzero()[0])
+    layer, part = stage // 2, ("attention", "MLP")[stage % 2]
+    found = {
+        "count": len(positions),
+        "note": f"layer {layer}, {part}",
+        "details": details | {"layer": layer, "part": part},
+    }
+    return Check.of("parity", NAME, float(scores[stage]), None, limit, **found)

@@ -1,0 +1,114 @@
+"""A gate's parity stage: ask the engine, run or load the reference, and judge."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+from ascend_zoo.gates.compare import Comparison, distance_checks, parity_checks
+from ascend_zoo.gates.engine import Engine
+from ascend_zoo.gates.expected import Expected, Origin
+from ascend_zoo.gates.hub import read_config
+from ascend_zoo.gates.layerwise import run_reference
+from ascend_zoo.gates.localise import localise
+from ascend_zoo.gates.reference import Reference
+from ascend_zoo.gates.report import Check
+from ascend_zoo.gates.spec import Gate
+from ascend_zoo.gates.stored import scheme_of, tensor_names
+from ascend_zoo.gates.workload import Run, first_requests
+
+SAME_MODEL = ("architectures", "vocab_size", "hidden_size", "num_hidden_layers")
+
+
+@dataclass
+class ParityStage:
+    """Making one checks its inputs, so do that before an engine starts."""
+
+    gate: Gate
+    folder: Path  # of the served checkpoint. Only its JSON files are read
+    reference: Path | Expected
+    seed: int = 0
+    on_reference: Callable[[Expected], None] = lambda expected: None
+    say: Callable[[str], None] = lambda message: None
+    origin: Origin = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.config = read_config(self.folder)
+        self.scheme = scheme_of(self.folder, self.config)
+        if isinstance(self.reference, Expected):
+            self.origin = self.reference.origin
+        else:
+            config = read_config(self.reference)
+            tensor_names(self.reference)
+            self.origin = Origin(
+                name=str(self.reference),
+                scheme=scheme_of(self.reference, config),
+                config=config,
+                overrides={},
+                seed=self.seed,
+                transformers=version("transformers"),
+            )
+        for key in SAME_MODEL:
+            own, other = (self.config | self.origin.overrides).get(key), self.origin.config.get(key)
+            if own != other:
+                raise ValueError(f"The reference is another model: its {key} is {other}, not {own}")
+        if self.origin.scheme not in (self.scheme, "float", "fp8"):
+            raise ValueError(
+                f"The reference is {self.origin.scheme} and the model {self.scheme}: "
+                "give a checkpoint of the model's scheme, or its float source"
+            )
+
+    def run(self, engine: Engine) -> list[Check]:
+        traits, run = engine.traits, Run(engine)
+        self.say("parity: prefill and decode")
+        if isinstance(self.reference, Expected):
+            if traits.overrides != self.origin.overrides:
+                raise ValueError(
+                    f"The reference was saved with --hf-overrides {self.origin.overrides}: save another"
+                )
+            run.repeat(self.reference.cases)
+        else:
+            self.origin.overrides, self.origin.config = (
+                traits.overrides,
+                self.origin.config | traits.overrides,
+            )
+            run.begin(first_requests(self.origin.config, traits, self.seed))
+        self.say("parity: prefix hits and a full batch")
+        phases, checks = ["prefill", "decode", "full batch"], []
+        if traits.prefix_caching:
+            before = engine.counters().prefix_hits
+            run.hit_prefixes()
+            if engine.counters().prefix_hits > before:
+                phases.append("prefix hits")
+            else:
+                checks.append(Check("parity", "prefix hits", "not checked", note="the engine counted no hit"))
+        run.fill_batch()
+        wrong, count = run.greedy_choices.count(False), len(run.greedy_choices)
+        checks.append(Check.of("parity", "greedy tokens not the likeliest", wrong, None, 0, count=count))
+        return [*self.judge(run, self.expected(run), phases), *checks]
+
+    def expected(self, run: Run) -> Expected:
+        if isinstance(self.reference, Expected):
+            return self.reference
+        self.say(f"parity: the reference, on {sum(len(case.tokens) for case in run.cases)} tokens")
+        reference = Reference(self.reference, **self.origin.overrides)
+        expected = Expected(
+            self.origin, run.cases, run_reference(reference, [c.tokens[:-1] for c in run.cases])
+        )
+        self.on_reference(expected)
+        return expected
+
+    def judge(self, run: Run, expected: Expected, phases: list[str]) -> list[Check]:
+        compared = Comparison(run.observations, expected.truths)
+        regimes = compared.regimes(self.origin.config, phases)
+        if self.scheme not in (self.origin.scheme, "float"):
+            return distance_checks(compared, regimes, self.gate.scheme(self.scheme))
+        converted = self.scheme == "fp8" and run.engine.traits.fp8_weights == "int8"
+        limit = self.gate.parity.fp8_as_int8_limit if converted else self.gate.parity.limit
+        judged = parity_checks(compared, regimes, limit)
+        checks = [check for check, _ in judged]
+        if failed := [(check.value or 0, rows) for check, rows in judged if check.status == "failed"]:
+            self.say("parity: looking for the first layer that parts")
+            _, rows = max(failed, key=lambda pair: pair[0])
+            checks.append(localise(run.engine, expected, compared, rows, limit))
+        return checks

@@ -1,0 +1,75 @@
+"""A gate's second stage: lm-eval's tasks through the server, and retrieval from a long context."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ascend_zoo.gates.client import PATIENCE, Client
+from ascend_zoo.gates.engine import EngineFailure
+from ascend_zoo.gates.harness import evaluate, load_task
+from ascend_zoo.gates.report import Check
+from ascend_zoo.gates.retrieval import check_retrieval
+from ascend_zoo.gates.scores import judge_task
+from ascend_zoo.gates.spec import Checkpoint, Gate, Task
+
+
+@dataclass
+class TaskStage:
+    """Making one reads the data sets, so do that before an engine starts."""
+
+    gate: Gate
+    checkpoint: Checkpoint | None
+    scheme: str
+    tokenizer: str
+    data: Path | None
+    limit: int | None
+    seed: int
+    say: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        tasks = self.checkpoint.tasks if self.checkpoint else []
+        if (tasks or self.gate.retrieval) and not find_spec("lm_eval"):
+            raise ValueError("Tasks need lm-eval: pip install 'ascend-zoo[eval]', or give --parity-only")
+        self.tasks = [(task, load_task(task, self.data)) for task in tasks]
+
+    def run(self, client: Client) -> Iterator[Check]:
+        false_alarm = self.gate.false_alarm / max(len(self.tasks) + bool(self.gate.retrieval), 1)
+        scheme = None if self.scheme == "float" else self.gate.scheme(self.scheme)
+        if not self.tasks:
+            note = "gate.yaml has no score for this checkpoint; see --as and --gate"
+            yield Check("tasks", "published scores", "not checked", note=note)
+        for task, loaded in self.tasks:
+            if task.context > client.max_length:
+                yield Check(
+                    "tasks", task.task, "not checked", note=f"it needs a --max-model-len of {task.context}"
+                )
+                continue
+            self.say(f"tasks: {task.task}")
+            backend = "local-chat-completions" if task.chat else "local-completions"
+            try:
+                scored = evaluate(task, loaded, backend, self.arguments(task, client), self.limit)
+            except Exception as error:  # lm-eval passes on those of several HTTP libraries
+                if not type(error).__module__.startswith(("aiohttp", "requests")) and not isinstance(
+                    error, TimeoutError
+                ):
+                    raise
+                kind = ValueError if 400 <= getattr(error, "status", 0) < 500 else EngineFailure
+                raise kind(f"lm-eval's requests for {task.task} failed: {error}") from None
+            yield judge_task(task, scored.metrics, scored.items, scheme, false_alarm)
+        if self.gate.retrieval:
+            self.say("tasks: retrieval")
+            yield check_retrieval(client, self.gate.retrieval, self.limit, self.seed, false_alarm)
+
+    def arguments(self, task: Task, client: Client) -> dict[str, Any]:
+        os.environ["OPENAI_API_KEY"] = client.api_key or "none"  # lm-eval would print it as an argument
+        path = "/v1/chat/completions" if task.chat else "/v1/completions"
+        common = {"base_url": client.url + path, "model": client.model, "max_length": task.context}
+        common |= {"num_concurrent": max(client.traits.seats, 2), "timeout": 48 * PATIENCE}  # queueing counts
+        return (
+            common
+            if task.chat
+            else common | {"tokenizer": self.tokenizer, "tokenizer_backend": "huggingface"}
+        )

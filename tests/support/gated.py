@@ -1,0 +1,61 @@
+"""The harness as an engine that a gate can judge, with no server."""
+
+from ascend_zoo.gates.engine import TOP, Answer, Counters, Traits
+from ascend_zoo.gates.hub import read_config
+from ascend_zoo.gates.spec import find_gate, read_gate
+from ascend_zoo.gates.stage import ParityStage
+from ascend_zoo.runtime.drafting import NgramProposer
+from ascend_zoo.runtime.tracing import Tracer
+from ascend_zoo.runtime.types import Sampling
+from tests.support.engine import Engine, load
+
+
+class Gated:
+    """Prompts are chunked, and batches of up to 6 cross the graph sizes 2 and 6."""
+
+    def __init__(self, folder, speculation=None, proposer=None, fp8_weights="int8"):
+        model, draft = load(folder, mtp=speculation == "mtp", fp8_weights=fp8_weights)
+        proposer = proposer or (NgramProposer(1, 3) if speculation == "ngram" else draft)
+        options = {"max_requests": 6, "max_tokens": 192, "graph_sizes": [2, 6], "drafts": 2 * bool(proposer)}
+        self.engine, self.jobs = Engine(model, proposer, prefix_caching=True, **options), []
+        self.traits = Traits(512, self.engine.block_size, 6, True, "cpu", fp8_weights, speculation)
+
+    def generate(self, requests):
+        jobs = [self.engine.add(request.prompt, request.wanted, sampling(request)) for request in requests]
+        self.engine.drain()
+        self.jobs += jobs
+        return [Answer(job.output, rows(job)) for job in jobs]
+
+    def counters(self):
+        steps = [count for job in self.jobs for count in job.accepted]
+        accepted = [sum(count > place for count in steps) for place in range(self.engine.options.drafts)]
+        return Counters(sum(job.hit for job in self.jobs), len(steps), accepted)
+
+    def trace(self, request, first, stride):
+        tracer = Tracer(self.engine.runner, first, stride)
+        (answer,) = self.generate([request])
+        return answer, tracer.stop()
+
+
+def sampling(request):
+    return Sampling(
+        temperature=float(request.seed is not None),
+        seed=request.seed,
+        logprobs=TOP,
+        prompt_logprobs=TOP if request.scores_prompt else None,
+    )
+
+
+def rows(job):
+    scores = [*zip(*job.prompt_scores or (), strict=True), *job.scores]
+    return [dict(zip(tokens.tolist(), values.tolist(), strict=True)) for tokens, values, _ in scores]
+
+
+def family_gate(folder):
+    return read_gate(find_gate(read_config(folder)["architectures"][0]))
+
+
+def run_parity(folder, engine=None, reference=None, **settings):
+    """The checks of the family's own gate, by name."""
+    stage = ParityStage(family_gate(folder), folder, reference or folder, **settings)
+    return {check.name: check for check in stage.run(engine or Gated(folder))}
