@@ -1,7 +1,7 @@
 """Runs the reference with one layer's weights in memory at a time, in float32 and in bfloat16.
 
 transformers' own forward pass runs once for each layer and sequence. In it every other layer repeats the
-sequence's latest result, so masks, rotations and whatever one layer hands the next stay transformers' business.
+sequence's latest result, so masks, rotations and what one layer hands the next are still transformers'.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Finds the first layer, and the half of it, after which an engine's residual stream leaves the reference's."""
+"""Finds the first attention or MLP after which an engine's residual stream leaves the reference's."""
 
 import torch
 from torch import Tensor

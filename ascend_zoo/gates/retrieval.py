@@ -1,6 +1,6 @@
 """Retrieval from a long context: a register of numbered codes, and a question about one of them.
 
-No maker publishes a score for it. The model sets its own, on registers so short that every key is attended to.
+No score is published for it. The model sets its own, on registers too short for any key to be dropped.
 """
 
 import random

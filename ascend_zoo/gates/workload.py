@@ -40,7 +40,7 @@ class Observation(NamedTuple):
 
 
 def thresholds(config: dict[str, Any]) -> dict[str, int]:
-    """The positions from which the model works differently. At twice index_topk, half the keys are dropped."""
+    """The positions from which the model works differently. At twice index_topk it drops half its keys."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     found = {
         "2 x index_topk": 2 * config.get("index_topk", 0),
@@ -144,7 +144,7 @@ class Run:
             rows = request.wanted + (len(request.prompt) - 1) * request.scores_prompt
             if (len(answer.output), len(answer.rows)) != (request.wanted, rows):
                 raise EngineFailure(
-                    f"{len(answer.output)} tokens and {len(answer.rows)} rows of log-probabilities came back, "
+                    f"{len(answer.output)} tokens and {len(answer.rows)} scored positions came back, "
                     f"not {request.wanted} and {rows}"
                 )
         return answers

@@ -1,4 +1,4 @@
-"""`ascend-zoo gate`: holds a served model to transformers, to published scores and to its draft's acceptance."""
+"""`ascend-zoo gate`: holds a served model to transformers, to known scores and to its draft acceptance."""
 
 import argparse
 import os
