@@ -13,7 +13,9 @@ from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
 from ascend_zoo.plugin.chat import choose_chat_format
 from ascend_zoo.plugin.migration import Note, review_keys, review_variables
-from ascend_zoo.plugin.refusals import SCHEDULERS, flag_faults
+from ascend_zoo.plugin.offload_config import accept_offloading, settle_offloading
+from ascend_zoo.plugin.refusals import flag_faults
+from ascend_zoo.plugin.scheduler_choice import choose_scheduler
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.plugin.sizing import settle_layout
 from ascend_zoo.runtime.types import Options, Reasoning
@@ -25,6 +27,7 @@ def apply_defaults(config: VllmConfig) -> None:
     compilation.mode = CompilationMode.NONE
     if config.model_config is None:
         return
+    accept_offloading(config)
     if not wants_graphs(config):
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         return
@@ -82,8 +85,7 @@ def check_and_update(config: VllmConfig) -> None:
         return
     registry.model_class(config.model_config.architectures)
     notes = review(config)
-    if config.lora_config:
-        config.scheduler_config.scheduler_cls = SCHEDULERS[bool(config.scheduler_config.async_scheduling)]
+    choose_scheduler(config)
     settings = Settings.read(config.additional_config)
     config.additional_config = settings.model_dump()  # so that workers need none of this host's variables
     choose_chat_format(config.model_config)
@@ -96,6 +98,7 @@ def check_and_update(config: VllmConfig) -> None:
         options = runtime_options(config)
         warn_of_eager_batches(config, options)
         settle_layout(config, options)
+    settle_offloading(config, runtime_options(config))
 
 
 def graph_requests(config: VllmConfig) -> list[int]:

@@ -13,7 +13,6 @@ from ascend_zoo.plugin.settings import on_command_line
 
 MAX_BAD_WORD_CHARACTERS = 16384
 OFF = (None, False)
-SCHEDULERS = ("ascend_zoo.plugin.scheduler.Scheduler", "ascend_zoo.plugin.scheduler.AsyncScheduler")
 
 # flag -> where VllmConfig keeps it, and the values that are honoured
 FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
@@ -37,7 +36,7 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--use-replayssm": ("cache_config.use_replayssm", OFF),
     "--mamba-backend": ("mamba_config.backend.name", ("TRITON",)),  # vLLM's default, which names no choice
     "--mamba-prefill-backend": ("mamba_config.prefill_backend.name", ("TRITON",)),
-    "--kv-offloading-size": ("cache_config.kv_offloading_size", OFF),
+    "--kv-offloading-backend": ("cache_config.kv_offloading_backend", ("native",)),
     "--load-format": ("load_config.load_format", ("auto", "hf", "safetensors")),
     "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", OFF),
     "--offload-group-size": ("offload_config.prefetch.offload_group_size", OFF),
@@ -49,7 +48,6 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--cpu-distributed-timeout-seconds": ("parallel_config.cpu_distributed_timeout_seconds", OFF),
     "--model-loader-extra-config": ("load_config.model_loader_extra_config", ({},)),
     "--enable-dbo": ("parallel_config.enable_dbo", OFF),
-    "--kv-transfer-config": ("kv_transfer_config", OFF),
     "--ec-transfer-config": ("ec_transfer_config", OFF),
     "--weight-transfer-config": ("weight_transfer_config", OFF),
     "--watermark-config": ("watermark_config", OFF),
@@ -106,11 +104,6 @@ def flag_faults(config: VllmConfig) -> Iterator[str]:
         )
         yield from unmet("--lora-target-modules", lora.target_modules, OFF)
         yield from unmet("--default-mm-loras", lora.default_mm_loras, OFF)
-        yield from unmet(
-            "--scheduler-cls with --enable-lora",
-            config.scheduler_config.scheduler_cls not in (None, *SCHEDULERS),
-            OFF,
-        )
     if config.speculative_config:
         yield from speculation_faults(config)
     lockstep = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
