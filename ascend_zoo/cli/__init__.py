@@ -3,12 +3,14 @@
 import argparse
 from collections.abc import Sequence
 
-from ascend_zoo.cli import miniature, quantize
+from ascend_zoo.cli import doctor, gate, miniature, quantize
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="ascend-zoo", description="Tools for the Ascend model zoo.")
     commands = parser.add_subparsers(dest="command", required=True)
+    doctor.add_command(commands)
+    gate.add_command(commands)
     miniature.add_command(commands)
     quantize.add_command(commands)
     options, others = parser.parse_known_args(arguments)

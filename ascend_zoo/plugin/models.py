@@ -19,6 +19,7 @@ from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import CausalLM, Layer, StateCache
 from ascend_zoo.log import logger
 from ascend_zoo.parallel import Mesh
+from ascend_zoo.plugin.planning import planning
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.device import Device
@@ -57,7 +58,8 @@ def fetch(config: VllmConfig, model: ModelConfig, pattern: str) -> Path:
 
 def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], options: Options, mesh: Mesh) -> Loader:
     stored = getattr(model.hf_config, "quantization_config", None)
-    format = detect_format(
+    assumed = planned.assumed_format(model) if (planned := planning.get()) else None
+    format = assumed or detect_format(
         fetch(config, model, "*.json"), stored, Settings.read(config.additional_config).fp8_weights
     )
     if model.quantization and type(format) is Format:

@@ -1,34 +1,31 @@
 """Before any worker starts: choose a layout if none is given, or refuse one that cannot work."""
 
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import islice
-from typing import Literal, NamedTuple
 
+import psutil
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from ascend_zoo.checkpoint import CheckpointError
+from ascend_zoo.kernels.table import bound, use_plain
 from ascend_zoo.log import logger
 from ascend_zoo.parallel import Layout, Mesh
-from ascend_zoo.plugin.models import plan_models
+from ascend_zoo.plugin.compat import memory_share
+from ascend_zoo.plugin.models import Models, plan_models
+from ascend_zoo.plugin.planning import Host, planning
 from ascend_zoo.plugin.ranks import given_layout
-from ascend_zoo.plugin.settings import on_command_line
-from ascend_zoo.runtime.device import Device, generation, npu
+from ascend_zoo.plugin.settings import Settings, on_command_line
+from ascend_zoo.runtime.device import generation, npu
 from ascend_zoo.runtime.memory import Need
 from ascend_zoo.runtime.types import Options
 
 ROOM = 0.9  # a layout that we propose leaves a tenth of the budget for activations and graphs
 SIZES = (1, 2, 4, 8, 16, 32, 64)
-
-
-class Host(NamedTuple):
-    devices: int
-    memory: int  # of one device
-    hardware: Literal["a2", "a3"]
 
 
 def describe_npus() -> Host:
@@ -61,21 +58,33 @@ class Judge:
     config: VllmConfig
     options: Options
     host: Host | None
+    listed: dict[Layout, list[Models]] = field(default_factory=dict)
 
     @property
     def budget(self) -> int:
         if self.host is None:
-            return Device().free_bytes()
-        return int(self.host.memory * self.config.cache_config.resolved_gpu_memory_utilization)
+            return psutil.virtual_memory().available
+        return int(self.host.memory * memory_share(self.config))
+
+    def stages(self, layout: Layout) -> list[Models]:
+        """The models of each stage's first rank. A split that is impossible raises ValueError."""
+        if layout not in self.listed:
+            meshes = (Mesh.of(layout, stage * layout.tp) for stage in range(layout.pp))
+            with bound("shapes"):
+                use_plain(Settings.read(self.config.additional_config).plain_ops)
+                self.listed[layout] = [plan_models(self.config, self.options, mesh) for mesh in meshes]
+        return self.listed[layout]
 
     def need(self, layout: Layout) -> Need:
-        """Of the fullest stage. A split that is impossible raises ValueError."""
-        meshes = (Mesh.of(layout, stage * layout.tp) for stage in range(layout.pp))
-        needs = (plan_models(self.config, self.options, mesh).need for mesh in meshes)
-        return max(needs, key=lambda need: need.weights + need.cache)
+        """Of the fullest stage."""
+        return max((stage.need for stage in self.stages(layout)), key=lambda need: need.weights + need.cache)
 
-    def working(self, given: Layout, *, any_length: bool) -> Iterator[Layout]:
-        """Tensor-parallel layouts with room to spare, smallest first."""
+    def roomy(self, layout: Layout, *, any_length: bool = False) -> bool:
+        need = self.need(layout)
+        return need.weights + need.cache * (not any_length) <= ROOM * self.budget
+
+    def working(self, given: Layout, fits: Callable[[Layout], bool]) -> Iterator[Layout]:
+        """Tensor-parallel layouts that fit, smallest first."""
         least = 0.0  # a bound on all ranks' weights together, which saves planning hopeless sizes
         for size in SIZES:
             if least / size > self.budget:
@@ -83,27 +92,34 @@ class Judge:
             spread = self.config.model_config.is_moe and size > 1
             layout = replace(given, tp=size, dp=1, pp=1, stage_layers=(), expert_parallel=spread)
             try:
-                need = self.need(layout)
+                least = least or self.need(layout).weights * size
+                works = fits(layout)
             except ValueError:
                 continue
-            least = least or need.weights * size
-            if need.weights + need.cache * (not any_length) <= ROOM * self.budget:
+            if works:
                 yield layout
 
-    def advice(self, given: Layout) -> str:
-        found = list(islice(self.working(given, any_length=False), 2))
-        if not found:
-            return ""
-        return (
-            " Layouts that work: "
-            + "; ".join(f"{flags(layout)} ({layout.ranks} devices)" for layout in found)
-            + "."
-        )
+    def advice(self, given: Layout, fits: Callable[[Layout], bool]) -> str:
+        def describe(layout: Layout) -> str:
+            hosts = -(-layout.ranks // self.host.devices) if self.host else 1
+            return f"{flags(layout)} ({layout.ranks} devices{f' on {hosts} hosts' * (hosts > 1)})"
+
+        found = "; ".join(map(describe, islice(self.working(given, fits), 2)))
+        return found and f"Layouts that work: {found}."
+
+    def missing_devices(self) -> str | None:
+        parallel = self.config.parallel_config
+        local = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+        if self.host and not parallel.use_ray and local > self.host.devices:
+            return f"It needs {local} devices on this host, and {self.host.devices} are visible."
+        return None
 
 
 def settle_layout(config: VllmConfig, options: Options) -> None:
-    parallel, model, host = config.parallel_config, config.model_config, this_host()
-    given, judge = given_layout(config, host.hardware if host else "a2"), Judge(config, options, host)
+    parallel, model, planned = config.parallel_config, config.model_config, planning.get()
+    host = planned.host if planned else this_host()
+    given = given_layout(config, host.hardware if host else "a2")
+    judge = Judge(config, options, host, planned.listed if planned else {})
     if host is None and given.ranks == 1:
         return  # nothing to choose, and the worker checks the fit
     try:
@@ -112,11 +128,7 @@ def settle_layout(config: VllmConfig, options: Options) -> None:
         raise
     except ValueError as error:
         fault = f"{error}."
-    if host and not parallel.use_ray:
-        local = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
-        if local > host.devices:
-            fault = f"It needs {local} devices on this host, and {host.devices} are visible."
-    if not fault:
+    if not (fault := judge.missing_devices() or fault):
         return
     chosen = (
         parallel.world_size_across_dp > 1
@@ -126,12 +138,15 @@ def settle_layout(config: VllmConfig, options: Options) -> None:
     if host and not chosen:
         # At full length if that fits somewhere. Otherwise, unless a length was asked for, at any length.
         for any_length in (False, True)[: 1 + (model.original_max_model_len is None)]:
-            layout = next(judge.working(given, any_length=any_length), None)
+            layout = next(judge.working(given, partial(judge.roomy, any_length=any_length)), None)
             if layout and layout.ranks <= host.devices:
                 adopt(config, layout, any_length)
                 return
         fault += f" It fits no layout on the {host.devices} visible devices."
-    raise ValueError(f"Cannot start with {flags(given)}. {fault}{judge.advice(given)}")
+    if planned:
+        planned.fault = fault  # doctor goes on, to give all the figures
+        return
+    raise ValueError(f"Cannot start with {flags(given)}. {fault} {judge.advice(given, judge.roomy)}".rstrip())
 
 
 def adopt(config: VllmConfig, layout: Layout, any_length: bool) -> None:

@@ -1,6 +1,6 @@
 """Whether a model fits, and how much memory that leaves for the cache."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ import torch
 from ascend_zoo.layers import Layer
 from ascend_zoo.log import logger
 from ascend_zoo.runtime.batches import Lengths
+from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.device import GIB, Npu
 from ascend_zoo.runtime.inputs import Plan
 from ascend_zoo.runtime.runner import Runner
@@ -35,10 +36,15 @@ class Need(NamedTuple):
         )
 
 
-def modest_cache_bytes(runner: Runner) -> int:
+class HasCaches(Protocol):
+    caches: Caches
+
+
+def modest_cache_bytes(owner: HasCaches) -> int:
     """On a CPU: 1 GiB, but at least one request of full length and at most a full batch of them."""
-    one, null = runner.caches.bytes_for(runner.options.positions), runner.caches.block_bytes
-    return null + min(max(GIB, one), one * runner.options.max_requests)
+    caches = owner.caches
+    one = caches.bytes_for(caches.options.positions)
+    return caches.block_bytes + min(max(GIB, one), one * caches.options.max_requests)
 
 
 def largest_step(runner: Runner) -> None:

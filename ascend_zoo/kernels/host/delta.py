@@ -28,7 +28,7 @@ def _recur(
     documented(slots.min() >= 0 and slots.max() < len(state), "ssm_state_indices must be rows of state")
     documented(not (g > 0).any(), "g must not be positive")
     # One core runs a sequence's tokens in order, but sequences run side by side.
-    owned = torch.stack([slots, torch.repeat_interleave(lengths)]).unique(dim=1)
+    owned = torch.stack([slots, torch.repeat_interleave(lengths, output_size=len(slots))]).unique(dim=1)
     implemented(owned.shape[1] == len(slots.unique()), "two sequences must not share a state")
 
     q, k = (x.float().repeat_interleave(value.shape[1] // x.shape[1], 1)[..., None] for x in (query, key))

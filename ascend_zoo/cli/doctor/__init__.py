@@ -1,0 +1,98 @@
+"""`ascend-zoo doctor`: whether a launch will work, told before any weight is read."""
+
+import argparse
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from ascend_zoo.cli.doctor import host
+from ascend_zoo.cli.doctor.report import Report
+
+
+def examine(words: Sequence[str], hardware: str | None, report: Report) -> None:
+    """The host comes first, and in processes of its own, since a broken one cannot import torch."""
+    machine = host.pretend(hardware, report) if hardware else host.examine(report)
+    if not words:
+        report.note("launch", "model", "Give a model and its flags, to check the launch and the operators.")
+        return
+    if machine is None:
+        report.note("launch", "model", "Not checked on this host as it is. --hardware a2|a3 plans it anyway.")
+        return
+    host.stay_offline()
+    from ascend_zoo.cli.doctor import launch
+
+    with launch.examined(words, machine, report) as plan:
+        if plan and machine.is_npu:
+            from ascend_zoo.cli.doctor import operators
+
+            operators.examine(plan, report)
+        else:
+            report.note("operators", "operators", "Not run: that takes an NPU, and a launch that passes.")
+
+
+def add_command(commands: Any) -> None:
+    summary = "check this host, a launch and its operators, before any weight is read"
+    parser = commands.add_parser(
+        "doctor",
+        help=summary,
+        description=f"{summary}. The exit status is 0 if the launch should work, and 1 if not.",
+        usage="%(prog)s [MODEL] [flags of vllm serve] [--hardware {a2,a3}] [--json] [--report FILE]",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--hardware",
+        type=str.lower,
+        choices=host.PLANNED,
+        help="plan for a host of 8 A2 or 16 A3 devices, whatever this machine is",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--report",
+        metavar="FILE",
+        type=Path,
+        help="write the JSON report there (default: a temporary file, if operators were run)",
+    )
+    parser.set_defaults(run=_run, flags=[])
+
+
+def _run(options: argparse.Namespace) -> None:
+    words = options.flags[2:] if options.flags[:2] == ["vllm", "serve"] else options.flags
+    if options.hardware and not words:
+        raise ValueError("--hardware plans a launch, so give a MODEL too")
+    if options.report:
+        options.report.open("a").close()  # a bad path should not cost the whole examination
+    with own_output() as output:
+        report = Report.begin(words, None if options.json else output)
+        try:
+            examine(words, options.hardware, report)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        if path := options.report or (report.operators and temporary_path()):
+            path.write_text(report.as_json() + "\n", encoding="utf-8")
+            print(f"The report, to attach to a bug, is {path}", file=sys.stderr if options.json else output)
+        print(report.as_json() if options.json else report.verdict(bool(words)), file=output)
+    sys.exit(0 if report.passed else 1)
+
+
+def temporary_path() -> Path:
+    descriptor, name = tempfile.mkstemp(".json", "ascend-zoo-doctor-")
+    os.close(descriptor)
+    return Path(name)
+
+
+@contextmanager
+def own_output() -> Iterator[TextIO]:
+    """vLLM logs to standard output, and so do CANN's libraries. Only the report may go there."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", buffering=1, errors="backslashreplace") as output:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        try:
+            yield output
+        finally:
+            sys.stdout.flush()
+            os.dup2(output.fileno(), 1)

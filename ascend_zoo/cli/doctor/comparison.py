@@ -1,0 +1,186 @@
+"""Stands between the kernels and the device's operators, and holds each new call to its host twin."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from inspect import signature
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from ascend_zoo.kernels.host import TWINS, collective
+from ascend_zoo.kernels.table import ops
+from ascend_zoo.runtime.device import Device
+
+TOLERANCE = 0.03  # of a row's norm. One rounding to bf16 costs about 0.002, and one to int8 0.01
+CAST, DISPATCH = "npu_format_cast", "npu_moe_distribute_dispatch_v2"
+OPAQUE = (2, 4, 5, 6)  # the results of DISPATCH that only the vendor's way back can read
+
+
+class Compared(NamedTuple):
+    operator: str
+    operands: str
+    error: float
+
+
+class Comparer:
+    """The model goes on with the twin's results, so that one wrong operator does not condemn the next."""
+
+    def __init__(
+        self,
+        device: Device,
+        host_groups: Mapping[str, str],
+        trying: Callable[[str], AbstractContextManager[None]],
+        tell: Callable[[Compared], None],
+    ) -> None:
+        """`host_groups` gives each communicator's double on the host. `trying` wraps each call on trial."""
+        self.device, self.host_groups, self.trying, self.tell = device, host_groups, trying, tell
+        self.on_device = {name: getattr(ops, name) for name in TWINS}
+        self.passed: set[tuple[str, str]] = set()
+        # By address: device tensors that a twin cannot read, such as NZ weights, and what it reads instead.
+        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @contextmanager
+    def comparing(self, names: Collection[str]) -> Iterator[None]:
+        """The operators that are not named run on the host alone."""
+        vars(ops).update({name: partial(self.call, name, name in names or name == CAST) for name in TWINS})
+        try:
+            yield
+        finally:
+            vars(ops).update(self.on_device)
+
+    def call(self, name: str, on_trial: bool, /, *args: Any, **kwargs: Any) -> Any:
+        given = signature(TWINS[name]).bind(*args, **kwargs).arguments
+        operands = ", ".join(f"{key}={describe(value)}" for key, value in given.items() if value is not None)
+        # Ranks must take the same path through an operator that communicates, whatever each has found.
+        if (name, operands) in self.passed and name != CAST and not hasattr(collective, name):
+            with self.trying(name):
+                return self.on_device[name](*args, **kwargs)
+        copies: dict[int, Tensor] = {}
+        host_args, host_kwargs = tree_map(partial(self.to_host, copies), (args, kwargs))
+        expected = TWINS[name](*host_args, **host_kwargs)
+        written = [x for x in written_by(name, args, kwargs) if x is not None]
+        actual = None
+        if on_trial:
+            with self.trying(name):
+                actual = self.on_device[name](*args, **kwargs)
+                found = tree_map_only(Tensor, Tensor.cpu, (actual, written))
+            error = max(
+                difference(name, tensors(found[0]), tensors(expected)),
+                difference("", found[1], [copies[id(x)] for x in written]),
+            )
+            self.tell(Compared(name, operands, error))
+            if error <= TOLERANCE:
+                self.passed.add((name, operands))
+        for x in written:
+            x.copy_(copies[id(x)])
+        if name == CAST:
+            return self.stand_in(actual, expected)
+        results = tree_map_only(Tensor, lambda x: x.to(self.device.torch), expected)
+        if name == DISPATCH and actual:
+            return tuple(
+                self.stand_in(actual[place], expected[place]) if place in OPAQUE else result
+                for place, result in enumerate(results)
+            )
+        return results
+
+    def stand_in(self, unreadable: Any, readable: Tensor) -> Tensor:
+        if unreadable is not None and unreadable.numel():
+            self.stand_ins[unreadable.untyped_storage().data_ptr()] = unreadable, readable
+        return unreadable
+
+    def to_host(self, copies: dict[int, Tensor], value: Any) -> Any:
+        if isinstance(value, str):
+            return self.host_groups.get(value, value)
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in copies:
+            unreadable, readable = self.stand_ins.get(value.untyped_storage().data_ptr(), (None, None))
+            if readable is None:
+                copies[id(value)] = value.cpu()
+            elif value is unreadable:
+                copies[id(value)] = readable
+            else:
+                layout = value.shape, value.stride(), value.storage_offset()
+                copies[id(value)] = readable.view(value.dtype).as_strided(*layout)
+        return copies[id(value)]
+
+
+def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The operands that the vendor's schema marks as written."""
+    arguments = getattr(torch.ops.npu, name).default._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False), **kwargs)
+    return [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+def tensors(results: Any) -> list[Any]:
+    return [] if results is None else tree_leaves(results)
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return f"[{', '.join(map(describe, value))}]" if isinstance(value, list | tuple) else str(value)
+
+
+def difference(name: str, actual: list[Any], expected: list[Tensor]) -> float:
+    """The worst error among the results that the twin defines. An unspecified order does not count."""
+    if len(actual) != len(expected):
+        return math.inf
+    pairs = [
+        (one, other)
+        for place, (one, other) in enumerate(zip(actual, expected, strict=True))
+        if is_defined(other) and not (name == DISPATCH and place in OPAQUE)
+    ]
+    if any(one is None or (one.shape, one.dtype) != (other.shape, other.dtype) for one, other in pairs):
+        return math.inf
+    if name == "npu_lightning_indexer":
+        return chosen_error(*pairs[0])
+    if name == "npu_moe_gating_top_k":
+        experts = expected[2].shape[1]
+        pairs[:2] = [(by_expert(actual[0], actual[1], experts), by_expert(expected[0], expected[1], experts))]
+    # An int8 row cannot be NaN, but its scale is where the row is undefined.
+    scales = (x for x in expected if x.ndim == 1 and x.dtype == torch.float32 and len(x))
+    scale = next(scales, None)
+    errors = [0.0]
+    for one, other in pairs:
+        if other.dtype == torch.int8 and scale is not None and len(scale) == len(other):
+            one, other = one[~scale.isnan()], other[~scale.isnan()]
+        exact = other.dtype in (torch.int32, torch.int64)
+        errors.append(float(not one.equal(other)) if exact else row_error(one, other))
+    return max(errors)
+
+
+def is_defined(result: Tensor) -> bool:
+    poison = result.isnan() if result.is_floating_point() else result == torch.iinfo(result.dtype).min
+    return not poison.all()
+
+
+def row_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest ‖actual - expected‖ / ‖expected‖ of a row. A tiny row is held to a tenth of the mean."""
+    if actual.equal(expected):
+        return 0.0
+    width = expected.shape[-1] if expected.ndim > 1 else 1
+    actual, expected = actual.float().reshape(-1, width), expected.float().reshape(-1, width)
+    undefined = expected.isnan()
+    wrong = (actual - expected).masked_fill_(undefined | (actual == expected), 0).norm(dim=1)
+    norms = expected.nan_to_num(0, 0, 0).norm(dim=1)
+    errors = wrong / norms.clamp(min=float(norms.mean()) / 10 + 1e-30)
+    return float(errors.nan_to_num(math.inf, math.inf).max())
+
+
+def chosen_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest share of a query's positions that one side lacks. Near ties may fall either way."""
+    if ((actual < 0) != (expected < 0)).any():  # attention needs the padding last
+        return 1.0
+    rows = zip(actual.flatten(1), expected.flatten(1), strict=True)
+    return max(float((~torch.isin(other, one)).sum() / (other >= 0).sum()) for one, other in rows)
+
+
+def by_expert(weights: Tensor, ids: Tensor, experts: int) -> Tensor:
+    """A wrong id lands in a column of its own."""
+    places = ids.long().where((ids >= 0) & (ids < experts), experts)
+    return torch.zeros(len(ids), experts + 1).scatter_add_(1, places, weights.float())

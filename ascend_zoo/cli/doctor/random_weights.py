@@ -1,0 +1,41 @@
+"""A checkpoint that is made up as it is read, with values that keep activations near 1."""
+
+import zlib
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.checkpoint import Listing
+from ascend_zoo.checkpoint.sources import TYPES, Index, Wanted
+
+INT8_SPREAD = 74  # the root mean square of uniform int8 values
+STEP = 1 / 32  # of a static quantizer
+
+
+@dataclass
+class RandomWeights(Listing):
+    packs_int4: bool = True
+    inputs: dict[str, int] = field(default_factory=dict)  # of each int8 layer, for its scales
+
+    def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
+        """Ranks that read the same part get the same values."""
+        shape, dtype = super().read(name, wanted, index).shape, TYPES[wanted.types[0]]
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{name}{index}".encode()))
+        layer, _, kind = name.rpartition(".")
+        if dtype == torch.int8:
+            self.inputs[layer], most = wanted.shape[-1], 128 if self.packs_int4 else 8
+            return torch.randint(-most, most, shape, dtype=dtype, generator=generator)
+        if kind == "d2t" or kind.endswith(("offset", "zero_point")):
+            return torch.zeros(shape, dtype=dtype)
+        if kind in ("input_scale", "kv_cache_scale"):
+            return torch.full(shape, STEP)
+        values = torch.randn(shape, generator=generator)
+        if kind in ("weight_scale", "deq_scale"):
+            scale = (values / 8).exp() / (INT8_SPREAD * self.inputs[layer] ** 0.5)
+            return scale * STEP if kind == "deq_scale" else scale
+        if len(wanted.shape) > 1:
+            return values.div_(wanted.shape[-1] ** 0.5)
+        if not dtype.is_floating_point:
+            return (values * 1000).to(dtype)
+        return values / 8 + (kind == "weight")

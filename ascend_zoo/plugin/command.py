@@ -1,0 +1,58 @@
+"""What `vllm serve` makes of its command line before it starts anything."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import NoReturn
+
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.common.cli_args import (
+    init_parser_plugin,
+    make_arg_parser,
+    validate_api_server_args,
+    validate_parsed_serve_args,
+)
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+
+class Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+@cache
+def parser() -> Parser:
+    """Building it also loads vLLM's plugins, and so registers the zoo."""
+    top = Parser(prog="vllm")
+    make_arg_parser(top.add_subparsers(dest="subparser").add_parser("serve"))
+    return top
+
+
+def parse(words: Sequence[str]) -> Namespace:
+    """`words` follow `vllm serve`."""
+    arguments = parser().parse_args(["serve", *words])
+    arguments.model = arguments.model_tag or arguments.model
+    validate_parsed_serve_args(arguments)
+    return arguments
+
+
+def configure(arguments: Namespace) -> VllmConfig:
+    engine = AsyncEngineArgs.from_cli_args(arguments)
+    if not arguments.headless:
+        init_parser_plugin(arguments)
+        validate_api_server_args(arguments)
+    return engine.create_engine_config(UsageContext.OPENAI_API_SERVER, headless=arguments.headless)
+
+
+@contextmanager
+def as_typed(words: Sequence[str]) -> Iterator[None]:
+    """Some settings depend on whether a flag was typed, which only `sys.argv` tells."""
+    earlier, sys.argv = sys.argv, ["vllm", "serve", *words]
+    try:
+        yield
+    finally:
+        sys.argv = earlier

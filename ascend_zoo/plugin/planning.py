@@ -1,0 +1,35 @@
+"""What `ascend-zoo doctor` tells the code that configures a server, when a launch is only planned."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from ascend_zoo.checkpoint import Format
+from ascend_zoo.parallel import Layout
+
+
+class Host(NamedTuple):
+    devices: int
+    memory: int  # of one device
+    hardware: Literal["a2", "a3"]
+
+
+@dataclass
+class Planning:
+    host: Host | None  # None for this machine's CPU
+    assumed_format: Callable[[Any], Format | None]  # for a ModelConfig whose folder cannot tell
+    listed: dict[Layout, Any] = field(default_factory=dict)  # each stage's models, since listing is slow
+    fault: str | None = None  # why the layout would have been refused
+
+    @contextmanager
+    def active(self) -> Iterator["Planning"]:
+        token = planning.set(self)
+        try:
+            yield self
+        finally:
+            planning.reset(token)
+
+
+planning: ContextVar[Planning | None] = ContextVar("planning", default=None)
