@@ -71,9 +71,12 @@ class NpuGraph(Graph[Output]):
             self.output = function()
 
     def replay(self, kv_lengths: list[list[int]]) -> Output:
+        """Each attention call waits on the device for its own update, so the updates overlap the replay."""
+        if kv_lengths:  # no task may change while an earlier replay still runs it
+            self.graph.graph_dispatch_mode.update_stream.wait_stream(npu().current_stream())
+        self.graph.replay()
         if kv_lengths:  # the operator's two versions name the list differently; each takes its own
             self.graph.update([{"actual_seq_lengths_kv": kv, "actual_seq_kvlen": kv} for kv in kv_lengths])
-        self.graph.replay()
         return self.output
 
 
