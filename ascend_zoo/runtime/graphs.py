@@ -1,4 +1,4 @@
-"""Decode steps as graphs: for each padded batch size, one that is greedy and one with the full sampler."""
+"""Decode steps as graphs: for each padded batch size, one for each way to pick tokens."""
 
 from bisect import bisect_left
 from functools import partial
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ascend_zoo.runtime.batches import Lengths
 from ascend_zoo.runtime.device import Graph
 from ascend_zoo.runtime.inputs import Inputs, Plan, Staging
+from ascend_zoo.runtime.sampler import PICKS, Pick
 from ascend_zoo.runtime.step import Outputs, Step
 from ascend_zoo.runtime.types import Options
 
@@ -23,11 +24,11 @@ def graph_sizes(options: Options) -> list[int]:
 class Captured(NamedTuple):
     inputs: Inputs
     lengths: Lengths
-    graphs: dict[bool, Graph[Outputs]]  # by whether the step is greedy
+    graphs: dict[Pick, Graph[Outputs]]
 
-    def replay(self, greedy: bool) -> Outputs:
+    def replay(self, pick: Pick) -> Outputs:
         lists = {read: self.lengths.at(*read).kv_lengths for read in set(self.lengths.reads)}
-        return self.graphs[greedy].replay([lists[read] for read in self.lengths.reads])
+        return self.graphs[pick].replay([lists[read] for read in self.lengths.reads])
 
 
 class Graphs:
@@ -44,8 +45,9 @@ class Graphs:
             inputs, lengths = self.staging.views(plan), Lengths(plan.count, width, captured=True)
             self.staging.send(plan)
             if warm_up:  # CANN loads a kernel on its first use, which a capture may not do
-                self.step(inputs, lengths, False)
-            graphs = {g: table.device.capture(partial(self.step, inputs, lengths, g)) for g in (False, True)}
+                for pick in PICKS:
+                    self.step(inputs, lengths, pick)
+            graphs = {pick: table.device.capture(partial(self.step, inputs, lengths, pick)) for pick in PICKS}
             self.captured[size] = Captured(inputs, lengths, graphs)
 
     def find(self, rows: int) -> Captured | None:

@@ -17,6 +17,7 @@ from ascend_zoo.parallel import Group
 from ascend_zoo.runtime.inputs import Inputs, Plan
 from ascend_zoo.runtime.results import Pending
 from ascend_zoo.runtime.runner import Runner
+from ascend_zoo.runtime.sampler import Pick
 from ascend_zoo.runtime.step import Outputs
 from ascend_zoo.runtime.types import Schedule
 
@@ -61,11 +62,11 @@ class Stage(Runner):
         self.table.append(seats, samples, positions, torch.cat([sampled.gather(1, accepted), drafts], 1))
         plan.follow(Pending(plan.ids, plan.samples, width, self.device.download(record), self.device.mark()))
 
-    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> bool:
+    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> Pick:
         if self.step.received is not None:
             received = self.step.received[: len(inputs.owner)]
             dist.recv(received, group=self.forth.handle, group_src=self.forth.rank - 1)
-        return super().prepare(plan, inputs, grammars) if self.is_last else True
+        return super().prepare(plan, inputs, grammars) if self.is_last else "greedy"
 
     def fetch(self, plan: Plan, outputs: Outputs, graph_rows: int) -> Pending:
         last, width = self.back.size - 1, self.options.width

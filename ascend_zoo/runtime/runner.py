@@ -21,7 +21,7 @@ from ascend_zoo.runtime.logprobs import Scorer
 from ascend_zoo.runtime.replicas import ALONE, StepShape, agree
 from ascend_zoo.runtime.requests import Requests
 from ascend_zoo.runtime.results import Pending
-from ascend_zoo.runtime.sampler import Sampler
+from ascend_zoo.runtime.sampler import Pick, Sampler
 from ascend_zoo.runtime.states import States
 from ascend_zoo.runtime.step import Outputs, Step
 from ascend_zoo.runtime.types import Options, Schedule, Work
@@ -64,7 +64,6 @@ class Runner:
         self.graphs = Graphs(self.step, self.staging)
         self.spare_slots = options.max_requests * options.width  # enough for any graph's padding
         self.work: Sequence[Work] = ()
-        self.in_flight: Pending | None = None
 
     @torch.inference_mode()
     def start(self, blocks: int, *, warm_up: bool = False) -> None:
@@ -101,29 +100,27 @@ class Runner:
         plan = Plan.of(work, self.table, [width] * (max(graph_rows, 1) - len(work)))
         self.staging.send(plan)
         inputs = graph.inputs if graph else self.staging.views(plan)
-        greedy = self.prepare(plan, inputs, grammars)
+        pick = self.prepare(plan, inputs, grammars)
 
         lengths = graph.lengths if graph else Lengths(plan.count, width, shape.tokens, shape.rows)
         if self.reads_host_lengths:
             lengths.ends = self.true_starts(plan) + plan.count
-        outputs = graph.replay(greedy) if graph else self.step(inputs, lengths, greedy)
+        outputs = graph.replay(pick) if graph else self.step(inputs, lengths, pick)
         if self.states:
             self.states.keep_edges(plan, lengths.ends)
-        self.in_flight = self.fetch(plan, outputs, graph_rows)
-        return self.in_flight
+        return self.fetch(plan, outputs, graph_rows)
 
-    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> bool:
-        """Fill the sampler's buffers. Returns whether plain argmax serves every request."""
+    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> Pick:
+        """Fill the sampler's buffers, and find the cheapest way to pick that serves every request."""
         self.constraints.apply(plan, inputs, grammars)
-        return not self.constraints.dirty_rows and not any(r.sampling.temperature for r in plan.requests)
+        seats = plan.seat[: len(plan.ids)]
+        temperature, top_p = self.table.knobs[seats, :2].T
+        if (top_p < 1).any() or (self.table.top_k[seats] < self.table.vocabulary).any():
+            return "truncated"
+        return "random" if self.constraints.dirty_rows or temperature.any() else "greedy"
 
     def true_starts(self, plan: Plan) -> np.ndarray:
-        """Dense attention's one wait, after all other preparation.
-
-        It tells how many drafts were accepted, and keeps a graph's tasks from changing while they run.
-        """
-        if self.in_flight:
-            self.in_flight.wait()
+        """With drafts, dense attention waits for the last step here, to learn how many were accepted."""
         starts = plan.start.copy()
         for row, request in enumerate(plan.requests):
             if request.speculated and request.latest:

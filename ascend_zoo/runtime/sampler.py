@@ -1,14 +1,24 @@
 """Picks tokens on the device, with fixed shapes, inside the step's graph.
 
-A random choice is the argmax of logits plus Gumbel noise, and the noise is a hash of seed, position and
-token. So a seeded request gets the same tokens in any batch, after preemption, and with or without drafts.
+A random choice is a race: each candidate's probability is divided by exponential noise, and the largest wins.
+One race picks a group of tokens and another a token within it, so only a few hundred draws are needed. The
+noise is a hash of seed, position and candidate. So a seeded request gets the same tokens in any batch, after
+preemption, and with or without drafts.
 """
 
+from typing import Literal
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ascend_zoo.runtime.inputs import Inputs
 from ascend_zoo.runtime.types import Options
+
+# What the most demanding request of a step needs: an argmax, a draw, or a sort for top-k and top-p as well.
+Pick = Literal["greedy", "random", "truncated"]
+PICKS: tuple[Pick, ...] = ("truncated", "random", "greedy")  # the one that takes most memory first
+GROUP = 128
 
 
 def scramble(x: Tensor) -> Tensor:
@@ -18,12 +28,33 @@ def scramble(x: Tensor) -> Tensor:
     return x ^ (x >> 15)
 
 
-def gumbel(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
-    """[B, 1, 1], [B, W, 1] and [B, W, V] integers to noise [B, W, V]."""
-    keys = scramble(seeds ^ scramble(positions))
-    uniform = (scramble((tokens * 0x3C6EF35F + keys) & 0xFFFFFFFF).float() + 0.5) * 2.0**-32
-    # The largest noise comes from near 0, where float32 is finest.
-    return -torch.log(-torch.log1p(-uniform.clamp(max=1 - 2.0**-24)))
+def exponentials(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
+    """Seeds [B, 1, 1] and positions [B, W, 1] to noise [B, W, count]."""
+    keys, candidates = scramble(seeds ^ scramble(positions)), torch.arange(count, device=seeds.device)
+    uniform = (scramble((candidates * 0x3C6EF35F + keys) & 0xFFFFFFFF).float() + 0.5) * 2.0**-32
+    # The winners come from near 0, where float32 is finest.
+    return -torch.log1p(-uniform.clamp(max=1 - 2.0**-24))
+
+
+def draw(probabilities: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """[B, W, V] to tokens [B, W]."""
+    vocabulary = probabilities.shape[-1]
+    padded = F.pad(probabilities, (0, -vocabulary % GROUP)) if vocabulary % GROUP else probabilities
+    groups = padded.unflatten(-1, (-1, GROUP))
+    noise = exponentials(seeds[:, None, None], positions[..., None], GROUP + groups.shape[2])
+    group = (groups.sum(-1) / noise[..., GROUP:]).argmax(-1)
+    members = groups.gather(2, group[..., None, None].expand(-1, -1, 1, GROUP))[:, :, 0]
+    return (group * GROUP + (members / noise[..., :GROUP]).argmax(-1)).clamp(max=vocabulary - 1)
+
+
+def truncate(x: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Drop what lies outside top-k, and then outside top-p. Tokens that tie with the last one kept stay."""
+    ranked = x.sort(-1, descending=True).values
+    least = ranked.gather(-1, (top_k - 1).expand(-1, x.shape[1], 1))
+    mass = ranked.masked_fill(ranked < least, -torch.inf).softmax(-1).cumsum(-1)
+    last = (mass < top_p).sum(-1, keepdim=True).clamp(max=x.shape[-1] - 1)
+    least = torch.where(top_p < 1, torch.maximum(least, ranked.gather(-1, last)), least)
+    return x.masked_fill(x < least, -torch.inf)
 
 
 class Sampler:
@@ -38,30 +69,20 @@ class Sampler:
         self.reported = torch.empty(shape, device=device)  # the logits that log-probabilities come from
         self.reports_processed = options.logprobs_mode.startswith("processed")
 
-    def greedy(self, logits: Tensor) -> Tensor:
-        """For steps in which no request has a temperature or a constraint."""
-        self.reported[: len(logits)] = logits
-        return logits.argmax(-1)
-
-    def sample(self, logits: Tensor, inputs: Inputs, positions: Tensor) -> Tensor:
+    def __call__(self, logits: Tensor, inputs: Inputs, positions: Tensor, pick: Pick) -> Tensor:
         """vLLM's order: bias and bans, penalties, temperature, min-p, top-k, top-p. Tokens [B, W]."""
         rows = len(logits)
+        if pick == "greedy":
+            self.reported[:rows] = logits
+            return logits.argmax(-1)
         temperature, top_p, min_p, repetition = inputs.knobs[..., None, None]
+        top_k = inputs.top_k[:, None, None]
         x = logits + self.bias[:rows]
         x = torch.where(self.seen[:rows], torch.where(x > 0, x / repetition, x * repetition), x)
         x = (x - self.penalty[:rows]) / torch.where(temperature > 0, temperature, 1)
-
-        x, tokens = x.sort(dim=-1, descending=True, stable=True)
-        rank = torch.arange(x.shape[-1], device=x.device)
-        x = x.masked_fill((rank >= inputs.top_k[:, None, None]) | (x < x[..., :1] + min_p.log()), -torch.inf)
-        probabilities = x.softmax(-1)
-        beyond_top_p = (probabilities.cumsum(-1) - probabilities >= top_p) & (top_p < 1) & (rank > 0)
-        x = x.masked_fill(beyond_top_p, -torch.inf)
-
-        if self.reports_processed:
-            self.reported[:rows].scatter_(-1, tokens, x)
-        else:
-            self.reported[:rows] = logits
-        noisy = x + gumbel(inputs.seed[:, None, None], positions[..., None], tokens)
-        choice = torch.where(temperature > 0, noisy.argmax(-1, keepdim=True), 0)
-        return tokens.gather(-1, choice)[..., 0]
+        x = x.masked_fill(x < x.amax(-1, keepdim=True) + min_p.log(), -torch.inf)
+        if pick != "random":
+            x = truncate(x, top_k, top_p)
+        self.reported[:rows] = x if self.reports_processed else logits
+        drawn = draw(x.softmax(-1), inputs.seed, positions)
+        return torch.where(((temperature > 0) & (top_k > 1))[..., 0], drawn, x.argmax(-1))

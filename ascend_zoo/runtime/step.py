@@ -13,7 +13,7 @@ from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.drafting import Proposer, Verified
 from ascend_zoo.runtime.inputs import Inputs
 from ascend_zoo.runtime.requests import Requests
-from ascend_zoo.runtime.sampler import Sampler
+from ascend_zoo.runtime.sampler import Pick, Sampler
 from ascend_zoo.runtime.states import States
 
 
@@ -35,7 +35,7 @@ class Step:
     adapters: Adapters | None
     received: Tensor | None = None  # from the pipeline stage before this one
 
-    def __call__(self, inputs: Inputs, lengths: Lengths, greedy: bool) -> Outputs:
+    def __call__(self, inputs: Inputs, lengths: Lengths, pick: Pick) -> Outputs:
         history, width = self.table.history, self.table.options.width
         batches = Batches(inputs, lengths, self.table, self.caches.first_spare_slot, self.causal_mask)
         if self.states:
@@ -53,7 +53,7 @@ class Step:
         rows = (inputs.query_ends - 1)[:, None] - (inputs.drafts[:, None] - column).clamp(min=0)
         logits = self.model.compute_logits(hidden[rows.flatten()], rows.flatten()).unflatten(0, (-1, width))
         positions = batches.positions[rows]
-        sampled = self.sampler.greedy(logits) if greedy else self.sampler.sample(logits, inputs, positions)
+        sampled = self.sampler(logits, inputs, positions, pick)
 
         # A draft stands if the target picked it too, so the output has exactly the target's distribution.
         wrong = (tokens[rows.roll(-1, 1)] != sampled) | (column >= inputs.drafts[:, None])

@@ -90,7 +90,7 @@ def test_one_rank_goes_idle_and_both_keep_replaying(server):
     assert len(counts) == (4 if "tp2" in server.name else 2)
     for captures, replays, eager in counts:
         assert (
-            (captures, replays) == (0, 0) if "eager" in server.name else captures == 6 and replays > eager > 0
+            (captures, replays) == (0, 0) if "eager" in server.name else captures == 9 and replays > eager > 0
         )
 
 

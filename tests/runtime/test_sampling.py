@@ -30,7 +30,7 @@ def sample(logits, positions, seeds, temperature=1.0, top_k=0, top_p=1.0, min_p=
     sampler = Sampler(Options(rows, rows, 1, logprobs_mode="processed_logits"), vocabulary, "cpu")
     knobs = torch.tensor([temperature, top_p, min_p, 1])[:, None].expand(-1, rows)
     inputs = SimpleNamespace(knobs=knobs, top_k=torch.full((rows,), top_k or vocabulary), seed=seeds)
-    return sampler.sample(logits[:, None], inputs, positions[:, None])[:, 0], sampler.reported[:, 0]
+    return sampler(logits[:, None], inputs, positions[:, None], "truncated")[:, 0], sampler.reported[:, 0]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -53,12 +53,15 @@ def test_truncation_matches_transformers(seed):
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_tokens_follow_the_distribution_and_neighbours_are_independent(varying):
-    count, logits = 40_000, torch.linspace(0, 3, 12)
+    """Twelve tokens, spread unevenly over the sampler's groups and sharing places within them."""
+    count, places = 20_000, torch.tensor([0, 1, 2, 5, 64, 127, 128, 129, 133, 256, 257, 299])
+    logits = torch.full((300,), -torch.inf).index_put((places,), torch.linspace(0, 3, 12))
     positions, seeds = torch.arange(count), torch.full((count,), 7)
     tokens, _ = sample(
         logits.expand(count, -1), *((positions, seeds) if varying == "position" else (seeds, positions))
     )
-    p = logits.double().softmax(0)
+    assert torch.isin(tokens, places).all()
+    tokens, p = torch.searchsorted(places, tokens.contiguous()), logits[places].double().softmax(0)
     assert chisquare(tokens.bincount(), count * p).pvalue > 1e-3
     pairs = (tokens[::2] * 12 + tokens[1::2]).bincount(minlength=144)
     assert chisquare(pairs, count / 2 * p.outer(p).flatten()).pvalue > 1e-3
@@ -73,6 +76,18 @@ def test_a_long_tail_keeps_its_share():
 def test_top_k_of_one_is_greedy_even_on_a_tie():
     logits = torch.tensor([0.0, 2, 1, 2]).expand(50, -1)
     assert sample(logits, torch.arange(50), torch.arange(50), top_k=1)[0].unique().tolist() == [1]
+
+
+def test_each_graph_gives_a_request_the_same_tokens_and_top_k_holds_in_a_mixed_batch(model):
+    hot = Sampling(temperature=50, seed=1)
+    (alone,), engine = Engine(model).generate([[7, 8]], 12, hot), Engine(model)
+    beside = engine.add([7, 8], 12, hot)
+    cut = engine.add([9], 12, replace(hot, top_k=2, logprobs=2))
+    engine.drain()
+    narrow = engine.generate([[9]], 12, replace(hot, top_p=1e-6, logprobs=1))[0]
+    assert beside.output == alone.output
+    assert all(values[0] >= values[2] for _, values, _ in cut.scores)
+    assert all(values[0] == values[1] for _, values, _ in narrow.scores)
 
 
 def all_logits(job):
