@@ -1,0 +1,108 @@
+"""Counts on the virtual NPU. test_counts.py runs them all in one process under the tool."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+
+from ascend_zoo.checkpoint import Format
+from ascend_zoo.models.llama.eagle3 import Eagle3
+from ascend_zoo.parallel import Mesh
+from ascend_zoo.runtime.device import Npu
+from ascend_zoo.runtime.drafting import ModelProposer, NgramProposer
+from ascend_zoo.runtime.loading import Loader
+from ascend_zoo.runtime.types import Adapter, Sampling
+from benchmarks import launches
+from tests.lora.work import LIMITS
+from tests.speed.work import check_one_replay, decode_steps
+from tests.support.adapters import adapter
+from tests.support.engine import POSITIONS, Engine, load
+from tests.support.families import NARROW
+from tests.support.miniatures import miniature
+from tests.support.quantized import SCHEMES, Export
+
+TRUNCATED = Sampling(temperature=0.7, top_k=20, top_p=0.9)
+
+
+@pytest.fixture
+def device():
+    return Npu()
+
+
+@pytest.mark.parametrize(("fused", "most"), [(True, 9), (False, 14)])
+def test_launches_in_a_qwen3_layer(fused, most):
+    events = launches.ours(miniature("qwen"), fused=fused)
+    assert 0 < len(events) <= most and all(event.startswith("launch") for event in events)
+    assert ("launch aclnnQkvRmsNormRopeCache" in events) == fused
+
+
+def test_a_recurrent_layer_takes_a_third_of_transformers_launches():
+    ours, theirs = (count(miniature("qwen3_next")) for count in (launches.ours, launches.transformers))
+    assert "launch aclnnRecurrentGatedDeltaRule" in ours
+    assert len(ours) <= sum(event.startswith("launch") for event in theirs) / 3
+
+
+def test_outside_the_graph_of_v32_with_three_drafts_at_any_depth_and_batch(device):
+    """The steps include some in which requests get new blocks."""
+    most = set()
+    for depth, requests in ((2, 1), (4, 5)):
+        model, proposer = load(
+            miniature("deepseek_v3_2", num_hidden_layers=depth, **NARROW), device, mtp=True
+        )
+        engine = Engine(
+            model, proposer, device=device, drafts=3, max_requests=requests, graph_sizes=[requests]
+        )
+        steps = decode_steps(engine, requests, prompt=112, steps=10)
+        assert all(step["replay"] == step["wait"] == 1 for step in steps)
+        most.add(max(step["launch"] + step["copy"] for step in steps))
+    assert len(most) == 1 and most.pop() <= 10
+
+
+@pytest.mark.parametrize("kind", SCHEMES)
+def test_one_replay_in_each_scheme(tmp_path, device, kind):
+    folder = Export(miniature("qwen3_moe")).quantize(kind).write(tmp_path / "model")
+    check_one_replay(Mesh(), device, folder)
+
+
+def test_one_replay_with_an_int8_cache(tmp_path, device):
+    check_one_replay(Mesh(), device, Export(miniature("qwen")).quantize_cache().write(tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "sizes"),
+    [("deepseek_v3", "fp8", NARROW), ("deepseek_v3_2", "w8a8", NARROW), ("qwen3_next", "w8a8", {})],
+)
+def test_one_replay_with_mtp(device, name, form, sizes):
+    check_one_replay(Mesh(), device, miniature(name, form, **sizes), mtp=True)
+
+
+@pytest.mark.parametrize("method", ["eagle3", "ngram"])
+def test_one_replay_with_other_drafts_adapters_and_top_p(device, method):
+    base, folder = miniature("llama"), miniature("llama_eagle3", eagle_aux_hidden_state_layer_ids=[0, 1, 1])
+    model, proposer = load(base, device, lora=LIMITS)[0], NgramProposer(1, 3)
+    if method == "eagle3":
+        proposer = ModelProposer(Eagle3(json.loads((folder / "config.json").read_text()), model))
+        Loader([proposer.draft], Format(), torch.bfloat16, POSITIONS, Mesh()).load(folder, device.torch)
+    engine = Engine(model, proposer, device=device, drafts=2, graph_sizes=[2])
+    steps = decode_steps(engine, 2, sampling=TRUNCATED, adapter=Adapter(1, str(adapter(base, "all"))))
+    assert steps == [Counter(replay=1, wait=1, copy=2)] * len(steps)
+
+
+def test_the_update_stream_follows_the_last_replay_and_overlaps_this_one(device, monkeypatch):
+    """The one hand-over between streams. The graph's own events hold each attention call for its update."""
+    engine, order = Engine(*load(miniature("llama"), device), device=device, graph_sizes=[1]), []
+
+    def note(owner, name, describe):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: (order.append(describe(*args)), real(*args))[1])
+
+    def name(stream):
+        return "main" if stream == torch.npu.default_stream() else "side"
+
+    note(torch.npu.Stream, "wait_stream", lambda own, other: f"{name(own)} follows {name(other)}")
+    note(torch.npu.NPUGraph, "replay", lambda _: f"replay on {name(torch.npu.current_stream())}")
+    note(torch.npu.graphs, "graph_task_update_begin", lambda stream, _: f"update on {name(stream)}")
+    engine.generate([[5]], 2)
+    updates = ["update on side"] * engine.runner.step.model.model.depth
+    assert order == ["side follows main", "replay on main", *updates] * len(engine.graph_rows)
