@@ -80,7 +80,8 @@ def _routing(
     rows, order = x.new_full((len(pairs), x.shape[1]), torch.nan), torch.full_like(pairs, -1)
     rows[: len(held)], order[held] = x[held // expert_idx.shape[1]], torch.arange(len(held))
     rows, scale = quantize_rows(rows) if quant_mode == 1 else (rows, None)
-    return rows, order, experts.bincount(minlength=expert_num)[first:last], scale
+    counts = pairs.new_zeros(expert_num).scatter_add_(0, experts.long(), torch.ones_like(pairs))
+    return rows, order, counts[first:last], scale
 
 
 @twin(_routing)
