@@ -8,6 +8,8 @@ from ascend_zoo import kernels
 from ascend_zoo.checkpoint.weights import Weights, fill
 from ascend_zoo.layers.base import Layer
 
+SPLIT_ROWS = 64  # with more, the product soon hides the reading of the head, and the logits' journey shows
+
 
 class Vocabulary(Layer):
     """Ranks split the rows evenly; the last rank's are padded."""
@@ -17,8 +19,8 @@ class Vocabulary(Layer):
         self.tokens, self.hidden = tokens, hidden
 
     def load(self, weights: Weights) -> None:
-        self.ranks = weights.mesh.tp
-        count = -(-self.tokens // self.ranks.size)
+        self.ranks, self.replicas = weights.mesh.tp, weights.mesh.head
+        count = self.replicas.size * self.replicas.rows_each(self.ranks.rows_each(self.tokens))
         self.first = self.ranks.rank * count
         mine = slice(self.first, min(self.first + count, self.tokens))
         rows = weights.read("weight", self.tokens, self.hidden, index=(mine, slice(0, self.hidden)))
@@ -41,6 +43,17 @@ class Vocabulary(Layer):
         mine = (rows + self.first == tokens)[:, None]
         return self.ranks.all_reduce(torch.where(mine, F.embedding(rows, self.weight), 0))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[T, hidden] to [T, tokens]."""
-        return self.ranks.gather_columns(kernels.linear(hidden, self.weight, None), self.tokens)
+    def logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
+        """[T, hidden] to [T, tokens]. In a `captured` pass every replica is here, with as many rows."""
+        splits = captured and self.replicas.size > 1 and len(hidden) <= SPLIT_ROWS
+        mine = self.split_product(hidden) if splits else kernels.linear(hidden, self.weight)
+        return self.ranks.gather_columns(mine, self.tokens)
+
+    def split_product(self, hidden: Tensor) -> Tensor:
+        """Each replica reads only its part of the head, for the rows of all, and hands each its own.
+
+        It still holds the whole, for prompts, which one replica may have to score alone.
+        """
+        replicas = self.replicas
+        part = kernels.linear(replicas.all_gather(hidden), replicas.own_rows(self.weight))
+        return replicas.all_to_all(part).unflatten(0, (replicas.size, -1)).transpose(0, 1).flatten(1)

@@ -31,7 +31,9 @@ def choose_exchange(
 
 
 def place_experts(count: int, ranks: int) -> list[list[int]]:
-    """The experts of each rank. Any table will do that names each expert once."""
+    """The experts of each rank. Any table will do that names each expert; tokens go to its first place."""
+    if ranks > count:  # the later ranks serve attention alone, and hold one idle expert
+        return [[rank % count] for rank in range(ranks)]
     return [list(range(count)[Group(rank, ranks).part(count, 1, "experts")]) for rank in range(ranks)]
 
 
@@ -52,9 +54,10 @@ class Experts(Layer):
         mine, self.run = table[self.owners.rank], max(map(len, table))
         self.held = range(self.owners.rank * self.run, self.owners.rank * self.run + len(mine))
         self.slots = self.owners.size * self.run
-        slot_of = {
-            expert: rank * self.run + at for rank, own in enumerate(table) for at, expert in enumerate(own)
-        }
+        slot_of: dict[int, int] = {}
+        for rank, own in enumerate(table):
+            for at, expert in enumerate(own):
+                slot_of.setdefault(expert, rank * self.run + at)
         places = [slot_of[expert] for expert in range(self.count)]
         in_order = places == list(range(self.count))
         self.places = None if in_order else weights.put(torch.tensor(places, dtype=torch.int32))
@@ -85,9 +88,9 @@ class Experts(Layer):
     def choices(self, x: Tensor, route: Route) -> tuple[Tensor, Tensor]:
         """Weights and slots, both [T, k]."""
         weights, ids = route(x)
-        return weights, ids if self.places is None else self.places.index_select(0, ids.flatten()).view_as(
-            ids
-        )
+        if self.places is None:
+            return weights, ids
+        return weights, self.places.index_select(0, ids.flatten()).view_as(ids)
 
     def gathered(self, x: Tensor, route: Route, agreed_tokens: int) -> Tensor:
         """Every rank sees every replica's tokens. x [T, H] gives a partial sum, which TP ranks then add."""

@@ -45,5 +45,5 @@ class DeepseekMTP(Draft):
         hidden, _ = self.norm(*self.block(x, None, self.rope(positions), batch))
         return hidden, hidden
 
-    def compute_logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+    def compute_logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
+        return self.head(hidden, captured)

@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, replace
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from ascend_zoo.parallel.group import Group
 
 AXES = {"tp": (2,), "dp": (0,), "ep": (0, 2), "pp": (1,)}
 ALONE = Group()
-BUFFER_MIB = 200  # HCCL's default
+BUFFER_MIB = 200  # HCCL's default. A communicator takes twice its size
+NODE = 8  # the devices that have fast links to each other, on any hardware
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class Layout:
     def ranks(self) -> int:
         return self.dp * self.pp * self.tp
 
+    @property
+    def head_replicas(self) -> int:
+        """How many neighbouring replicas split the work of the output head: as many as a node holds."""
+        span = self.pp * self.tp
+        return math.gcd(self.dp, NODE // span) if NODE % span == 0 else 1
+
 
 @dataclass(frozen=True)
 class Mesh:
@@ -42,6 +49,7 @@ class Mesh:
     dp: Group = ALONE
     ep: Group = ALONE  # all ranks of this stage, DP x TP: they hold one copy of the experts
     pp: Group = ALONE
+    head: Group = ALONE  # a run of `dp`; see `Layout.head_replicas`
     dispatch: Group = ALONE  # `ep` again, for the fused exchange, whose group may carry nothing else
     buffer_mib: int = BUFFER_MIB  # of that group
     sequence: Group = ALONE  # the ranks that split the residual stream's rows; see `in_sequence`
@@ -50,11 +58,12 @@ class Mesh:
     def of(cls, layout: Layout, rank: int = 0, backend: str | None = None) -> "Mesh":
         """Every rank must call this together. Without a backend it gives one rank's view, for planning."""
         groups = {name: join(layout, axes, rank, backend) for name, axes in AXES.items()}
+        groups["head"] = join(layout, AXES["dp"], rank, backend, run=layout.head_replicas)
         mesh = replace(cls(layout), **groups)  # type: ignore[arg-type]
         if layout.sequence_parallel:
             mesh = replace(mesh, tp=named(mesh.tp, backend))
         if layout.expert_parallel and mesh.ep.size > 1:
-            dispatch = named(join(layout, AXES["ep"], rank, backend), backend)
+            dispatch = named(join(layout, AXES["ep"], rank, backend, roomy=True), backend)
             mesh = replace(mesh, dispatch=dispatch, buffer_mib=smallest_buffer(backend))
         return mesh
 
@@ -76,14 +85,37 @@ class Mesh:
         return range(sum(counts[: self.pp.rank]), sum(counts[: self.pp.rank + 1]))
 
 
-def join(layout: Layout, axes: tuple[int, ...], rank: int, backend: str | None) -> Group:
-    """A new group of the ranks that differ from this one only along `axes` of [dp, pp, tp]."""
+def join(
+    layout: Layout,
+    axes: tuple[int, ...],
+    rank: int,
+    backend: str | None,
+    *,
+    run: int = 0,
+    roomy: bool = False,
+) -> Group:
+    """A new group of the ranks that differ from this one only along `axes` of [dp, pp, tp].
+
+    Given a `run`, it has only that many neighbours. Launches raise HCCL_BUFFSIZE for the fused exchange,
+    so only a `roomy` group takes that much.
+    """
     grid = np.arange(layout.ranks).reshape(layout.dp, layout.pp, layout.tp)
-    size = math.prod(grid.shape[axis] for axis in axes)
+    size = run or math.prod(grid.shape[axis] for axis in axes)
     groups = np.moveaxis(grid, axes, range(-len(axes), 0)).reshape(-1, size).tolist()
     mine = next(ranks for ranks in groups if rank in ranks)
-    handle = dist.new_subgroups_by_enumeration(groups, backend=backend)[0] if backend and size > 1 else None
-    return Group(mine.index(rank), size, cast(dist.ProcessGroup | None, handle))
+    if not backend or size == 1:
+        return Group(mine.index(rank), size)
+    options = default_buffer() if backend == "hccl" and not roomy else None
+    handle, _ = dist.new_subgroups_by_enumeration(groups, backend=backend, pg_options=options)
+    return Group(mine.index(rank), size, cast(dist.ProcessGroup, handle))
+
+
+def default_buffer() -> Any:
+    import torch_npu
+
+    options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+    options.hccl_config = {"hccl_buffer_size": BUFFER_MIB}
+    return options
 
 
 def named(group: Group, backend: str | None) -> Group:

@@ -144,6 +144,12 @@ def test_eight_experts_on_three_ranks_by_a_table(ranks, table):
     check_layer(ranks, layout, miniature("qwen3_moe", **WIDE), EACH_EXCHANGE, buffer_mib=1, table=table)
 
 
+def test_more_ranks_than_experts(ranks):
+    folder = miniature("qwen3_moe", num_experts=3, num_experts_per_tok=2, **WIDE)
+    passes = [((1, 2), True, "fused"), ((1, 300), False, "all_to_all"), ((300, 3), True, "all_gather")]
+    check_layer(ranks, replace(A3, dp=2), folder, passes, buffer_mib=1)
+
+
 def test_ranks_whose_experts_get_no_token(ranks):
     """One token picks one expert, so three ranks have only undefined rows."""
     folder, layout = miniature("qwen3_moe", num_experts_per_tok=1, **WIDE), replace(A3, tp=4)

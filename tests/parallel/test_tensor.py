@@ -140,7 +140,6 @@ def test_every_query_head_counts_once_and_meets_its_own_key_head():
         ("llama", {}, Layout(tp=8), "4 heads .* --tensor-parallel-size of at most 4"),
         ("qwen3_next", {}, TP4, "2 heads .* at most 2"),
         ("qwen3_moe", {}, Layout(tp=4, dp=4), "--enable-expert-parallel.* at most 8"),
-        ("qwen3_moe", {}, Layout(tp=4, dp=4, expert_parallel=True), "8 experts .* at most 8"),
         (
             "deepseek_v2_lite",
             {"num_attention_heads": 8, "num_key_value_heads": 8},

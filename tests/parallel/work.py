@@ -120,3 +120,12 @@ def round_trip(mesh, device, x, ids, weights, hardware):
     expert = kernels.group_of_rows(arrived.counts.cumsum(0), len(arrived.rows)) + 2 * mesh.ep.rank
     rows = arrived.rows * (expert[:, None] + 1).to(x.dtype)
     return kernels.collect_from_experts(rows, arrived, ids, weights, mesh.dispatch, hardware).cpu()
+
+
+@torch.inference_mode()
+def head(mesh, device, folder, hidden):
+    """The logits of this replica's rows in a captured pass, and how many rows of the head it read."""
+    model, _ = load(folder, mesh=mesh)
+    with patch.object(kernels, "linear", wraps=kernels.linear) as linear:
+        logits = model.compute_logits(hidden[mesh.dp.rank], captured=True)
+    return logits, len(linear.call_args.args[1])
