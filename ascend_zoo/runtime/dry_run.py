@@ -176,7 +176,7 @@ class DryRun:
         lengths = Lengths(plan.count, self.options.width, captured=captured)
         lengths.ends = np.array(cached) + plan.count
         inputs = runner.staging.views(plan)
-        return self.record(lambda: runner.step(inputs, lengths, greedy))
+        return self.record(lambda: runner.step(inputs, lengths, "greedy" if greedy else "truncated"))
 
     def prefill(self, tokens: int, cached: int = 0, *, greedy: bool = True) -> Trace:
         """One prompt's next `tokens`."""
