@@ -9,6 +9,7 @@ from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.drafting import Proposer
 from ascend_zoo.runtime.dry_run import Call, DryRun
 from ascend_zoo.runtime.memory import largest_step
+from ascend_zoo.runtime.sampler import PICKS
 from ascend_zoo.runtime.types import Options
 
 MIB = 1 << 20
@@ -36,8 +37,8 @@ class Footprint:
         largest = run.record(lambda: largest_step(runner))
         rows = max(sizes, default=min(options.max_requests, options.max_tokens // options.width))
         decode = run.decode(rows, options.max_length, greedy=False)
-        # Graphs share one pool, in which each keeps only its hidden states. Each size has two.
-        kept = 2 * sum(sizes) * options.width * model.config.hidden_size * model.dtype.itemsize
+        # Graphs share one pool, in which each keeps only its hidden states.
+        kept = len(PICKS) * sum(sizes) * options.width * model.config.hidden_size * model.dtype.itemsize
         calls = largest.calls + decode.calls
         return cls(
             weights,

@@ -59,7 +59,7 @@ def largest_step(runner: Runner) -> None:
     runner.staging.send(plan)
     lengths = Lengths(counts, options.width)
     lengths.ends = plan.start + counts
-    runner.step(runner.staging.views(plan), lengths, False)
+    runner.step(runner.staging.views(plan), lengths, "truncated")
 
 
 @torch.inference_mode()
