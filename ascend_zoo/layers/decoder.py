@@ -199,7 +199,9 @@ class CausalLM(Layer):
             x = self.embedding_lora.look_up(input_ids, x)
         return self.model(x, positions, batch)
 
-    def compute_logits(self, hidden: Tensor, rows: Tensor | slice | None = None) -> Tensor:
+    def compute_logits(
+        self, hidden: Tensor, rows: Tensor | slice | None = None, captured: bool = False
+    ) -> Tensor:
         """Given the `rows` that these states have among the step's tokens, their adapters apply."""
-        logits = (self.lm_head or self.model.embed_tokens).logits(hidden)
+        logits = (self.lm_head or self.model.embed_tokens).logits(hidden, captured)
         return self.head_lora(hidden, logits, rows) if self.head_lora and rows is not None else logits

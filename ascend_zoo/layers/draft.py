@@ -17,9 +17,9 @@ class Draft(Layer):
         """The head's input, and the states that the next depth takes. Both [T, hidden]."""
         raise NotImplementedError
 
-    def compute_logits(self, hidden: Tensor) -> Tensor:
+    def compute_logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
         raise NotImplementedError
 
-    def guess(self, hidden: Tensor) -> Tensor:
+    def guess(self, hidden: Tensor, captured: bool) -> Tensor:
         """The likeliest token of each row, as an id of the target's vocabulary."""
-        return self.compute_logits(hidden).argmax(-1)
+        return self.compute_logits(hidden, captured).argmax(-1)

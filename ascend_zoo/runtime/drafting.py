@@ -38,11 +38,11 @@ class ModelProposer:
         batch = replace(batches.target, chosen=None)
         states = self.draft.adapt(step.features)
         hidden, states = self.draft(following.long().clamp(min=0), states, batches.positions, batch)
-        drafts, states = [self.draft.guess(hidden[step.last_row])], states[step.last_row]
+        drafts, states = [self.draft.guess(hidden[step.last_row], batch.captured)], states[step.last_row]
         for depth in range(1, count):
             positions = step.last + depth
             hidden, states = self.draft(drafts[-1], states, positions, batches.draft(depth, positions))
-            drafts.append(self.draft.guess(hidden))
+            drafts.append(self.draft.guess(hidden, batch.captured))
         return torch.stack(drafts, 1)
 
 

@@ -51,7 +51,8 @@ class Step:
         # Sample after each request's last certain token, and after each of its drafts.
         column = torch.arange(width, device=tokens.device)
         rows = (inputs.query_ends - 1)[:, None] - (inputs.drafts[:, None] - column).clamp(min=0)
-        logits = self.model.compute_logits(hidden[rows.flatten()], rows.flatten()).unflatten(0, (-1, width))
+        logits = self.model.compute_logits(hidden[rows.flatten()], rows.flatten(), lengths.captured)
+        logits = logits.unflatten(0, (-1, width))
         positions = batches.positions[rows]
         sampled = self.sampler(logits, inputs, positions, pick)
 

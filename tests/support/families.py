@@ -63,7 +63,7 @@ class Coached(ModelProposer):
 
     def __call__(self, step, count):
         logits, compute = [], self.draft.compute_logits
-        self.draft.compute_logits = lambda hidden: logits.append(compute(hidden)) or logits[-1]
+        self.draft.compute_logits = lambda *given: logits.append(compute(*given)) or logits[-1]
         guesses = super().__call__(step, count)
         del self.draft.compute_logits
         inputs, proposals = step.batches.inputs, guesses.clone()

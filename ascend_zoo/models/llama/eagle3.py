@@ -136,9 +136,9 @@ class Eagle3(Draft):
         """Unlike MTP, the next depth takes the state from before the final norm."""
         return self.norm(*self.midlayer(self.embed(tokens), states, self.rope(positions), batch))
 
-    def compute_logits(self, hidden: Tensor) -> Tensor:
+    def compute_logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
         """Over the draft's own vocabulary: column i is the target's token `target_ids[i]`."""
-        return self.lm_head.logits(hidden)
+        return self.lm_head.logits(hidden, captured)
 
-    def guess(self, hidden: Tensor) -> Tensor:
-        return self.target_ids.index_select(0, super().guess(hidden))
+    def guess(self, hidden: Tensor, captured: bool) -> Tensor:
+        return self.target_ids.index_select(0, super().guess(hidden, captured))

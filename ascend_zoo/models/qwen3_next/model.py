@@ -135,8 +135,8 @@ class Qwen3NextMTP(Draft):
         hidden, _ = self.norm(*block(self.fc(joined), None, self.rope(positions), batch))
         return hidden, hidden
 
-    def compute_logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
+    def compute_logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
+        return self.head(hidden, captured=captured)
 
 
 class Qwen3NextForCausalLM(CausalLM):
