@@ -20,14 +20,15 @@ class Host(NamedTuple):
 class Planning:
     host: Host | None  # None for this machine's CPU
     assumed_format: Callable[[Any], Format | None]  # for a ModelConfig whose folder cannot tell
+    elsewhere: bool = False  # the host is not this machine, whose own memory then does not count
     listed: dict[Layout, Any] = field(default_factory=dict)  # each stage's models, since listing is slow
     fault: str | None = None  # why the layout would have been refused
 
     @contextmanager
-    def active(self) -> Iterator["Planning"]:
+    def active(self) -> Iterator[None]:
         token = planning.set(self)
         try:
-            yield self
+            yield
         finally:
             planning.reset(token)
 

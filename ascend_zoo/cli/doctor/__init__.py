@@ -23,8 +23,11 @@ def examine(words: Sequence[str], hardware: str | None, report: Report) -> None:
         report.note("launch", "model", "Not checked on this host as it is. --hardware a2|a3 plans it anyway.")
         return
     host.stay_offline()
-    from ascend_zoo.cli.doctor import launch
-
+    try:
+        from ascend_zoo.cli.doctor import launch
+    except Exception as error:
+        report.fail("host", "vllm", f"vLLM and the plugin do not import together: {error!r}", host.REINSTALL)
+        return
     with launch.examined(words, machine, report) as plan:
         if plan and machine.is_npu:
             from ascend_zoo.cli.doctor import operators

@@ -10,10 +10,13 @@ from ascend_zoo.cli.doctor.report import Report
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.plugin.config import runtime_options
+from ascend_zoo.plugin.models import Models
+from ascend_zoo.plugin.offload import HostSize
 from ascend_zoo.plugin.planning import Planning
 from ascend_zoo.plugin.ranks import given_layout
 from ascend_zoo.plugin.sizing import Judge, flags
 from ascend_zoo.runtime.footprint import Footprint
+from ascend_zoo.runtime.host_cache import device_bytes
 from ascend_zoo.runtime.memory import modest_cache_bytes
 
 PARTS = ("weights", "buffers", "communication", "activations", "graphs")
@@ -36,12 +39,19 @@ class Fit:
         self.any_length = config.model_config.original_max_model_len == -1
         self.length = BLOCK_SIZE if self.any_length else self.options.max_length
 
+    @property
+    def whole(self) -> Models:
+        """The models on one rank, since any rank of several lacks the others' experts and layers."""
+        return self.judge.stages(Layout(hardware=self.layout.hardware))[0]
+
     def stages(self, layout: Layout) -> list[Footprint]:
         if layout not in self.footprints:
             stages = []
             for stage, models in enumerate(self.judge.stages(layout)):
                 parts = models.target, models.proposer, models.need.weights, self.options
                 footprint = Footprint.of(*parts, Mesh.of(layout, stage * layout.tp))
+                if self.config.kv_transfer_config:
+                    footprint.buffers += device_bytes(footprint.caches, HostSize.of(self.config).slots)
                 stages.append(
                     footprint if self.machine.devices else replace(footprint, communication=0, graphs=0)
                 )

@@ -115,8 +115,12 @@ def check_packages(report: Report, device: str) -> None:
     for package in ("vllm", "torch", "transformers", *["torch-npu"] * (device == "npu")):
         if not (found := version(package)):
             report.fail("host", package, "It is not installed.", REINSTALL)
-        elif not wanted[package].contains(found, prereleases=True):
-            report.fail("host", package, f"{found} is installed, and {wanted[package]} is needed.", REINSTALL)
+        elif package == "torch-npu" and found.split(".")[:2] != str(version("torch")).split(".")[:2]:
+            text = f"{found} was built for another torch than {version('torch')}."
+            report.fail("host", package, text, REINSTALL)
+        elif package in wanted and not wanted[package].contains(found, prereleases=True):
+            text = f"{found} is installed, and ascend-zoo asks for {wanted[package]}."
+            report.warn("host", package, text, REINSTALL)
         else:
             report.ok("host", package, found + " (a CUDA build)" * (package == "torch" and is_cuda_build()))
 

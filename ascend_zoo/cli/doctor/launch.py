@@ -12,7 +12,6 @@ import torch
 from pydantic import ValidationError
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint.adapter import read_adapter
 from ascend_zoo.checkpoint.errors import read_json
 from ascend_zoo.cli.doctor.files import TOKENIZERS, WEIGHTS, ByRecipe, holds, local_folder, usual_w8a8
 from ascend_zoo.cli.doctor.fit import Fit
@@ -20,11 +19,11 @@ from ascend_zoo.cli.doctor.host import Machine
 from ascend_zoo.cli.doctor.report import Report
 from ascend_zoo.kernels.table import bound, has_nz_caches, ops
 from ascend_zoo.log import logger
-from ascend_zoo.parallel import Layout
 from ascend_zoo.plugin import command
 from ascend_zoo.plugin.models import naming_mtp
 from ascend_zoo.plugin.planning import Host, Planning
 from ascend_zoo.runtime.device import generation
+from ascend_zoo.runtime.dry_run import DryRun
 
 # Flags of older scripts, which vLLM's parser no longer knows
 REPLACED = {
@@ -55,7 +54,8 @@ def examined(words: Sequence[str], machine: Machine, report: Report) -> Iterator
     if machine.is_npu:
         torch.set_num_threads(1)  # the ranks that try the operators are forks, which a thread pool forbids
     host = Host(machine.devices, machine.memory, generation(machine.chip)) if machine.devices else None
-    with Planning(host, usual_w8a8).active() as planning, command.as_typed(words), bound("shapes"):
+    planning = Planning(host, usual_w8a8, elsewhere=bool(host) and not machine.is_npu)
+    with planning.active(), command.as_typed(words), bound("shapes"):
         ops.nz_caches = machine.cann is None or has_nz_caches(machine.cann)
         fit = examine(words, machine, planning, report)
         yield fit if report.passed else None
@@ -83,7 +83,7 @@ def examine(words: Sequence[str], machine: Machine, planning: Planning, report: 
     with checking(report, "tensors"):
         check_tensors(fit, report)
     with checking(report, "adapters"):
-        check_adapters(config, arguments, report)
+        check_adapters(fit, arguments, report)
     with checking(report, "memory"):
         fit.examine(report)
     return fit
@@ -203,11 +203,10 @@ def check_chat(model: Any, arguments: Namespace, report: Report) -> None:
 
 
 def check_tensors(fit: Fit, report: Report) -> None:
-    """One rank's listing lacks the others' experts and layers, so this lists the model whole."""
     if not holds(Path(fit.config.model_config.model), *WEIGHTS):
         report.note("launch", "tensors", "Not checked, as the folder has no weights.")
         return
-    (models,) = fit.judge.stages(Layout(hardware=fit.layout.hardware))
+    models = fit.whole
     for source, loader in models.loaders:
         if not holds(Path(source.model), *WEIGHTS):
             report.note("launch", "tensors", f"Not checked in {source.model}, which has no weights.")
@@ -219,14 +218,13 @@ def check_tensors(fit: Fit, report: Report) -> None:
         )
 
 
-def check_adapters(config: Any, arguments: Namespace, report: Report) -> None:
-    has_files = holds(Path(config.model_config.model), *WEIGHTS)
-    for module in (config.lora_config and arguments.lora_modules) or ():
+def check_adapters(fit: Fit, arguments: Namespace, report: Report) -> None:
+    has_files = holds(Path(fit.config.model_config.model), *WEIGHTS)
+    for module in (fit.config.lora_config and arguments.lora_modules) or ():
         if has_files or Path(module.path).is_dir():
-            folder = local_folder(module.path, None, None)
-            factors = read_adapter(str(folder.absolute()), config.lora_config.max_lora_rank)
-            report.ok(
-                "launch", "adapters", f"{module.name} has plain LoRA factors for {len(factors)} modules."
-            )
+            adapters = DryRun(fit.whole.target, None, fit.options).runner.adapters
+            assert adapters
+            layers = adapters.read(str(local_folder(module.path, None, None).absolute())).contents
+            report.ok("launch", "adapters", f"{module.name} fits the model, in {len(layers)} layers.")
         else:
             report.note("launch", "adapters", f"{module.name} is not checked, as {module.path} is not here.")
