@@ -19,6 +19,8 @@ COMMAND = [Path(sys.executable).with_name("ascend-zoo"), "doctor"]
 TORCH = """
 import torch_npu
 from types import SimpleNamespace
+import numpy
+ones = lambda size, device: {ones}
 npu = SimpleNamespace(
     device_count=lambda: {count}, set_device={start}, get_device_name=lambda _: {chip!r},
     mem_get_info=lambda index: ((60 - index) << 30, 61 << 30),
@@ -41,7 +43,7 @@ def install(folder, name, version, code=None):
 def ascend_host(folder, *, torch_npu=WORKING, release="2.14.0", cuda=None, cann="9.2.1", **devices):
     """The variables of a host whose torch and torch_npu are stand-ins."""
     install(folder, "torch_npu", release, torch_npu)
-    devices = {"count": 2, "start": "int", "chip": "Ascend910B3"} | devices
+    devices = {"count": 2, "start": "int", "ones": "numpy.ones(size)", "chip": "Ascend910B3"} | devices
     install(folder, "torch", "2.14.0" if cuda else "2.14.0+cpu", TORCH.format(**devices))
     (folder / "torch/version.py").write_text(f"cuda = {cuda!r}")
     (folder / "opp").mkdir()
@@ -96,6 +98,8 @@ def test_a_sound_host_passes_with_its_versions(examine):
         ({"cann": "8.3.RC1"}, "CANN", ["8.3.RC1", "too old", "9.1.0"]),
         ({"count": 0}, "devices", ["finds none", "npu-smi"]),
         ({"start": "lambda index: 1 / (1 - index)"}, "devices", ["start device 1", "ZeroDivisionError"]),
+        ({"start": "lambda _: __import__('decorat0r')"}, "devices", ["decorat0r", "`npu` extra"]),
+        ({"ones": "1 / 0"}, "devices", ["run an operator", "operator package"]),
         ({"chip": "Ascend310P3"}, "devices", ["Ascend310P3", "not an Atlas A2 or A3"]),
         ({"env": {"ASCEND_RT_VISIBLE_DEVICES": "1,0"}}, "devices", ["ascending"]),
         ({"env": {"VLLM_PLUGINS": "ascend"}}, "VLLM_PLUGINS", ["ascend_zoo,ascend_zoo_models"]),

@@ -93,7 +93,7 @@ def build_cann(wheel: Path, out: Path) -> None:
 def prepare() -> tuple[Path, Path]:
     """The folders of the wheel and of the stub CANN."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    requirements = project["optional-dependencies"]["npu"]
+    requirements = [each for each in project["optional-dependencies"]["npu"] if each.startswith("torch-npu")]
     recipe = f"{requirements} {sys.implementation.cache_tag}"
     wheel = cached("wheel", recipe, lambda out: install_wheel(requirements, out))
     recipe += (HERE / "driver.c").read_text() + Path(__file__).read_text()

@@ -28,6 +28,7 @@ SHARED_MEMORY = Path("/dev/shm")
 PROBE_SECONDS = 300
 SET_ENV = "source /usr/local/Ascend/ascend-toolkit/set_env.sh"
 REINSTALL = "Run `make setup NPU=1`, which installs the releases that belong together (docs/install.md)."
+OPERATORS_REMEDY = "Install CANN's operator package for this chip, of the same release as the toolkit."
 DRIVER_REMEDY = (
     "Check the driver with `npu-smi info`, that this user may open /dev/davinci*, and that a container is "
     "given the devices and the driver (docs/install.md)."
@@ -220,7 +221,10 @@ def last_words(log: str) -> str:
 def explain_probe(report: Report, facts: dict[str, Any], device: str) -> None:
     step, error = facts["step"], facts["error"]
     if not step.startswith("import"):
-        report.fail("host", "devices", f"torch_npu cannot {step}: {error}", DRIVER_REMEDY)
+        remedy = OPERATORS_REMEDY if step == "run an operator" else DRIVER_REMEDY
+        if re.search(r"No module named|code is 500001", error):
+            remedy = f"CANN runs Python modules of its own, which need the `npu` extra. {REINSTALL}"
+        report.fail("host", "devices", f"torch_npu cannot {step}: {error}", remedy)
         return
     causes, remedies = [], []
     if re.search(r"lib(ascend_hal|drvdsmi_host|c_sec)", error):

@@ -24,6 +24,9 @@ def probe(device: str) -> None:
             tell(step=f"start device {index}")
             torch.npu.set_device(index)
             devices.append([torch.npu.get_device_name(index), *torch.npu.mem_get_info(index)])
+        if devices:
+            tell(step="run an operator")
+            torch.ones(2, device="npu").sum().item()
         tell(devices=devices)
     tell(step=None)
 
