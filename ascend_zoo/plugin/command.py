@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cache
 from typing import NoReturn
 
@@ -34,7 +35,7 @@ def parser() -> Parser:
 
 def parse(words: Sequence[str]) -> Namespace:
     """`words` follow `vllm serve`."""
-    arguments = parser().parse_args(["serve", *words])
+    arguments = deepcopy(parser().parse_args(["serve", *words]))  # vLLM changes the parser's defaults
     arguments.model = arguments.model_tag or arguments.model
     validate_parsed_serve_args(arguments)
     return arguments

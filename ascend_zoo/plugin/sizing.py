@@ -20,8 +20,10 @@ from ascend_zoo.plugin.models import Models, plan_models
 from ascend_zoo.plugin.planning import Host, planning
 from ascend_zoo.plugin.ranks import given_layout
 from ascend_zoo.plugin.settings import Settings, on_command_line
+from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.device import generation, npu
 from ascend_zoo.runtime.memory import Need
+from ascend_zoo.runtime.runner import networks
 from ascend_zoo.runtime.types import Options
 
 ROOM = 0.9  # a layout that we propose leaves a tenth of the budget for activations and graphs
@@ -116,12 +118,19 @@ class Judge:
 
 
 def settle_layout(config: VllmConfig, options: Options) -> None:
-    parallel, model, planned = config.parallel_config, config.model_config, planning.get()
+    planned = planning.get()
     host = planned.host if planned else this_host()
     given = given_layout(config, host.hardware if host else "a2")
-    judge = Judge(config, options, host, planned.listed if planned else {})
     if host is None and given.ranks == 1:
         return  # nothing to choose, and the worker checks the fit
+    judge = Judge(config, options, host, planned.listed if planned else {})
+    if (layout := working_layout(judge, given)) and host:
+        limit_requests(judge, layout)
+
+
+def working_layout(judge: Judge, given: Layout) -> Layout | None:
+    config, host = judge.config, judge.host
+    parallel, model = config.parallel_config, config.model_config
     try:
         fault = judge.need(given).shortfall(judge.budget)
     except CheckpointError:
@@ -129,7 +138,7 @@ def settle_layout(config: VllmConfig, options: Options) -> None:
     except ValueError as error:
         fault = f"{error}."
     if not (fault := judge.missing_devices() or fault):
-        return
+        return given
     chosen = (
         parallel.world_size_across_dp > 1
         or on_command_line("--tensor-parallel-size")
@@ -141,12 +150,24 @@ def settle_layout(config: VllmConfig, options: Options) -> None:
             layout = next(judge.working(given, partial(judge.roomy, any_length=any_length)), None)
             if layout and layout.ranks <= host.devices:
                 adopt(config, layout, any_length)
-                return
+                return layout
         fault += f" It fits no layout on the {host.devices} visible devices."
-    if planned:
+    if planned := planning.get():
         planned.fault = fault  # doctor goes on, to give all the figures
-        return
+        return None
     raise ValueError(f"Cannot start with {flags(given)}. {fault} {judge.advice(given, judge.roomy)}".rstrip())
+
+
+def limit_requests(judge: Judge, layout: Layout) -> None:
+    """Each running request holds recurrent states. Buffers for more than can run would waste the cache."""
+    scheduler, cache = judge.config.scheduler_config, judge.config.cache_config
+    models = judge.stages(layout)[0]
+    caches = Caches(networks(models.target, models.proposer), judge.options)
+    if caches.states and not (cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override):
+        least = (1 + caches.groups * judge.options.width) * caches.block_bytes
+        if (most := max((judge.budget - models.need.weights) // least, 1)) < scheduler.max_num_seqs:
+            logger.info("At most %d requests' recurrent states fit, so using --max-num-seqs %d", most, most)
+            scheduler.max_num_seqs = most
 
 
 def adopt(config: VllmConfig, layout: Layout, any_length: bool) -> None:

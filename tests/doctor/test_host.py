@@ -138,8 +138,8 @@ def test_the_command_runs_where_torch_does_not_import_and_keeps_secrets_out_of_i
 
 @pytest.mark.full
 def test_the_real_wheel_without_cann_or_beside_a_cuda_build_is_explained_and_does_not_stop_a_plan(tmp_path):
-    script = "import os; print(os.environ['PYTHONPATH'], os.environ['LD_LIBRARY_PATH'], os.environ['ASCEND_HOME_PATH'])"
-    paths, libraries, home = subprocess.check_output([VIRTUAL_NPU, "python", "-c", script], text=True).split()
+    command = [VIRTUAL_NPU, "printenv", "PYTHONPATH", "LD_LIBRARY_PATH", "ASCEND_HOME_PATH"]
+    paths, libraries, home = subprocess.check_output(command, text=True).splitlines()
     wheel = next(path for path in paths.split(":") if "wheel-" in path)
     without_cann = os.environ | {"PYTHONPATH": f"{wheel}:{tmp_path}:{ROOT}"}
 

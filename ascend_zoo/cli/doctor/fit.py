@@ -132,10 +132,9 @@ class Fit:
                 "launch", "memory", text, f"Give --kv-cache-memory-bytes {least}, or lower --max-model-len."
             )
         elif spare < 0:
-            cache = f"{(given or least) / GIB:.2f} cache" + f" for one request of {self.length:,} tokens" * (
-                not given
-            )
-            text = f"It does not fit, by {-spare / GIB:.2f} GiB a device. {text} + {cache}."
+            text += f" + {(given or least) / GIB:.2f} cache"
+            text += "" if given else f" for one request of {self.length:,} tokens"
+            text = f"It does not fit, by {-spare / GIB:.2f} GiB a device. {text}."
             report.fail("launch", "memory", text, " ".join([*self.easements(stage, -spare), self.advice()]))
         elif self.planning.fault and not self.judge.missing_devices():
             report.fail("launch", "memory", self.planning.fault, self.advice())

@@ -156,13 +156,21 @@ def find_files(arguments: Namespace) -> None:
         else folder
     )
     arguments.tokenizer = str(tokenizer)
-    arguments.skip_tokenizer_init |= not holds(tokenizer, *TOKENIZERS) and not holds(folder, *WEIGHTS)
+    if not holds(tokenizer, *TOKENIZERS) and not holds(folder, *WEIGHTS):
+        go_without_tokenizer(arguments)
     settings = Path(arguments.hf_config_path or folder) / "config.json"
     if not settings.is_file():
         raise ValueError(f"{settings.parent} has no config.json; give the folder that holds the model's own")
     overrides = arguments.hf_overrides if isinstance(arguments.hf_overrides, dict) else {}
     if architectures := (read_json(settings) | overrides).get("architectures"):
         registry.model_class(architectures)
+
+
+def go_without_tokenizer(arguments: Namespace) -> None:
+    """A reasoning parser cannot be built then, so it goes where vLLM checks only its name."""
+    arguments.skip_tokenizer_init = True
+    if parser := arguments.reasoning_parser:
+        arguments.structured_outputs_config.reasoning_parser, arguments.reasoning_parser = parser, ""
 
 
 def check_chat(model: Any, arguments: Namespace, report: Report) -> None:
