@@ -9,8 +9,7 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ascend_zoo.checkpoint.errors import CheckpointError, read_json
-from ascend_zoo.checkpoint.sources import some
+from ascend_zoo.checkpoint.errors import CheckpointError, first_bytes, read_json, some
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
@@ -81,6 +80,7 @@ def read_adapter(path: str, most_rank: int) -> dict[str, Factors]:
     folder = locate(path)
     settings = read_json(folder / SETTINGS)
     refuse_variants(settings)
+    first_bytes(folder / TENSORS)
     try:
         with safe_open(folder / TENSORS, "pt", backend="pread") as file:
             names = [name for name in file.offset_keys() if not FROZEN.fullmatch(name)]

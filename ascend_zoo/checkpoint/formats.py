@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ascend_zoo.checkpoint.base import Format, unsupported
 from ascend_zoo.checkpoint.compressed import CompressedTensors
 from ascend_zoo.checkpoint.errors import CheckpointError, read_json
+from ascend_zoo.checkpoint.folder import visible
 from ascend_zoo.checkpoint.modelslim import DESCRIPTION, ModelSlim
 
 __all__ = ["DESCRIPTION", "BlockFp8", "Format", "Fp8Weights", "ModelSlim", "detect_format"]
@@ -37,7 +38,7 @@ class BlockFp8(Format):
 
 def recipe_changes_inputs(folder: Path) -> bool:
     """msmodelslim and llm-compressor leave their recipe beside the weights, and often no other sign."""
-    recipes = [*folder.glob("*best_practice.yaml"), *folder.glob("recipe.yaml")]
+    recipes = visible(folder, "*best_practice.yaml") + visible(folder, "recipe.yaml")
     steps = re.compile(rb"^[^#\n]*(smooth|awq|anti_method|quarot|spinquant)", re.IGNORECASE | re.MULTILINE)
     return any(steps.search(recipe.read_bytes()) for recipe in recipes)
 
@@ -45,7 +46,9 @@ def recipe_changes_inputs(folder: Path) -> bool:
 def detect_format(folder: Path, settings: dict[str, Any] | None, fp8_weights: Fp8Weights) -> Format:
     """`settings` is config.json's quantization_config. A description outranks it: exports leave it stale."""
     # Older exports add the type to the file's name.
-    found = list(folder.glob(DESCRIPTION)) or sorted(folder.glob("quant_model_description_*.json"))
+    found = visible(folder, "quant_model_description*.json")
+    if folder / DESCRIPTION in found:
+        found = [folder / DESCRIPTION]
     if len(found) > 1:
         raise CheckpointError(f"{folder} has both {found[0].name} and {found[1].name}; keep one")
     if found:
@@ -63,6 +66,8 @@ def detect_format(folder: Path, settings: dict[str, Any] | None, fp8_weights: Fp
     if method == "compressed-tensors":
         return CompressedTensors(settings)
     if method == "fp8" and settings.get("weight_block_size"):
-        rows, columns = settings["weight_block_size"]
-        return BlockFp8((rows, columns), fp8_weights)
+        match settings["weight_block_size"]:
+            case [int(rows), int(columns)] if rows > 0 and columns > 0:
+                return BlockFp8((rows, columns), fp8_weights)
+        raise CheckpointError(f"weight_block_size in {folder / 'config.json'} must be two positive integers")
     raise unsupported("fp8 without a weight_block_size" if method == "fp8" else f"Quantization {method!r}")

@@ -22,10 +22,10 @@ class ModelSlim(Format):
         self.refuse_settings()
         self.packs_int4 = "version" in description
         self.rotates_for_mtp = bool(description.get("is_rot_used"))
-        optional = description.get("optional") or {}
+        optional = section(description, "optional")
         self.rotated = "quarot" in optional or self.rotates_for_mtp
-        if file := (optional.get("quarot") or {}).get("rotation_map", {}).get("global_rotation"):
-            self.rotation = folder / file
+        if file := section(section(optional, "quarot"), "rotation_map").get("global_rotation"):
+            self.rotation = folder / str(file)
         if self.rotated:
             self.changed_inputs = "rotated"
         elif optional.get("smoothed") or any(name.endswith("layernorm.bias") for name in description):
@@ -61,6 +61,12 @@ class ModelSlim(Format):
 
     def adds(self, tensor: str) -> bool:
         return tensor in self.description
+
+
+def section(settings: dict[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(found := settings.get(key) or {}, dict):
+        raise CheckpointError(f"{key} in {DESCRIPTION} must be a JSON object; download it again")
+    return found
 
 
 def block_of(name: str) -> str:

@@ -1,6 +1,6 @@
 """Where tensors come from. A model loads twice: from a Listing, which costs nothing, then from Files."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from pickle import UnpicklingError
@@ -10,14 +10,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ascend_zoo.checkpoint.errors import CheckpointError, read_json
+from ascend_zoo.checkpoint import fp8
+from ascend_zoo.checkpoint.ahead import Index, Read, ReadAhead
+from ascend_zoo.checkpoint.errors import CheckpointError, first_bytes, require_size, some
+from ascend_zoo.checkpoint.folder import find_shards, visible
 from ascend_zoo.checkpoint.rows import RowReader
 
 FP8, FP8_SCALE = "F8_E4M3", "_scale_inv"
 FLOATS = ("BF16", "F16", "F32")
 TYPES = {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64} | dict.fromkeys(FLOATS, torch.float32)
 PICKLE = "pytorch_model.bin"  # how many EAGLE3 drafts are published
-Index = tuple[slice, ...]
 
 
 class Wanted(NamedTuple):
@@ -31,7 +33,7 @@ class Listing:
 
     wanted: dict[str, Wanted] = field(default_factory=dict)
     unused: set[str] = field(default_factory=set)  # tensors, or modules with all that they hold
-    reads: int = 0
+    reads: list[Read] = field(default_factory=list)  # in order
     stored: Container[str] | None = None  # the files' names, once they are known
     guesses: dict[str, bool] = field(default_factory=dict)  # until then, what `holds` answered
 
@@ -44,8 +46,9 @@ class Listing:
 
     def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
         self.wanted[name] = wanted
-        self.reads += 1
-        return torch.empty(wanted.shape, dtype=TYPES[wanted.types[0]], device="meta")[index]
+        part = torch.empty(wanted.shape, dtype=TYPES[wanted.types[0]], device="meta")[index]
+        self.reads.append(Read(name, index, part.numel()))
+        return part
 
     def skip(self, name: str) -> None:
         self.unused.add(name)
@@ -65,23 +68,33 @@ class Files:
         self.on_read: Callable[[], object] = lambda: None
         self.stored: dict[str, Any] = {}  # name -> safetensors' lazy slice
         self.readers: dict[str, RowReader] = {}
-        if (folder / PICKLE).exists() and not any(folder.glob("*.safetensors*")):
+        self.ahead = ReadAhead(self.fetch)
+        if (folder / PICKLE).exists() and not visible(folder, "*.safetensors*"):
             if not pickle:
                 raise CheckpointError(
                     f"{folder / PICKLE} is a pickle; convert it to safetensors, or pass --trust-remote-code"
                 )
             self.stored = read_pickle(folder / PICKLE)
             return
-        for path in shard_paths(folder):
-            try:
-                file = safe_open(path, "pt", backend="pread")
-            except (SafetensorError, OSError) as error:
-                raise CheckpointError(f"cannot read {path} ({error}); download it again") from error
-            for name in file.offset_keys():
-                if name in self.stored:
-                    raise CheckpointError(f"{name} is stored twice in {folder}; remove the stray file")
-                self.stored[name] = file.get_slice(name)
-            self.readers |= dict.fromkeys(file.offset_keys(), RowReader(path))
+        shards, index = find_shards(folder)
+        for path in shards:
+            self.add(path, index)
+
+    def add(self, path: Path, index: dict[str, Path]) -> None:
+        """Of a tensor that two files hold, the index chooses one."""
+        if len(start := first_bytes(path)) > 8 and start[8:9] == b"{":
+            require_size(f"The header of {path}", int.from_bytes(start[:8], "little"))
+        try:
+            file = safe_open(path, "pt", backend="pread")
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"{path} is truncated or damaged ({error}); download it again") from error
+        reader = RowReader(path)
+        for name in file.offset_keys():
+            if name in self.readers and index.get(name) != path:
+                if index.get(name) == (first := self.readers[name].path):
+                    continue
+                raise CheckpointError(f"{name} is in both {first} and {path.name}; remove the stray file")
+            self.stored[name], self.readers[name] = file.get_slice(name), reader
 
     def verify(self, listing: Listing) -> None:
         """Hold the headers to a listing, so that a bad checkpoint fails before any weight is read."""
@@ -94,16 +107,25 @@ class Files:
         for name, stored in self.stored.items():
             shape, kind = tuple(stored.get_shape()), stored.get_dtype()
             if name not in wanted:
-                faults += [] if listing.skips(name) else [f"{name} is no part of this model"]
+                faults += (
+                    [] if listing.skips(name) else [f"{name} is no part of this model{self.place(name)}"]
+                )
             elif shape != wanted[name].shape:
                 faults.append(f"{name} has shape {list(shape)}, not {list(wanted[name].shape)}")
             elif kind not in wanted[name].types:
                 faults.append(f"{name} is stored as {kind}, not {' or '.join(wanted[name].types)}")
         if faults:
+            unread = set(visible(self.folder, "*.safetensors")) - {
+                each.path for each in self.readers.values()
+            }
+            stale = f" The index leaves out {some(sorted(path.name for path in unread))}." if unread else ""
             raise CheckpointError(
-                f"{self.folder} does not hold the model that its JSON files describe: {some(faults)}. "
+                f"{self.folder} does not hold the model that its JSON files describe: {some(faults)}.{stale} "
                 "Download the checkpoint again, or check that all its files come from one export."
             )
+
+    def place(self, name: str) -> str:
+        return f" (in {self.readers[name].path.name})" if name in self.readers else ""
 
     def holds(self, name: str, guess: bool) -> bool:
         return name in self.stored
@@ -111,13 +133,15 @@ class Files:
     def is_fp8(self, name: str) -> bool:
         return name in self.stored and self.stored[name].get_dtype() == FP8
 
+    def fetch(self, name: str, index: Index) -> Tensor:
+        if index and name in self.readers:
+            return self.readers[name].read(name, *index)
+        return self.stored[name][index or ...]
+
     def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
         """The part `index` of a tensor, on the host. An FP8 weight comes back as float32."""
         self.on_read()
-        if index and name in self.readers:
-            tensor = self.readers[name].read(name, *index)
-        else:
-            tensor = self.stored[name][index or ...]
+        tensor = self.ahead.take(name, index)
         if not (self.fp8_block and self.is_fp8(name)):
             return tensor
         # The last block of an axis may be partial, and a shard may start inside a block.
@@ -130,7 +154,9 @@ class Files:
         scale = self.stored[name + FP8_SCALE][...].float()
         if not scale.isfinite().all():
             raise CheckpointError(f"{name}{FP8_SCALE} must be finite; download the checkpoint again")
-        return tensor.float().mul_(scale[:, columns][rows])
+        if fp8.has_nan(tensor):
+            raise CheckpointError(f"{name} must be finite; download the checkpoint again")
+        return fp8.widen(tensor, scale.index_select(1, columns), rows)
 
     def skip(self, name: str) -> None:
         """Surplus tensors were settled by `verify`."""
@@ -155,6 +181,7 @@ class Unpickled:
 
 def read_pickle(path: Path) -> dict[str, Unpickled]:
     """`weights_only` admits tensors and plain containers, so the file cannot run code."""
+    first_bytes(path)
     try:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (UnpicklingError, RuntimeError, OSError):
@@ -164,22 +191,3 @@ def read_pickle(path: Path) -> dict[str, Unpickled]:
             f"{path} is damaged or holds more than tensors; download it again, or convert it to safetensors"
         )
     return {name: Unpickled(tensor) for name, tensor in content.items()}
-
-
-def shard_paths(folder: Path) -> list[Path]:
-    """The files that the index names or, without an index, every safetensors file."""
-    indexes = sorted(folder.glob("*.safetensors.index.json"))
-    if len(indexes) > 1:
-        raise CheckpointError(f"{folder} has several indexes ({some(p.name for p in indexes)}); keep one")
-    if indexes:
-        paths = sorted({folder / name for name in read_json(indexes[0]).get("weight_map", {}).values()})
-    else:
-        paths = sorted(folder.glob("*.safetensors"))
-    if not paths:
-        raise CheckpointError(f"{folder} has no .safetensors weights; download them")
-    return paths
-
-
-def some(items: Iterable[str], most: int = 8) -> str:
-    listed = list(items)
-    return "; ".join(listed[:most]) + (f"; and {len(listed) - most} more" if len(listed) > most else "")

@@ -3,12 +3,16 @@
 import logging
 import math
 import os
+from argparse import ArgumentParser, ArgumentTypeError
 from multiprocessing import parent_process
+from pathlib import Path
 
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from ascend_zoo import registry
+from ascend_zoo.checkpoint import CheckpointError
+from ascend_zoo.checkpoint.folder import check_text_files
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
 from ascend_zoo.plugin.chat import choose_chat_format
@@ -21,12 +25,29 @@ from ascend_zoo.plugin.sizing import settle_layout
 from ascend_zoo.runtime.types import Options, Reasoning
 
 
+def check_model_argument(parser: ArgumentParser) -> None:
+    """vLLM reads config.json before any other hook of ours learns where it is."""
+
+    def checked(name: str) -> str:
+        try:
+            check_text_files(Path(name))
+        except CheckpointError as error:
+            raise ArgumentTypeError(str(error)) from error
+        return name
+
+    for action in parser._actions:
+        if action.dest in ("model_tag", "model"):
+            action.type = checked
+
+
 def apply_defaults(config: VllmConfig) -> None:
     """Nothing is compiled, and only decode steps are captured."""
     compilation = config.compilation_config
     compilation.mode = CompilationMode.NONE
     if config.model_config is None:
         return
+    for name in {config.model_config.model, config.model_config.tokenizer}:
+        check_text_files(Path(name))
     accept_offloading(config)
     if not wants_graphs(config):
         compilation.cudagraph_mode = CUDAGraphMode.NONE

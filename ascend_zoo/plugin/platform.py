@@ -35,6 +35,10 @@ class AscendPlatform(Platform):
 
         choose_scheduler_dialect()
         register_quantization_names(cls.supported_quantization)
+        if parser is not None:
+            from ascend_zoo.plugin.config import check_model_argument
+
+            check_model_argument(parser)
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:

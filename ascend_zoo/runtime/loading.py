@@ -1,6 +1,7 @@
 """Loading in two passes: a listing from the JSON files alone, then the tensors, held to that listing."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from tqdm import tqdm
 
 from ascend_zoo.checkpoint import Files, Format, Listing, Weights
+from ascend_zoo.checkpoint.ahead import ReadAhead
 from ascend_zoo.kernels.table import bound
 from ascend_zoo.layers import Layer
 from ascend_zoo.parallel import Mesh
@@ -44,9 +46,9 @@ class Loader:
     ) -> None:
         files = self.open(folder, pickle=pickle)
         weights = replace(self.weights, source=files, device=device, allocated=[])
-        with tqdm(
-            desc="Loading weights", total=self.listing.reads, unit="tensor", disable=not progress
-        ) as bar:
+        files.ahead = ReadAhead(files.fetch, reads := self.listing.reads)
+        bar = tqdm(desc="Loading weights", total=len(reads), unit="tensor", disable=not progress)
+        with bar, closing(files.ahead):
             files.on_read = bar.update
             for layer in self.layers:
                 layer.load(weights)

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from threading import current_thread
 
 import pytest
 import torch
@@ -91,6 +92,29 @@ def test_fp8_shards_may_cut_blocks_and_edge_blocks_may_be_partial(tmp_path):
     expected = weight.float() * torch.kron(scales, torch.ones(128, 128))[:300, :200]
     index = (slice(100, 300), slice(90, 200))
     assert Files(tmp_path, (128, 128)).read("w", Wanted((300, 200), FLOATS), index).equal(expected[index])
+
+
+def test_every_fp8_code_is_widened_as_torch_casts_it_and_nan_is_refused(tmp_path):
+    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    nan = codes.float().isnan()
+    weights = {"finite": codes[~nan].repeat(1200, 1), "plus": codes[None, :128], "minus": codes[None, 128:]}
+    scales = {f"{name}_scale_inv": torch.rand(10, 2) for name in weights}
+    save_file({name: each.clone() for name, each in weights.items()} | scales, tmp_path / "model.safetensors")
+    files = Files(tmp_path, (128, 128))
+    scale = torch.kron(scales["finite_scale_inv"], torch.ones(128, 128))[:1200, :254]
+    assert files.read("finite", Wanted((1200, 254), FLOATS), ()).equal(weights["finite"].float() * scale)
+    for name in ("plus", "minus"):
+        with pytest.raises(CheckpointError, match=f"{name} must be finite"):
+            files.read(name, Wanted((1, 128), FLOATS), ())
+
+
+@pytest.mark.parametrize(("name", "form"), [("llama", "w8a8"), ("qwen3_next", "bf16"), ("qwen3_moe", "fp8")])
+def test_every_tensor_is_read_once_and_off_the_thread_that_converts(monkeypatch, name, form):
+    folder, fetch, reads = miniature(name, form), Files.fetch, []
+    loader = plan(folder, mtp=name == "qwen3_next")
+    monkeypatch.setattr(Files, "fetch", lambda *given: reads.append(current_thread()) or fetch(*given))
+    loader.load(folder, torch.device("cpu"))
+    assert len(reads) == len(loader.listing.reads) and current_thread() not in reads
 
 
 @pytest.mark.shared

@@ -1,0 +1,68 @@
+"""A checkpoint's folder as it arrives: which files hold its weights, and whether the others can be read."""
+
+import codecs
+import os
+from pathlib import Path
+
+from ascend_zoo.checkpoint.errors import CheckpointError, first_bytes, read_json, require_size, some
+from ascend_zoo.log import logger
+
+# transformers reads these, as plain UTF-8. vLLM passes over a bad generation_config.json in silence.
+SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+TEXTS = ("tokenizer.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja")
+MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def check_text_files(folder: Path) -> None:
+    """Before transformers reads them, as its errors name neither the file nor the remedy."""
+    for path in (folder / name for name in (*SETTINGS, *TEXTS) if os.path.lexists(folder / name)):
+        if first_bytes(path).startswith(MARKS):
+            raise CheckpointError(
+                f"{path} starts with a byte-order mark, which transformers misreads; "
+                "save it as UTF-8 without one, as `dos2unix` does"
+            )
+        require_size(str(path), path.stat().st_size)
+        if path.name in SETTINGS:
+            read_json(path)
+
+
+def visible(folder: Path, pattern: str) -> list[Path]:
+    """macOS leaves a hidden ._NAME beside each file that it copies."""
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+
+
+def read_index(path: Path) -> dict[str, Path]:
+    names = read_json(path).get("weight_map")
+    if not (isinstance(names, dict) and names and all(isinstance(name, str) for name in names.values())):
+        raise CheckpointError(f"{path} has no weight_map from tensors to files; download it again")
+    files = {name: path.parent / name for name in set(names.values())}
+    if outside := [name for name in files if Path(name).is_absolute() or ".." in Path(name).parts]:
+        raise CheckpointError(f"{path} names files outside its folder ({some(outside)}); download it again")
+    return {tensor: files[name] for tensor, name in names.items()}
+
+
+def find_shards(folder: Path) -> tuple[list[Path], dict[str, Path]]:
+    """The files of weights and the index, if there is one. Without one, every safetensors file counts."""
+    indexes = {path: read_index(path) for path in visible(folder, "*.safetensors.index.json")}
+    present = visible(folder, "*.safetensors")
+    for path, index in list(indexes.items()):
+        # Converters copy their source's index along with its other JSON files.
+        if present and not any(map(os.path.lexists, set(index.values()))):
+            logger.warning("Passing over %s: none of the files that it names is there", path)
+            del indexes[path]
+    if len(indexes) > 1:
+        raise CheckpointError(f"{folder} has several indexes ({some(p.name for p in indexes)}); keep one")
+    if indexes:
+        ((path, index),) = indexes.items()
+        shards = sorted(set(index.values()))
+        if missing := [shard.name for shard in shards if not os.path.lexists(shard)]:
+            raise CheckpointError(
+                f"{folder} lacks {len(missing)} of the {len(shards)} files that {path.name} names "
+                f"({some(missing)}); finish the download"
+            )
+        return shards, index
+    if not present:
+        pickles = visible(folder, "*model*.bin") + visible(folder, "*.pth")
+        remedy = f"{pickles[0].name} is a pickle, so convert it" if pickles else "download them"
+        raise CheckpointError(f"{folder} has no .safetensors weights; {remedy}")
+    return present, {}

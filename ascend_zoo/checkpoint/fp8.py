@@ -1,0 +1,25 @@
+"""Widens FP8 (E4M3) weights. torch's own cast takes one value at a time, and is several times slower."""
+
+import torch
+from torch import Tensor
+
+NAN = 0x7F  # but for its sign
+CHUNK = 1 << 17  # values at a time, so that each pass finds them in the processor's cache
+
+
+def has_nan(weight: Tensor) -> bool:
+    return bool(weight.numel()) and bool(
+        weight.view(torch.int8).amax() == NAN or weight.view(torch.uint8).amax() == NAN | 0x80
+    )
+
+
+def widen(weight: Tensor, scales: Tensor, blocks: Tensor) -> Tensor:
+    """float32 [rows, columns], in which row i is multiplied by scales[blocks[i]]."""
+    wide = torch.empty(weight.shape, dtype=torch.float32)
+    step, scales = max(CHUNK // weight.shape[1], 1), scales * 256
+    for codes, rows, own in zip(*(each.split(step) for each in (weight, wide, blocks)), strict=True):
+        # Moved into float16's fields, a code reads as its value / 256, subnormal or not. Widening the
+        # byte copied its sign into the exponent's top bit, which is cleared.
+        bits = codes.view(torch.int8).short().mul_(1 << 7).bitwise_and_(~0x4000)
+        rows.copy_(bits.view(torch.float16)).mul_(scales.index_select(0, own))
+    return wide
