@@ -3,6 +3,9 @@
 import codecs
 import os
 from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 from ascend_zoo.checkpoint.errors import CheckpointError, first_bytes, read_json, require_size, some
 from ascend_zoo.log import logger
@@ -13,8 +16,8 @@ TEXTS = ("tokenizer.json", "added_tokens.json", "vocab.json", "merges.txt", "cha
 MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def check_text_files(folder: Path) -> None:
-    """Before transformers reads them, as its errors name neither the file nor the remedy."""
+def check_folder(folder: Path) -> None:
+    """Before vLLM and transformers read its files, as their errors name neither the file nor the remedy."""
     for path in (folder / name for name in (*SETTINGS, *TEXTS) if os.path.lexists(folder / name)):
         if first_bytes(path).startswith(MARKS):
             raise CheckpointError(
@@ -22,8 +25,19 @@ def check_text_files(folder: Path) -> None:
                 "save it as UTF-8 without one, as `dos2unix` does"
             )
         require_size(str(path), path.stat().st_size)
-        if path.name in SETTINGS:
-            read_json(path)
+        if path.name in SETTINGS and read_json(path).get("tie_word_embeddings"):
+            for weights in folder.glob("*.safetensors"):  # vLLM then looks for a head in all, even strays
+                open_weights(weights)
+
+
+def open_weights(path: Path) -> Any:
+    if len(start := first_bytes(path)) > 8 and start[8:9] == b"{":
+        require_size(f"The header of {path}", int.from_bytes(start[:8], "little"))
+    try:
+        return safe_open(path, "pt", backend="pread")
+    except (SafetensorError, OSError) as error:
+        remedy = "macOS left it, so delete it" if path.name.startswith("._") else "download it again"
+        raise CheckpointError(f"{path} is truncated or damaged ({error}); {remedy}") from error
 
 
 def visible(folder: Path, pattern: str) -> list[Path]:

@@ -7,13 +7,12 @@ from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ascend_zoo.checkpoint import fp8
 from ascend_zoo.checkpoint.ahead import Index, Read, ReadAhead
-from ascend_zoo.checkpoint.errors import CheckpointError, first_bytes, require_size, some
-from ascend_zoo.checkpoint.folder import find_shards, visible
+from ascend_zoo.checkpoint.errors import CheckpointError, first_bytes, some
+from ascend_zoo.checkpoint.folder import find_shards, open_weights, visible
 from ascend_zoo.checkpoint.rows import RowReader
 
 FP8, FP8_SCALE = "F8_E4M3", "_scale_inv"
@@ -82,13 +81,7 @@ class Files:
 
     def add(self, path: Path, index: dict[str, Path]) -> None:
         """Of a tensor that two files hold, the index chooses one."""
-        if len(start := first_bytes(path)) > 8 and start[8:9] == b"{":
-            require_size(f"The header of {path}", int.from_bytes(start[:8], "little"))
-        try:
-            file = safe_open(path, "pt", backend="pread")
-        except (SafetensorError, OSError) as error:
-            raise CheckpointError(f"{path} is truncated or damaged ({error}); download it again") from error
-        reader = RowReader(path)
+        file, reader = open_weights(path), RowReader(path)
         for name in file.offset_keys():
             if name in self.readers and index.get(name) != path:
                 if index.get(name) == (first := self.readers[name].path):

@@ -12,7 +12,7 @@ from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.checkpoint.folder import check_text_files
+from ascend_zoo.checkpoint.folder import check_folder
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
 from ascend_zoo.plugin.chat import choose_chat_format
@@ -30,7 +30,7 @@ def check_model_argument(parser: ArgumentParser) -> None:
 
     def checked(name: str) -> str:
         try:
-            check_text_files(Path(name))
+            check_folder(Path(name))
         except CheckpointError as error:
             raise ArgumentTypeError(str(error)) from error
         return name
@@ -47,7 +47,7 @@ def apply_defaults(config: VllmConfig) -> None:
     if config.model_config is None:
         return
     for name in {config.model_config.model, config.model_config.tokenizer}:
-        check_text_files(Path(name))
+        check_folder(Path(name))
     accept_offloading(config)
     if not wants_graphs(config):
         compilation.cudagraph_mode = CUDAGraphMode.NONE

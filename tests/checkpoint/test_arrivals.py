@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 import shutil
 
 import pytest
@@ -24,10 +25,14 @@ FIRST, SECOND = "part-1.safetensors", "part-2.safetensors"
 NORM = "model.norm.weight"  # in the second shard
 
 
+def clean(tied=False):
+    return miniature("llama", "w8a8", tie_word_embeddings=tied)
+
+
 @pytest.fixture
-def folder(tmp_path):
+def folder(request, tmp_path):
     """A W8A8 Llama in two shards, on a path with spaces and the characters of a glob."""
-    folder = shutil.copytree(miniature("llama", "w8a8"), tmp_path / "模型 [new] copy")
+    folder = shutil.copytree(clean(getattr(request, "param", False)), tmp_path / "模型 [new] copy")
     (whole,) = folder.glob("*.safetensors")
     tensors = load_file(whole)
     index = {name: FIRST if ".layers.0." in name else SECOND for name in tensors}
@@ -122,7 +127,7 @@ HARMLESS = {
 @pytest.mark.parametrize("change", HARMLESS.values(), ids=HARMLESS)
 def test_it_gives_the_clean_folders_answer(folder, change):
     change(folder)
-    assert answer(served(folder)) == answer(load(miniature("llama", "w8a8"))[0])
+    assert answer(served(folder)) == answer(load(clean())[0])
 
 
 def written(name, data):
@@ -166,10 +171,10 @@ FAULTS = {
     },
     **{
         f"{name} starts with a byte-order mark.*save it": marked(name)
-        for name in ("tokenizer_config.json", "generation_config.json", "chat_template.jinja")
+        for name in ("config.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja")
     },
     **{f"{name} is a link to .*blobs": without_blob(name) for name in (SECOND, INDEX, DESCRIPTION)},
-    **{f"{name} claims .* limit is 64 MiB": oversized(name) for name in (INDEX, DESCRIPTION)},
+    **{f"{name} claims .* limit is 64 MiB": oversized(name) for name in ("config.json", INDEX, DESCRIPTION)},
     f"header of .*{FIRST} claims .* 64 MiB": oversized(FIRST, (MOST_BYTES + 1).to_bytes(8, "little") + b"{"),
     f"{SECOND} is truncated": lambda folder: rewrite(folder / SECOND, lambda data: data[:-1]),
     f"{FIRST} is truncated or damaged": written(FIRST, b"<html>403 Forbidden</html>"),
@@ -193,23 +198,28 @@ FAULTS = {
 }
 
 
+def refusal(folder, capsys):
+    """Some faults are found while the command line is parsed."""
+    with pytest.raises((ValueError, SystemExit)) as error:
+        served(folder)
+    return capsys.readouterr().err.splitlines()[-1] if error.type is SystemExit else str(error.value)
+
+
 @pytest.mark.parametrize("message", FAULTS)
-def test_the_error_names_the_file_before_a_weight_is_read(folder, monkeypatch, message):
+def test_the_error_names_the_file_before_a_weight_is_read(folder, monkeypatch, capsys, message):
     FAULTS[message](folder)
     monkeypatch.delattr(Files, "read")
     monkeypatch.delattr(torch, "load")
-    with pytest.raises(ValueError, match=message):
-        served(folder)
+    assert re.search(message, refusal(folder, capsys))
 
 
+@pytest.mark.parametrize("folder", [True], indirect=True)
 @pytest.mark.parametrize(
-    ("change", "message"), [(marked("config.json"), "byte-order mark"), (oversized("config.json"), "64 MiB")]
+    ("change", "message"), [(written(FIRST, POINTER), "git lfs pull"), (from_macos, "macOS left it")]
 )
-def test_the_command_line_names_a_fault_of_config_json(folder, capsys, change, message):
+def test_with_tied_embeddings_the_error_comes_before_vllm_reads_every_header(folder, capsys, change, message):
     change(folder)
-    with pytest.raises(SystemExit):
-        configure(folder)
-    assert message in capsys.readouterr().err
+    assert message in refusal(folder, capsys)
 
 
 @pytest.mark.parametrize("block", [[128], [0, 128], "128", [128, 1.5]])

@@ -148,4 +148,5 @@ def test_loading_holds_little_beside_the_weights():
     """Keeping or mapping the files would make this 2."""
     deep = miniature("llama", "fp8", num_hidden_layers=24, hidden_size=512, intermediate_size=4096)
     command = [sys.executable, "-c", PEAK, miniature("llama", "fp8"), deep]
-    assert float(subprocess.check_output(command, cwd=ROOT, env={"MALLOC_MMAP_THRESHOLD_": "65536"})) < 1.4
+    env = {"MALLOC_MMAP_THRESHOLD_": "65536", "OMP_NUM_THREADS": "1"}
+    assert float(subprocess.check_output(command, cwd=ROOT, env=env)) < 1.4
