@@ -1,7 +1,6 @@
 """Adjusts vLLM's configuration for this platform, and reads the runtime's options from it."""
 
 import logging
-import math
 import os
 from argparse import ArgumentParser, ArgumentTypeError
 from multiprocessing import parent_process
@@ -15,6 +14,7 @@ from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.checkpoint.folder import check_folder
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
+from ascend_zoo.plugin import compat
 from ascend_zoo.plugin.chat import choose_chat_format
 from ascend_zoo.plugin.migration import Note, review_keys, review_variables
 from ascend_zoo.plugin.offload_config import accept_offloading, settle_offloading
@@ -124,15 +124,13 @@ def check_and_update(config: VllmConfig) -> None:
 
 def graph_requests(config: VllmConfig) -> list[int]:
     """The numbers of requests for which a decode step is captured."""
-    compilation, scheduler = config.compilation_config, config.scheduler_config
+    scheduler = config.scheduler_config
     width = 1 + config.num_speculative_tokens
     torchair = Settings.read(config.additional_config).torchair_graph_config
     if torchair.graph_batch_sizes and wants_graphs(config):
         most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // width)
         return sorted({size for size in torchair.graph_batch_sizes if size < most} | {most})
-    sizes = compilation.decode_cudagraph_capture_request_sizes or ()
-    most_tokens = compilation.max_decode_cudagraph_capture_tokens or math.inf
-    return [size for size in sizes if size * width <= most_tokens]
+    return compat.graph_sizes(config)
 
 
 def runtime_options(config: VllmConfig) -> Options:

@@ -1,7 +1,6 @@
 """vLLM leaves many flags and request fields to the worker. What ours does not honour is refused here."""
 
 from collections.abc import Iterator
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 
 from ascend_zoo.kernels import BLOCK_SIZE
+from ascend_zoo.plugin import compat
 from ascend_zoo.plugin.settings import on_command_line
 
 MAX_BAD_WORD_CHARACTERS = 16384
@@ -80,7 +80,7 @@ def spelled(value: object) -> str:
 
 
 def unmet(setting: str, value: object, honoured: tuple[object, ...]) -> Iterator[str]:
-    if value not in honoured:
+    if value is not compat.ABSENT and value not in honoured:
         given = f"{setting} {spelled(value)}" if type(value) in (str, int, float, torch.dtype) else setting
         choices = " or ".join(spelled(choice) for choice in honoured if choice)
         remedy = f"use {choices}" if choices else "drop it"
@@ -89,7 +89,7 @@ def unmet(setting: str, value: object, honoured: tuple[object, ...]) -> Iterator
 
 def flag_faults(config: VllmConfig) -> Iterator[str]:
     for flag, (path, honoured) in FLAGS.items():
-        yield from unmet(flag, attrgetter(path)(config), honoured)
+        yield from unmet(flag, compat.setting(config, path), honoured)
     for flag in CHOSEN_FOR_YOU:
         yield from unmet(flag, on_command_line(flag), OFF)
     yield from unmet(
@@ -120,7 +120,7 @@ def flag_faults(config: VllmConfig) -> Iterator[str]:
 def speculation_faults(config: VllmConfig) -> Iterator[str]:
     speculation = config.speculative_config
     for key, honoured in SPECULATION.items():
-        yield from unmet(f"--speculative-config {key}", getattr(speculation, key), honoured)
+        yield from unmet(f"--speculative-config {key}", compat.setting(speculation, key), honoured)
     if speculation.method == "mtp":  # its layer comes from the target's own checkpoint
         yield from unmet(
             "--speculative-config model", speculation.draft_model_config.model, (config.model_config.model,)
