@@ -4,12 +4,19 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels.host.matmul import FRACTAL_NZ, IGNORED_SCALE_BITS, MAX_INNER_SIZE
+from ascend_zoo.kernels.host.tuned.matmul import constants
 from ascend_zoo.kernels.table import ops
 
 
 def to_nz(w: Tensor) -> Tensor:
     """Copy a weight [..., k, n] into the matrix unit's tiled layout. Do it last: a further copy loses it."""
     return ops.npu_format_cast(w.contiguous(), FRACTAL_NZ)
+
+
+def constant(weight: Tensor) -> Tensor:
+    """Promise that a weight of `linear` will not change, so that a twin may keep a rearranged copy."""
+    constants[weight] = {}
+    return weight
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

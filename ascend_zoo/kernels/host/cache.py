@@ -38,13 +38,13 @@ def sequences(
 
 
 def causal_chunks(
-    rows: range, length: int, heads: int, device: torch.device, most: int = 1 << 22
+    rows: range, length: int, heads: int, device: torch.device
 ) -> Iterator[tuple[slice, Tensor]]:
     """Split a sequence's queries so that their scores stay small: rows, and which keys each may see.
 
     The last query sees all `length` keys. A chunk's mask ends at the last key that the chunk sees.
     """
-    step = min(max((1 << 22) // (length * heads), 16), most)
+    step = max((1 << 22) // (length * heads), 16)
     for start in rows[::step]:
         end = min(start + step, rows.stop)
         positions = torch.arange(length - (rows.stop - end), device=device)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels.host.limits import LimitError, documented, implemented
+from ascend_zoo.kernels.host.tuned import Prepared
 
 # Annotates an argument that the twin refuses unless it is at its default.
 Unused = Annotated[Any, "unused"]
@@ -74,6 +75,13 @@ class Twin:
         """Check alone, and return uninitialised results."""
         return self._run(args, kwargs, formats=True, values=False)
 
+    def prepare(self, *args: Any, **kwargs: Any) -> Prepared | None:
+        """Check, and return the call's tuned form, if it has one, without running it."""
+        if not self.tuned:
+            return None
+        self.shapes(*args, **kwargs)
+        return self.tuned(*args, **kwargs)
+
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, formats: bool, values: bool) -> Any:
         try:
             results, device = self._checked(args, kwargs)
@@ -84,10 +92,9 @@ class Twin:
                 return _each(
                     lambda result: torch.empty(result.shape, dtype=result.dtype, device=device), results
                 )
-            if self.tuned and device == _CPU:
-                finished = self.tuned(*args, **kwargs)
-                if finished is not NotImplemented:
-                    return finished
+            if self.tuned and device == _CPU and (prepared := self.tuned(*args, **kwargs)):
+                prepared.run()
+                return prepared.results
             given = self._named(args, kwargs)
             computed = self.compute(*(given.get(name, self._defaults[name]) for name in self._needed))
         except LimitError as error:

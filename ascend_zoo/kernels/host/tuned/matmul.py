@@ -1,15 +1,27 @@
-"""torch's fastest product for each shape. No weight is packed, so none is held twice."""
+"""torch's fastest product for each shape and processor."""
 
+import math
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.weak import WeakTensorKeyDictionary
 
-# Below these sizes a call to oneDNN, and its compiling of each new shape, cost more than they save.
-_FEW_ROWS = 3
-_SMALL_WEIGHT = 1 << 17
-_MANY_ROWS = 64
+from ascend_zoo.kernels.host.tuned import Prepared, scratch
+
+_FEW_ROWS = 2  # widening a weight costs more than reading it once for each of these
+_SMALL_WEIGHT = 1 << 17  # below this, packing and oneDNN's compiling of each new shape are not repaid
+_MANY_ROWS = 64  # beyond these, oneDNN's rearranging of a plain weight on every call no longer shows
+_STRIP = 96  # columns whose sums fit in AVX2's registers
+# A packed weight is another copy, so a process has only so many. Further weights are used as they lie.
+MOST_PACKED_BYTES = psutil.virtual_memory().total // 16
+
+# The weights that never change, each with the packed copies that calls have wanted, by their makers.
+constants = WeakTensorKeyDictionary()
 
 
 def _native_types() -> set[torch.dtype]:
@@ -24,25 +36,97 @@ def _native_types() -> set[torch.dtype]:
 
 
 NATIVE = _native_types() if torch.backends.mkldnn.is_available() else set()
+HAS_FBGEMM = torch.backends.quantized.engine in ("x86", "fbgemm")
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    rows = input.shape[0]
-    if rows < _FEW_ROWS and bias is None and weight.is_contiguous():
-        return _dot_products(input.contiguous(), weight)
-    if input.dtype not in NATIVE or weight.numel() < _SMALL_WEIGHT:
-        return NotImplemented
-    if rows < _MANY_ROWS and bias is None:
-        # oneDNN rearranges its right operand on every call, so that should be the small one.
-        return torch.mm(weight, input.T).T.contiguous()
-    return functional.linear(input, weight, bias)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Prepared | None:
+    if input.dtype == torch.float32:
+        return None
+    rows, out = input.shape[0], input.new_empty(input.shape[0], weight.shape[0])
+    large = weight.numel() >= _SMALL_WEIGHT
+    native = large and input.dtype in NATIVE
+    if native and 1 < rows <= _MANY_ROWS and (packed := _packed(weight, _for_onednn)) is not None:
+        multiply = partial(torch.ops.mkldnn._linear_pointwise.default, input, packed, bias, "none", [], "")
+        return Prepared(out, lambda: out.copy_(multiply()))
+    if HAS_FBGEMM and large and not native:
+        if rows == 1 and bias is None and (packed := _packed(weight, _in_strips)) is not None:
+            return _by_strips(input, packed, weight.shape[0])
+        if packed := _packed(weight, _for_fbgemm):
+            return Prepared(out, partial(_by_fbgemm, input, *scratch(input.shape), *packed, bias, out))
+    operands = (input, weight.T) if bias is None else (bias, input, weight.T)
+    multiply = partial(torch.mm if bias is None else torch.addmm, *operands, out=out)
+    if rows <= _FEW_ROWS and bias is None and weight.is_contiguous():
+        return Prepared(out, partial(_without_onednn, multiply))
+    return Prepared(out, multiply) if native else None
 
 
-def _dot_products(input: Tensor, weight: Tensor) -> Tensor:
-    """torch's own kernel reads each row of the weight once, at the speed of memory, on any processor."""
+def _packed(weight: Tensor, pack: Callable[[Tensor], Any]) -> Any:
+    if (copies := constants.get(weight)) is None:
+        return None
+    if pack not in copies:
+        held = sum(each.nbytes * len(own) for each, own in constants.items())
+        if held + weight.nbytes > MOST_PACKED_BYTES:
+            return None
+        copies[pack] = pack(weight)
+    return copies[pack]
+
+
+def _in_strips(weight: Tensor) -> Tensor:
+    """[n, k] as [strips * k, 96]: each strip of the transpose, padded, lies in one piece."""
+    padded = functional.pad(weight, (0, 0, 0, -len(weight) % _STRIP)) if len(weight) % _STRIP else weight
+    return padded.unflatten(0, (-1, _STRIP)).mT.contiguous().flatten(0, 1)
+
+
+@cache
+def _bags(rows: int, depth: int) -> tuple[Tensor, Tensor]:
+    return torch.arange(rows, dtype=torch.int32), torch.arange(0, rows + 1, depth, dtype=torch.int32)
+
+
+def _by_strips(input: Tensor, strips: Tensor, columns: int) -> Prepared:
+    """One row's product is a weighted sum of each strip's rows, which is an embedding bag.
+
+    Its kernel sums in float32 too, and it prefetches, which those of the products do not.
+    """
+    rows, depth = strips.shape[0], input.shape[1]
+    x = scratch((rows,))[0].view(input.dtype)[:rows]
+    repeated, operands = x.view(-1, depth), (strips, *_bags(rows, depth), False, 0, False, x, True)
+    sums = input.new_empty(rows // depth, _STRIP)
+
+    def run() -> None:
+        repeated.copy_(input)
+        sums.copy_(torch._embedding_bag_forward_only(*operands)[0])
+
+    return Prepared(sums.view(1, -1)[:, :columns], run)
+
+
+def _for_onednn(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+
+
+def _for_fbgemm(weight: Tensor) -> tuple[Any, ...]:
+    """FBGEMM widens float16 in its registers. A power of two moves the largest weight to float16's top,
+    where bfloat16 values down to 2⁻³¹ of it stay exact. Gives the packed weight and the factor back."""
+    wide = weight.float()
+    largest = max(abs(bound.item()) for bound in wide.aminmax())
+    if not 2.0**-40 < largest < 2.0**40:  # also NaN, and the infinities that packing would clamp
+        return ()
+    factor = 2.0 ** (math.frexp(largest)[1] - 16)
+    packed = torch.ops.quantized.linear_prepack_fp16(wide.div_(factor), None)
+    return packed, torch.scalar_tensor(factor, dtype=torch.float32)
+
+
+def _by_fbgemm(
+    input: Tensor, x: Tensor, packed: Any, factor: Tensor, bias: Tensor | None, out: Tensor
+) -> None:
+    y = torch.ops.quantized.linear_dynamic_fp16.default(x.copy_(input).mul_(factor), packed)
+    out.copy_(y if bias is None else y.add_(bias))
+
+
+def _without_onednn(multiply: Callable[[], object]) -> None:
+    """torch's own kernel takes dot products, at about the speed of memory, on any processor."""
     enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
     try:
-        return functional.linear(input, weight)
+        multiply()
     finally:
         torch._C._set_mkldnn_enabled(enabled)

@@ -1,6 +1,5 @@
 """The operators that treat each token alone: norms, the gate, the rotation and the cache write."""
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -8,29 +7,54 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascend_zoo.kernels.host.limits import check_positions, check_slots
+from ascend_zoo.kernels.host.tuned import Prepared, scratch
+
+_TILE = 1 << 18  # elements widened at a time: few enough for the processor's cache
 
 
-@cache
-def _constant(value: float) -> Tensor:
-    """torch would wrap and convert a Python number on every call."""
-    return torch.tensor(value, dtype=torch.float32, device="cpu")
+def rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Prepared:
+    x, weights = scratch(input.shape, gamma.shape)
+    rstd, out = x.new_empty(*input.shape[:-1], 1), input.new_empty(input.shape)
+    # torch would wrap and convert a Python number on every call.
+    floor, share = x.new_full((), epsilon), 1 / input.shape[-1]
+
+    def run() -> None:
+        torch.linalg.vector_norm(x.copy_(input), 2, -1, True, out=rstd)
+        torch.addcmul(floor, rstd, rstd, value=share, out=rstd).rsqrt_()
+        out.copy_(x.mul_(rstd).mul_(weights.copy_(gamma)))
+
+    return Prepared((out, rstd), run)
 
 
-def rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
-    x = input.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    length = torch.linalg.vector_norm(x, 2, -1, True)
-    rstd = torch.addcmul(_constant(epsilon), length, length, value=1 / x.shape[-1]).rsqrt_()
-    return x.mul_(rstd).mul_(gamma).to(dtype=input.dtype), rstd
+def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Prepared:
+    total = x1.new_empty(x1.shape)
+    results, normalize = rms_norm(total, gamma, epsilon)
+
+    def run() -> None:
+        torch.add(x1, x2, out=total)
+        normalize()
+
+    return Prepared((*results, total), run)
 
 
-def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, ...]:
-    total = x1.add(x2).contiguous()
-    return *rms_norm(total, gamma, epsilon), total
+def swiglu(input: Tensor, dim: int = -1) -> Prepared | None:
+    if input.ndim != 2:
+        return None
+    tokens, width = input.shape
+    step = min(-(-_TILE // width), tokens)
+    (x,), out, tiles = scratch((step, width)), input.new_empty(tokens, width // 2), []
+    for source, target in (
+        zip(input.split(step), out.split(step), strict=True) if step < tokens else [(input, out)]
+    ):
+        x = x[: source.shape[0]]
+        tiles.append((source, x, *x.chunk(2, 1), target))
 
+    def run() -> None:
+        for source, x, first, second, target in tiles:
+            x.copy_(source)
+            target.copy_(functional.silu(first, inplace=True).mul_(second))
 
-def swiglu(input: Tensor, dim: int = -1) -> Tensor:
-    first, second = input.to(dtype=torch.float32, copy=True).chunk(2, dim)
-    return functional.silu(first, inplace=True).mul_(second).to(dtype=input.dtype).contiguous()
+    return Prepared(out, run)
 
 
 def mrope(
@@ -41,26 +65,40 @@ def mrope(
     head_size: int,
     rotary_mode: str = "half",
     **_: Any,
-) -> Any:
+) -> Prepared | None:
     if rotary_mode != "half" or cos_sin_cache.shape[1] != head_size:
-        return NotImplemented
-    check_positions(positions, cos_sin_cache)
+        return None
     tokens, widths = query.shape[0], (query.shape[1], key.shape[1])
+    angles, x, y = scratch((tokens, head_size), *[(tokens, sum(widths))] * 2)
     halves = tokens, -1, 2, head_size // 2
-    cos, sin = cos_sin_cache.index_select(0, positions).float().view(halves).unbind(2)
-    both = torch.cat((query, key), 1).float()
-    a, b = both.view(halves).unbind(2)
-    carried = a.mul(sin)
-    a.mul_(cos).addcmul_(b, sin, value=-1)
-    torch.addcmul(carried, b, cos, out=b)
-    new_query, new_key = both.split_with_sizes(widths, 1)
-    return new_query.to(dtype=query.dtype), new_key.to(dtype=key.dtype)
+    cos, sin = angles.view(halves).chunk(2, 2)
+    pairs, new_pairs = x.view(halves), y.view(halves)
+    (a, b), (new_a, new_b) = pairs.chunk(2, 2), new_pairs.chunk(2, 2)
+    (q, k), (new_q, new_k) = x.split_with_sizes(widths, 1), y.split_with_sizes(widths, 1)
+    new_query, new_key = query.new_empty(query.shape), key.new_empty(key.shape)
+
+    def run() -> None:
+        check_positions(positions, cos_sin_cache)
+        angles.copy_(cos_sin_cache.index_select(0, positions))
+        q.copy_(query)
+        k.copy_(key)
+        torch.mul(pairs, cos, out=new_pairs)
+        new_a.addcmul_(b, sin, value=-1)
+        new_b.addcmul_(a, sin)
+        new_query.copy_(new_q)
+        new_key.copy_(new_k)
+
+    return Prepared((new_query, new_key), run)
 
 
 def store_both(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, **_: Any
-) -> None:
+) -> Prepared:
     keys, values, slots = key_cache.flatten(0, 1), value_cache.flatten(0, 1), (slot_mapping,)
-    check_slots(slot_mapping, keys.shape[0])
-    keys.index_put_(slots, key)
-    values.index_put_(slots, value)
+
+    def run() -> None:
+        check_slots(slot_mapping, keys.shape[0])
+        keys.index_put_(slots, key)
+        values.index_put_(slots, value)
+
+    return Prepared(None, run)

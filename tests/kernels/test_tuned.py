@@ -1,0 +1,173 @@
+"""Each tuned form beside its twin's plain formula: when made, and when run again on other values."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ascend_zoo import kernels
+from ascend_zoo.kernels.host import TWINS, LimitError, Twin
+from ascend_zoo.kernels.host.tuned import matmul
+from ascend_zoo.kernels.matmul import constant
+from tests.kernels.operands import Pages, assert_rounded, strided
+
+MASK = kernels.causal_mask("cpu")
+
+
+def tensors(*values):
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+def assert_as_plain(name, *args, **kwargs):
+    """Results, and what is written in place. Before each run the first operand gets new values."""
+    twin = TWINS[name]
+    plain, prepared = Twin(twin.check, twin.compute, ()), twin.prepare(*args, **kwargs)
+    for _ in range(2):
+        next(each for each in args if each.is_floating_point()).normal_()
+        copies = tree_map_only(torch.Tensor, torch.clone, args)
+        expected = plain(*copies, **kwargs)
+        prepared.run()
+        for ours, theirs in zip(tensors(prepared.results), tensors(expected), strict=True):
+            assert ours.shape == theirs.shape and ours.is_contiguous()
+            if ours.numel():
+                assert_rounded(ours, theirs, theirs.dtype, 1 if ours.itemsize == 2 else 8)
+        for ours, theirs in zip(tensors(args), tensors(copies), strict=True):
+            assert torch.equal(ours.nan_to_num(7), theirs.nan_to_num(7))
+
+
+def test_every_tuned_operator_has_a_test_here():
+    source = Path(__file__).read_text()
+    assert not [name for name, twin in TWINS.items() if twin.tuned and f'"{name}"' not in source]
+
+
+@pytest.mark.parametrize("shape", [(1, 64), (5, 3, 64), (700, 576)])
+def test_norms(shape, dtype):
+    gamma = torch.randn(shape[-1]).to(dtype)
+    assert_as_plain("npu_rms_norm", strided(*shape, dtype=dtype), gamma, 0.1)
+    assert_as_plain("npu_add_rms_norm", *(strided(*shape, dtype=dtype) for _ in range(2)), gamma, 0.1)
+
+
+@pytest.mark.parametrize("shape", [(1, 64), (16, 3072), (200, 3072)])
+def test_swiglu(shape, dtype):
+    assert_as_plain("npu_swiglu", torch.empty(shape, dtype=dtype))
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_rotation(tokens, dtype):
+    q, k, table = (strided(tokens, 192, dtype=dtype), strided(tokens, 64, dtype=dtype), torch.randn(50, 64))
+    assert_as_plain("npu_mrope", torch.randint(50, (tokens,)), q, k, table.to(dtype), 64)
+
+
+@pytest.mark.parametrize("index", [torch.int32, torch.int64])
+def test_cache_write(index, dtype):
+    rows, caches = torch.randn(2, 3, 2, 64).to(dtype), torch.randn(2, 2, 128, 2, 64).to(dtype)
+    slots = torch.tensor([130, 0, 255], dtype=index)
+    assert_as_plain("npu_scatter_pa_kv_cache", *rows, *caches, slots, cache_mode="Norm")
+
+
+def attention(pages, dtype, nz=False):
+    caches = [pages.empty(2, 64, dtype) for _ in range(2)]
+    for cache in caches:
+        cache.flatten(0, 1)[pages.slots] = torch.randn(len(pages.slots), 2, 64).to(dtype)
+    caches = [c.unflatten(3, (4, 16)).movedim(1, 3).contiguous() if nz else c.flatten(2) for c in caches]
+    return (torch.randn(pages.tokens, 6, 64).to(dtype), *caches), {
+        "atten_mask": MASK,
+        "actual_seq_lengths": pages.ends,
+        "actual_seq_lengths_kv": pages.lengths,
+        "block_table": pages.table,
+        "num_heads": 6,
+        "num_key_value_heads": 2,
+        "scale": 0.2,
+        "input_layout": "TND",
+        "sparse_mode": 3,
+        "block_size": 128,
+    }
+
+
+@pytest.mark.parametrize("nz", [False, True])
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        pytest.param([(1, 130)], id="one"),
+        pytest.param([(1, 1), (1, 128), (1, 129)], id="decodes"),
+        pytest.param([(1, 600), (1, 3), (1, 700)], id="unlike lengths"),
+        pytest.param([(1, 200 + row) for row in range(20)], id="many"),
+        pytest.param([(3, 3), (3, 140)], id="drafts"),
+        pytest.param([(1, 9), (0, 5), (20, 20), (20, 31), (300, 300), (150, 290), (9, 70)], id="mixed"),
+    ],
+)
+def test_attention(sequences, nz, dtype):
+    args, kwargs = attention(Pages(*sequences), dtype, nz)
+    assert_as_plain("npu_fused_infer_attention_score", *args, **kwargs)
+
+
+def test_a_run_holds_new_values_to_their_limits():
+    x, table = torch.zeros(2, 64).bfloat16(), torch.zeros(9, 64).bfloat16()
+    index, cache = torch.tensor([0, 1]), torch.zeros(1, 128, 1, 64).bfloat16()
+    rotate = TWINS["npu_mrope"].prepare(index, x, x, table, 64)
+    rows = x[:, None]
+    store = TWINS["npu_scatter_pa_kv_cache"].prepare(rows, rows, cache, cache, index, cache_mode="Norm")
+    args, kwargs = attention(Pages((1, 5)), torch.bfloat16)
+    attend = TWINS["npu_fused_infer_attention_score"].prepare(*args, **kwargs)
+    for prepared, operand, wrong, message in (
+        (rotate, index, -1, "positions must be rows"),
+        (store, index, -1, "inside the cache"),
+        (store, index, 3, "distinct"),
+        (attend, kwargs["block_table"], -1, "inside the cache"),
+    ):
+        index.copy_(torch.arange(2))
+        prepared.run()
+        operand.fill_(wrong)
+        with pytest.raises(LimitError, match=message):
+            prepared.run()
+
+
+@pytest.fixture(params=["widening", "native"])
+def processor(request, monkeypatch, dtype):
+    """Both kinds, on any machine. Where oneDNN cannot even emulate the type, float32 stands in for it."""
+    monkeypatch.setattr(matmul, "NATIVE", {dtype} if request.param == "native" else set())
+    onednn = torch.ops.mkldnn
+    if not (
+        onednn._is_mkldnn_bf16_supported if dtype == torch.bfloat16 else onednn._is_mkldnn_fp16_supported
+    )():
+        pack, multiply = onednn._reorder_linear_weight, onednn._linear_pointwise.default
+
+        def widened(x, packed, bias, *rest):
+            return multiply(x.float(), packed, None if bias is None else bias.float(), *rest)
+
+        monkeypatch.setattr(onednn, "_reorder_linear_weight", lambda weight, rows: pack(weight.float(), rows))
+        monkeypatch.setattr(onednn._linear_pointwise, "default", widened)
+
+
+@pytest.mark.parametrize(
+    ("rows", "biased"), [(1, False), (1, True), (2, False), (2, True), (16, True), (70, False)]
+)
+def test_linear(rows, biased, dtype, processor):
+    weight, bias = constant(torch.randn(250, 530).to(dtype)), torch.randn(250).to(dtype) if biased else None
+    operands = strided(rows, 530, dtype=dtype), weight, bias
+    if matmul.HAS_FBGEMM or matmul.NATIVE or (rows <= 2 and not biased):
+        assert_as_plain("npu_linear", *operands)
+    else:
+        assert TWINS["npu_linear"].prepare(*operands) is None
+
+
+@pytest.mark.parametrize("largest", [0, 1e-30, 1e-6, 1, 65280, 1e9, 1e30, torch.inf])
+def test_packing_keeps_each_weight_exactly_whatever_the_range(largest):
+    spread = 2 ** -torch.linspace(0, 30, 512 * 256).view(512, 256)
+    weight = (spread * min(largest, 1e30)).bfloat16()
+    weight[0, 0] = largest
+    x = torch.eye(256).bfloat16()[:8]
+    expected = (x.float() @ weight.float().T).bfloat16()
+    torch.testing.assert_close(kernels.linear(x, constant(weight)), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_only_constant_weights_are_packed_and_only_so_many(monkeypatch, dtype, processor):
+    x, weights = torch.randn(4, 512).to(dtype), list(torch.randn(3, 256, 512).to(dtype))
+    monkeypatch.setattr(matmul, "constants", WeakTensorKeyDictionary({weight: {} for weight in weights[1:]}))
+    monkeypatch.setattr(matmul, "MOST_PACKED_BYTES", weights[0].nbytes)
+    for weight in weights:
+        kernels.linear(x, weight)
+    stale = [bool(kernels.linear(x, weight.zero_()).any()) for weight in weights]
+    assert stale == [False, matmul.HAS_FBGEMM or bool(matmul.NATIVE), False]
