@@ -8,6 +8,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from ascend_zoo.kernels.recording import Recording
 from ascend_zoo.kernels.table import bind
 
 Output = TypeVar("Output")
@@ -15,7 +16,7 @@ GIB = 1 << 30
 
 
 class Graph(Generic[Output]):
-    """A function of fixed buffers. A CPU replays it by calling it, so padding faults show there too."""
+    """A function of fixed buffers. Where only shapes matter, to replay it is to call it."""
 
     def __init__(self, function: Callable[[], Output]) -> None:
         self.function = function
@@ -23,6 +24,27 @@ class Graph(Generic[Output]):
     def replay(self, kv_lengths: list[list[int]]) -> Output:
         """`kv_lengths` holds the host list of each dense attention call, in the order of the calls."""
         return self.function()
+
+
+class CpuGraph(Graph[Output]):
+    """Recorded on first use, which start-up is spared. A step that communicates or is large is called."""
+
+    def __init__(self, function: Callable[[], Output]) -> None:
+        super().__init__(function)
+        self.recording = Recording()
+
+    def replay(self, kv_lengths: list[list[int]]) -> Output:
+        if not self.recording.whole:
+            return self.function()
+        if self.recording.calls:
+            self.recording.replay(kv_lengths)
+            return self.output
+        with (recording := Recording()).watch():
+            output = self.function()
+        self.recording = recording
+        if recording.whole:
+            self.output: Output = output
+        return output
 
 
 class Device:
@@ -59,7 +81,7 @@ class Device:
         return lambda: None
 
     def capture(self, function: Callable[[], Output]) -> Graph[Output]:
-        return Graph(function)
+        return CpuGraph(function) if self.torch.type == "cpu" else Graph(function)
 
 
 class NpuGraph(Graph[Output]):

@@ -14,7 +14,7 @@ from ascend_zoo.layers.lora import LowRank
 from ascend_zoo.runtime.types import Adapter, Sampling
 from tests.lora.work import HOT, LIMITS
 from tests.support.adapters import KINDS, adapter, altered
-from tests.support.engine import Engine, load
+from tests.support.engine import Engine, Unrecorded, load
 from tests.support.miniatures import miniature
 
 PROMPT = [5, 6, 7, 8]
@@ -160,8 +160,8 @@ class Calls(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def test_a_step_makes_the_same_calls_whichever_adapters_are_active(engine, three):
-    counts = []
+def test_a_step_makes_the_same_calls_whichever_adapters_are_active(three):
+    engine, counts = Engine(*load(miniature("llama"), lora=LIMITS), device=Unrecorded()), []
     for adapters in ([None, None], three[:1] * 2, three[1:]):
         for one in adapters:
             engine.add(PROMPT, 4, Sampling(), one)

@@ -6,7 +6,7 @@ from ascend_zoo.gates.parity import FP8_AS_INT8_LIMIT, LIMIT, Sample, measure
 from ascend_zoo.gates.reference import chosen_positions
 from ascend_zoo.layers.mla import FusedProlog
 from ascend_zoo.layers.sparse import Indexer
-from tests.support.engine import Engine, load, random_tokens, scored
+from tests.support.engine import Engine, Unrecorded, load, random_tokens, scored
 from tests.support.miniatures import miniature, reference
 from tests.support.paths import FIXTURES
 
@@ -54,7 +54,7 @@ def test_parity_on_each_side_of_index_topk(form, overrides, fp8_weights, fused):
 )
 def test_the_indexer_chooses_transformers_positions_in_chunks_on_a_hit_and_in_decode(folder):
     model, _ = load(folder())
-    engine, prompt = Engine(model, prefix_caching=True), random_tokens(290, 2)
+    engine, prompt = Engine(model, device=Unrecorded(), prefix_caching=True), random_tokens(290, 2)
     indexers = list(model.find(Indexer).values())
     chosen = {indexer: {} for indexer in indexers}
 

@@ -7,7 +7,7 @@ import torch
 from ascend_zoo.gates.parity import LIMIT, measure
 from ascend_zoo.runtime.drafting import NgramProposer
 from tests.support.drafts import mtp_logits
-from tests.support.engine import Engine, load, plan, random_tokens, scored
+from tests.support.engine import Engine, Unrecorded, load, plan, random_tokens, scored
 from tests.support.miniatures import miniature, reference
 from tests.support.paths import FIXTURES
 
@@ -58,7 +58,8 @@ def truths():
 
 
 def with_oracle(drafts, **options):
-    engine = Engine(loaded()[0], Oracle([job.tokens for job in truths()]), drafts=drafts, **options)
+    oracle = Oracle([job.tokens for job in truths()])
+    engine = Engine(loaded()[0], oracle, device=Unrecorded(), drafts=drafts, **options)
     return engine, [engine.add(job.prompt, job.wanted, job.sampling) for job in truths()]
 
 
@@ -89,8 +90,8 @@ def test_draft_logits_match_transformers_at_each_depth(form, monkeypatch):
     folder = miniature("qwen3_next", form, num_experts=3, num_experts_per_tok=3)
     model, proposer = load(folder, mtp=True)
     seen, head = [], proposer.draft.head
-    monkeypatch.setattr(proposer.draft, "head", lambda hidden: seen.append(head(hidden)) or seen[-1])
-    engine = Engine(model, proposer, drafts=3)
+    monkeypatch.setattr(proposer.draft, "head", lambda *a, **k: seen.append(head(*a, **k)) or seen[-1])
+    engine = Engine(model, proposer, device=Unrecorded(), drafts=3)
     (job,) = engine.generate([random_tokens(126, 0)], 4)
     assert not any(job.accepted)
     for step in (1, 4):  # the prompt's second chunk, and a decode past the block's edge

@@ -11,7 +11,7 @@ from ascend_zoo.checkpoint import detect_format
 from ascend_zoo.gates.parity import Sample
 from ascend_zoo.parallel import Group, Mesh
 from ascend_zoo.runtime.caches import blocks_for
-from ascend_zoo.runtime.device import Device
+from ascend_zoo.runtime.device import Device, Graph
 from ascend_zoo.runtime.drafting import ModelProposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.runner import Runner
@@ -49,6 +49,13 @@ def load(folder, device=None, **settings):
 
 def random_tokens(length, seed, vocabulary=500):
     return torch.randint(3, vocabulary, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+class Unrecorded(Device):
+    """Its replays run the step's Python, padding and all: for hooks, and for proposers that read values."""
+
+    def capture(self, function):
+        return Graph(function)
 
 
 @dataclass(eq=False)
