@@ -21,6 +21,7 @@ def accepted():
         def record(*args, **kwargs):
             form = " latent" if twin.name == f"npu_{FIA}" and "query_rope" in kwargs else ""
             form = " packed" if form and "block_table" not in kwargs else form
+            form = " NZ" if twin.name == f"npu_{FIA}" and args[1].ndim == 5 else form
             seen[twin.name + form] = twin.__signature__.bind(*args, **kwargs).arguments
             return twin.host(*args, **kwargs)
 
@@ -48,6 +49,9 @@ def gapped(x):
 
 FIA, PROLOG = "fused_infer_attention_score", "mla_prolog_v3"
 CASES = [
+    ("qkv_rms_norm_rope_cache", {"qkv_size": [1, 3, 4, 64]}, "head size must be 128"),
+    ("qkv_rms_norm_rope_cache", {"index": Tensor.int}, "index must be torch.int64"),
+    ("qkv_rms_norm_rope_cache", {"index": torch.zeros_like}, "distinct"),
     ("rms_norm", {"gamma": Tensor.half}, "gamma must be torch.bfloat16 or torch.float32"),
     ("add_rms_norm", {"gamma": Tensor.float}, "gamma must be torch.bfloat16"),
     ("add_rms_norm", {"x2": ones(1, 64)}, "x2 must have shape"),
