@@ -1,0 +1,102 @@
+"""vLLM's own scheduler and our worker in this process, moved on one step at a time."""
+
+import gc
+import json
+from dataclasses import dataclass, field
+
+from ascend_zoo.gates.parity import Sample
+from tests.support.server import SMALL
+from tests.support.vllm_config import configure
+
+
+def offloading(cpu_bytes_to_use=1 << 25, **extra):
+    extra["cpu_bytes_to_use"] = cpu_bytes_to_use
+    config = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+    return "--kv-transfer-config", json.dumps(config)
+
+
+def prefill_first(**more):
+    return "--additional-config", json.dumps({"ascend_scheduler_config": {"enabled": True}, **more})
+
+
+@dataclass(eq=False)
+class Answer:
+    id: str
+    prompt: list
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    ending: str | None = None
+
+    @property
+    def sample(self):
+        return Sample(self.prompt + self.tokens, self.logprobs)
+
+
+class Core:
+    """Use it in a `with`."""
+
+    def __init__(self, folder, *flags):
+        from vllm.v1.engine.core import EngineCore
+        from vllm.v1.executor import Executor
+
+        config = configure(folder, *SMALL, *flags)
+        self.engine = EngineCore(config, Executor.get_class(config), True)  # with statistics
+        self.scheduler, self.worker = self.engine.scheduler, self.engine.model_executor.driver_worker.worker
+        self.answers, self.host_hits, self.preemptions = {}, 0, 0
+        self.steps, schedule = [], self.scheduler.schedule  # each step's tokens, by request
+
+        def noting(*arguments):
+            step = schedule(*arguments)
+            self.steps.append(dict(step.num_scheduled_tokens))
+            self.preemptions += len(step.preempted_req_ids or ())
+            return step
+
+        self.scheduler.schedule = noting
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        from vllm import envs
+
+        self.engine.model_executor.shutdown()
+        envs.disable_envs_cache()
+        gc.unfreeze()
+
+    def add(self, prompt, wanted=16, adapter=None, **sampling):
+        from vllm import SamplingParams
+        from vllm.v1.request import Request
+
+        answer = Answer(f"request-{len(self.answers)}", list(prompt))
+        self.answers[answer.id] = answer
+        params = SamplingParams(max_tokens=wanted, logprobs=0, seed=len(prompt), ignore_eos=True, **sampling)
+        hasher = self.engine.request_block_hasher
+        self.engine.add_request(
+            Request(answer.id, list(prompt), params, None, lora_request=adapter, block_hasher=hasher)
+        )
+        return answer
+
+    def step(self):
+        outputs, executed = self.engine.step_fn()
+        self.engine.post_step(executed)
+        for batch in (outputs or {}).values():
+            if batch.scheduler_stats and (hits := batch.scheduler_stats.connector_prefix_cache_stats):
+                self.host_hits += hits.hits + hits.preempted_hits
+            for output in batch.outputs:
+                answer = self.answers[output.request_id]
+                answer.tokens += output.new_token_ids
+                answer.ending = None if output.finish_reason is None else str(output.finish_reason)
+                if output.new_logprobs is not None:
+                    answer.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+
+    def drain(self):
+        for _ in range(5000):
+            if not (self.scheduler.has_requests() or self.engine.batch_queue):
+                return
+            self.step()
+        raise AssertionError("the engine never comes to rest")
+
+    def generate(self, prompts, wanted=16, **sampling):
+        answers = [self.add(prompt, wanted, **sampling) for prompt in prompts]
+        self.drain()
+        return answers
