@@ -10,7 +10,7 @@ from ascend_zoo.runtime.caches import Caches
 class Blocks:
     """A row has `Caches.block_bytes` bytes: all the memory under one id, of every layer, drafts included.
 
-    It makes sense to any rank with the same model and the same share of it.
+    It makes sense to a rank with the same model and share of it, and the same `ops.nz_caches`.
     """
 
     def __init__(self, caches: Caches) -> None:

@@ -11,8 +11,9 @@ from tests.support.adapters import adapter
 from tests.support.core import Core, offloading, prefill_first
 from tests.support.engine import random_tokens
 from tests.support.families import NARROW
-from tests.support.lanes import LateLane
+from tests.support.lanes import LateLane, note_calls
 from tests.support.miniatures import miniature, reference
+from tests.support.offload_probe import out_of_memory, spoil
 from tests.support.paths import FIXTURES
 from tests.support.server import assert_parity, speculate
 
@@ -35,13 +36,10 @@ MODELS = {
 }
 
 
-@torch.inference_mode()
 def wipe_device(core):
     """Only host memory can know the prefix now."""
     assert core.engine.reset_prefix_cache()
-    caches = core.worker.runner.caches
-    for pool in caches.page_pools + caches.state_pools:
-        pool[1:] = 0x44  # large, but finite in every type
+    spoil(core.worker.runner.caches)
 
 
 def note_drafts(core):
@@ -140,8 +138,43 @@ def test_late_copies_spoil_nothing_as_requests_end_abort_and_are_preempted(name,
     assert core.host_hits >= 512 and core.preemptions and lane.holds
 
 
-def out_of_memory(*_):
-    raise torch.OutOfMemoryError("no room")
+def test_the_order_of_events_at_each_hand_over_between_the_steps_and_the_copies():
+    folder, prefix, events = miniature("llama"), PREFIX[:130], []
+
+    def step():
+        events.clear()
+        core.step()
+        return events
+
+    with Core(folder, *offloading(), SYNC, "--num-gpu-blocks-override", "5") as core:
+        cache = core.worker.connector.cache
+        lane = cache.lane = LateLane(0, haste=0)
+        note_calls(events, core.worker.runner, update="update", launch="step")
+        note_calls(events, lane, run="queue", hold_steps="hold")
+        note_calls(events, cache.blocks, read="read", write="write")
+
+        # A store follows the step that fills its block, and later steps do not wait for it.
+        core.add(prefix, 1)
+        assert step() == ["update", "step", "queue"]
+        # Until one takes that block. Then the wait precedes even `update`, which clears new blocks.
+        core.add(random_tokens(400, 1), 1, extra_args={"kv_transfer_params": {"max_offload_tokens": 0}})
+        assert step() == step() == ["update", "step"]
+        assert step() == ["hold", "read", "update", "step"]
+        core.drain()
+
+        # A load precedes the step that it overlaps. Its request runs only once the load has ended.
+        other = core.add([5, 6, 7], 8)
+        step()
+        answer = core.add(prefix, 16)
+        assert step() == ["queue", "update", "step"]
+        assert step() == step() == ["update", "step"]
+        lane.haste = 1
+        assert step() == ["update", "step", "write"]
+        assert core.steps[-4:] == [{other.id: 1}] * 4
+        step()
+        assert core.steps[-1] == {other.id: 1, answer.id: 2}
+        core.drain()
+    assert_parity(folder, reloaded=[answer.sample])
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from ascend_zoo.runtime.runner import networks
 from ascend_zoo.runtime.types import Options
 from tests.support.engine import load
 from tests.support.families import NARROW
-from tests.support.lanes import LateLane
+from tests.support.lanes import LateLane, note_calls
 from tests.support.miniatures import miniature
 
 BLOCKS = 24
@@ -83,9 +83,33 @@ def test_ranks_with_the_same_cache_keep_a_share_each_and_exchange_it_after_the_l
     expected, others_part = contents(caches), torch.zeros_like(ranks[1].staging[:3])
     expected[targets], others_part[1] = expected[sources], ranks[1].slabs[0][0]
     monkeypatch.setattr(wire, "all_reduce", lambda _, result, x: x.add_(others_part.view(x.dtype)))
-    ranks[0].lane = LateLane(0)
+    events, ranks[0].lane = [], LateLane(0)
+    note_calls(events, ranks[0].lane, run="queue", hold_steps="hold")
+    note_calls(events, ranks[0].blocks, read="read", write="write")
     ranks[0].exchange(ranks[0].load(targets, slots))
     assert torch.equal(contents(caches), expected)
+    assert events == [
+        "queue",
+        "hold",
+        "write",
+        "read",
+        "write",
+    ]  # the load is out of the staging buffer first
+
+
+def test_block_ids_and_staged_rows_are_touched_only_on_the_lane_and_in_turn():
+    """torch frees a pinned buffer by an event on the stream that copied it, so that must be the lane's."""
+    host, events = HostCache(filled("deepseek_v3_2", **NARROW), Device(), Group(), 27), []
+    host.lane, host.staging = LateLane(0), host.staging[:2]
+    note_calls(events, host.blocks, read="read", write="write")
+    note_calls(events, host.device, upload="ids")
+    runs = host.runs
+    host.runs = lambda rows: (events.append("copy") or run for run in runs(rows))
+    host.store(np.array([1, 2, 3]), np.array([0, 1, 2]))
+    load = host.load(np.array([4, 5, 6]), np.array([0, 1, 2]))
+    assert not events
+    host.hold_steps(load)
+    assert events == ["ids", "read", "copy"] * 2 + ["copy", "ids", "write"] * 2
 
 
 def test_copies_follow_the_steps_on_a_stream_of_their_own_and_the_host_never_waits(monkeypatch):

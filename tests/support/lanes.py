@@ -9,15 +9,16 @@ from ascend_zoo.runtime.lane import Lane
 class LateLane(Lane):
     """Does its work as late as a device might: when a step waits for it, or long after it was queued."""
 
-    def __init__(self, seed):
-        self.queue, self.random, self.holds = deque(), random.Random(seed), 0
+    def __init__(self, seed, haste=0.1):
+        """`haste` is the chance that some work ends when the host asks."""
+        self.queue, self.random, self.haste, self.holds = deque(), random.Random(seed), haste, 0
 
     def run(self, work):
         self.queue.append(work)
         return work
 
     def has_passed(self, mark):
-        if self.queue and self.random.random() < 0.1:
+        if self.queue and self.random.random() < self.haste:
             self.queue.popleft()()
         return mark not in self.queue
 
@@ -25,3 +26,13 @@ class LateLane(Lane):
         self.holds += mark in self.queue
         while mark in self.queue:
             self.queue.popleft()()
+
+
+def note_calls(events, owner, **names):
+    """From now on, each call of one of the owner's methods appends its given name to `events`."""
+
+    def noting(method, name):
+        return lambda *arguments: events.append(name) or method(*arguments)
+
+    for method, name in names.items():
+        setattr(owner, method, noting(getattr(owner, method), name))
