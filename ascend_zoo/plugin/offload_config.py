@@ -1,5 +1,6 @@
 """Reads --kv-transfer-config, and works out how much of the cache its host memory holds."""
 
+import sys
 from bisect import bisect_right
 from dataclasses import replace
 from typing import Literal
@@ -11,6 +12,7 @@ from vllm.config import KVTransferConfig, VllmConfig
 from ascend_zoo.log import logger
 from ascend_zoo.parallel import Group, Mesh
 from ascend_zoo.plugin.models import plan_models
+from ascend_zoo.plugin.planning import planning
 from ascend_zoo.plugin.ranks import given_layout
 from ascend_zoo.plugin.settings import Section
 from ascend_zoo.runtime.caches import Caches
@@ -92,7 +94,7 @@ def settle_offloading(config: VllmConfig, options: Options) -> None:
     refuse_beyond_host(config, limit)
     chunks = asked.num_cpu_blocks or 0
     if asked.cpu_bytes_to_use:
-        chunks = bisect_right(range(1, limit), limit, key=taken)
+        chunks = bisect_right(range(1, min(limit, sys.maxsize)), limit, key=taken)
     if not chunks:
         raise ValueError(f"cpu_bytes_to_use {limit} holds no chunk of the cache; give at least {taken(1)}.")
     tokens = chunks * blocks_per_chunk * stages[0].block_size
@@ -128,7 +130,8 @@ def refuse_beyond_host(config: VllmConfig, limit: int) -> None:
     parallel, total = config.parallel_config, psutil.virtual_memory().total
     local_ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
     wanted = limit * local_ranks // parallel.world_size
-    if wanted > total and not parallel.use_ray:
+    elsewhere = parallel.use_ray or ((planned := planning.get()) and planned.elsewhere)
+    if wanted > total and not elsewhere:
         raise ValueError(
             f"Offloading would take {wanted / GIB:.1f} GiB on this host, which has {total / GIB:.1f} GiB; "
             "lower cpu_bytes_to_use. Each data-parallel replica takes that much."

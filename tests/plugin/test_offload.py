@@ -47,7 +47,7 @@ def note_drafts(core):
     logits = []
     if proposer := core.worker.runner.step.proposer:
         compute = proposer.draft.compute_logits
-        proposer.draft.compute_logits = lambda hidden: logits.append(compute(hidden)) or logits[-1]
+        proposer.draft.compute_logits = lambda *given: logits.append(compute(*given)) or logits[-1]
     return logits
 
 

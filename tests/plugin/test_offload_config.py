@@ -4,16 +4,12 @@ import json
 
 import pytest
 
-from tests.support.core import offloading
+from tests.support.core import connector, offloading
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
 from tests.support.vllm_config import configure
 
 ASCEND = {"spec_name": "NPUOffloadingSpec", "spec_module_path": "vllm_ascend.kv_offload.npu"}
-
-
-def connector(name, role="kv_both", **fields):
-    return "--kv-transfer-config", json.dumps({"kv_connector": name, "kv_role": role, **fields})
 
 
 def slots(folder, *flags):
@@ -57,6 +53,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(flags, message):
 def test_states_cannot_be_offloaded_without_prefix_caching():
     with pytest.raises(ValueError, match="drop --no-enable-prefix-caching"):
         configure(miniature("qwen3_next"), *offloading(), "--no-enable-prefix-caching")
+
+
+def test_a_launch_that_is_planned_for_another_host_may_exceed_this_ones_memory():
+    from ascend_zoo.plugin.planning import Planning
+
+    with Planning(None, lambda _: None, elsewhere=True).active():
+        assert slots(miniature("qwen"), *offloading(1 << 50)) == (1 << 50) // block_bytes(miniature("qwen"))
 
 
 def test_every_spelling_of_the_limit():

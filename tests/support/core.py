@@ -9,10 +9,13 @@ from tests.support.server import SMALL
 from tests.support.vllm_config import configure
 
 
+def connector(name, role="kv_both", **fields):
+    return "--kv-transfer-config", json.dumps({"kv_connector": name, "kv_role": role, **fields})
+
+
 def offloading(cpu_bytes_to_use=1 << 25, **extra):
     extra["cpu_bytes_to_use"] = cpu_bytes_to_use
-    config = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
-    return "--kv-transfer-config", json.dumps(config)
+    return connector("OffloadingConnector", kv_connector_extra_config=extra)
 
 
 def prefill_first(**more):

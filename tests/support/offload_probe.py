@@ -26,9 +26,10 @@ class Probe:
         spoil(self.runner.caches)
 
     def host_memory(self):
+        """torch_npu rounds each pinned allocation up to a power of two."""
         slabs = self.connector.cache.slabs
         return {
-            "bytes": sum(slab.untyped_storage().nbytes() for slab in slabs),
+            "bytes": sum(1 << (slab.untyped_storage().nbytes() - 1).bit_length() for slab in slabs),
             "pinned": self.hardware.pins_memory and all(slab.is_pinned() for slab in slabs),
         }
 
