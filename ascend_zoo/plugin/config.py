@@ -2,7 +2,6 @@
 
 import logging
 import os
-from argparse import ArgumentParser, ArgumentTypeError
 from multiprocessing import parent_process
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import torch
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.checkpoint.folder import check_folder
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
@@ -23,21 +21,6 @@ from ascend_zoo.plugin.scheduler_choice import choose_scheduler
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.plugin.sizing import settle_layout
 from ascend_zoo.runtime.types import Options, Reasoning
-
-
-def check_model_argument(parser: ArgumentParser) -> None:
-    """vLLM reads config.json before any other hook of ours learns where it is."""
-
-    def checked(name: str) -> str:
-        try:
-            check_folder(Path(name))
-        except CheckpointError as error:
-            raise ArgumentTypeError(str(error)) from error
-        return name
-
-    for action in parser._actions:
-        if action.dest in ("model_tag", "model"):
-            action.type = checked
 
 
 def apply_defaults(config: VllmConfig) -> None:
@@ -116,9 +99,8 @@ def check_and_update(config: VllmConfig) -> None:
     if parent_process() is None:
         for note in notes:
             logger.log(logging.WARNING if note.verdict == "costly" else logging.INFO, "%s", note.text)
-        options = runtime_options(config)
-        warn_of_eager_batches(config, options)
-        settle_layout(config, options)
+        settle_layout(config, runtime_options(config))
+        warn_of_eager_batches(config, runtime_options(config))
     settle_offloading(config, runtime_options(config))
 
 

@@ -36,9 +36,9 @@ class AscendPlatform(Platform):
         choose_scheduler_dialect()
         register_quantization_names(cls.supported_quantization)
         if parser is not None:
-            from ascend_zoo.plugin.config import check_model_argument
+            from ascend_zoo.plugin.arguments import adapt_parser
 
-            check_model_argument(parser)
+            adapt_parser(parser)
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:

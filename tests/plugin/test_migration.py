@@ -120,6 +120,12 @@ def test_graphs_that_stop_short_of_the_largest_batch_are_reported(log):
     assert log("more than 4 requests have no graph and will be slow; add 64") == ["WARNING"]
 
 
+def test_yarn_on_the_command_line_lengthens_the_model():
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4, "original_max_position_embeddings": 2048}
+    config = configure(miniature("qwen3_moe"), "--hf-overrides", json.dumps({"rope_parameters": rope}))
+    assert config.model_config.max_model_len == 8192
+
+
 @pytest.mark.shared
 def test_the_table_knows_every_published_launch():
     from vllm import envs

@@ -1,0 +1,37 @@
+"""The two arguments that vLLM acts on before any other hook of ours sees them."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ascend_zoo.checkpoint import CheckpointError
+from ascend_zoo.checkpoint.folder import check_folder
+
+
+def adapt_parser(parser: ArgumentParser) -> None:
+    for action in parser._actions:
+        if action.dest in ("model_tag", "model"):
+            action.type = checked_model
+        elif action.dest == "hf_overrides" and callable(action.type):
+            action.type = partial(with_yarn_length, action.type)
+
+
+def checked_model(name: str) -> str:
+    try:
+        check_folder(Path(name))
+    except CheckpointError as error:
+        raise ArgumentTypeError(str(error)) from error
+    return name
+
+
+def with_yarn_length(read: Callable[[str], Any], text: str) -> Any:
+    """Older vLLM releases took the length that YaRN reaches for the model's, and launches rely on that."""
+    overrides = read(text)
+    for key in ("rope_parameters", "rope_scaling") if isinstance(overrides, dict) else ():
+        match rope := overrides.get(key):
+            case {"factor": int(factor) | float(factor), "original_max_position_embeddings": int(length)}:
+                if rope.get("rope_type", rope.get("type")) == "yarn":
+                    overrides.setdefault("max_position_embeddings", int(factor * length))
+    return overrides
