@@ -1,0 +1,77 @@
+"""What every scheduler of ours adds to vLLM's, so that one request cannot harm another or the engine."""
+
+import time
+from typing import Any
+from weakref import WeakSet
+
+from vllm.outputs import RequestError
+from vllm.v1.core.sched import scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.request import RequestStatus
+
+from ascend_zoo.log import logger
+from ascend_zoo.plugin import compat, translate
+
+NAN = "The model computed NaN for this request. Check its weights and adapter; with float16, try bfloat16."
+
+
+class Scheduler(scheduler.Scheduler):
+    """An error in a step would end the engine, so workers report a request's fault beside the result."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.alone: WeakSet[Any] = WeakSet()  # requests that met NaN, and now take no prefix hits
+
+    def update_from_output(self, step: Any, result: Any) -> dict[int, EngineCoreOutputs]:
+        refused = result.refused if isinstance(result, translate.RefusingOutput) else {}
+        spoiled = result.num_nans_in_logits or {}
+        if not (refused or spoiled):
+            return super().update_from_output(step, result)
+        self.forget_blocks(step, {*refused, *spoiled})
+        errors = {name: RequestError("internal_error", NAN) for name in spoiled if not self.retry(name)}
+        errors |= {name: RequestError("validation_error", reason) for name, reason in refused.items()}
+        failed = self.finish_requests(list(errors), RequestStatus.FINISHED_ERROR)
+        outputs = super().update_from_output(step, result)
+        if self.connector:  # host memory can only be cleared as a whole
+            self.reset_connector_cache()
+        for request in failed:
+            error = errors[request.request_id]
+            ending = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
+            ending.stop_reason = error.message  # offline, vLLM drops `error`
+            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
+        return outputs
+
+    def forget_blocks(self, step: Any, names: set[str]) -> None:
+        """They hold NaN, or the base's keys under a refused adapter's name, and must not be prefix hits."""
+        tables = [table for work in translate.works(step) if work.id in names for table in work.new_blocks]
+        for name in names & self.requests.keys():
+            tables += self.kv_cache_manager.get_block_ids(name)
+        self.kv_cache_manager.evict_blocks({block for table in tables for block in table})
+
+    def retry(self, name: str) -> bool:
+        """Its NaN may be another's: a mask does not cancel one, so it spoils the prefix before it too."""
+        if (request := self.requests.get(name)) is None:
+            return True
+        if request.status != RequestStatus.RUNNING or request.num_stale_output_tokens:
+            request.drop_stale_output = True  # the step is from before a preemption
+            return True
+        if request in self.alone:
+            logger.error("Request %s: %s", name, NAN)
+            return False
+        self.alone.add(request)
+        compat.forbid_prefix_hits(request)
+        self.running.remove(request)
+        self._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        return True
+
+    def _handle_stopped_request(self, request: Any) -> bool:
+        """A request with streamed input gives up its seat between turns, and resumes as if preempted.
+
+        vLLM would resume it in place, but a recurrent state has by then run a step too far, and it does
+        not count a turn that waits among --max-num-seqs.
+        """
+        if not (finished := super()._handle_stopped_request(request)):
+            self._free_request_blocks(request)
+            request.num_computed_tokens = 0
+            self.reset_preempted_req_ids.add(request.request_id)
+        return finished
