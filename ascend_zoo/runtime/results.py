@@ -8,6 +8,8 @@ import numpy as np
 
 from ascend_zoo.runtime.types import Result, Scores
 
+SPOILED = -1  # in place of a token sampled from logits that are NaN
+
 
 @dataclass
 class Pending:
@@ -37,10 +39,16 @@ class Pending:
         return self.wait()[row, 2 + self.width :].tolist() if self.samples[row] else []
 
     def result(self) -> Result:
-        rows = zip(self.wait()[: len(self.ids)].tolist(), self.samples, strict=False)
-        tokens: list[list[int]] = [row[2 : 3 + row[0]] if samples else [] for row, samples in rows]
+        rows = self.wait()[: len(self.ids)].tolist()
+        tokens: list[list[int]] = []
+        spoiled = []
+        for name, row, samples in zip(self.ids, rows, self.samples, strict=False):
+            own = row[2 : 3 + row[0]]
+            if SPOILED in own:
+                spoiled.append(name)
+            tokens.append(own if samples and SPOILED not in own else [])
         prompts = {
             name: Scores(*map(np.concatenate, zip(*parts, strict=True)))
             for name, parts in self.prompt_scores.items()
         }
-        return Result(self.ids, tokens, self.scores, prompts)
+        return Result(self.ids, tokens, self.scores, prompts, spoiled)

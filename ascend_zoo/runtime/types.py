@@ -111,3 +111,4 @@ class Result:
     tokens: list[list[int]]  # accepted drafts and one token more; none for an unfinished prefill
     scores: Scores | None  # request i's rows start at i * width
     prompt_scores: dict[str, Scores]  # sent once, with the first token
+    spoiled: list[str]  # requests whose logits are NaN. They get no token
