@@ -2,14 +2,16 @@
 
 uv venv /tmp/llama
 uv pip install --python /tmp/llama --no-binary llama-cpp-python llama-cpp-python gguf safetensors
-python benchmarks/cpu.py /tmp/llama/bin/python [--rounds 3] [--rows 0 1 2]
+python benchmarks/cpu.py /tmp/llama/bin/python [--rounds 3] [--rows 0 1 2] [--peers REGEX]
 
-Each peer runs in each of its forms once. In later rounds the server and the fastest peer take turns, and the
-best round counts. Only our figure includes a server, HTTP and detokenizing. Decoding is greedy.
+Each peer runs once in each of its forms, but for those that a short trial finds twice as slow as another. In
+later rounds the server and the fastest peer take turns, and the best round counts. Only our figure includes a
+server, HTTP and detokenizing. Decoding is greedy.
 """
 
 import argparse
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -107,7 +109,23 @@ def transformers(folder: Path, dtype: str) -> Engine:
     return generate
 
 
-def compare(row: Row, engines: dict[str, Engine], text: list[int], rounds: int) -> None:
+def contenders(row: Row, engines: dict[str, Engine], text: list[int]) -> dict[str, Engine]:
+    """A type that the processor emulates would take minutes."""
+    trial = [text[: row.tokens_in // 8]] * row.requests, min(row.tokens_out, 3)
+    seconds = {name: min(engine(*trial)[0] for _ in range(2)) for name, engine in engines.items()}
+    kept = {}
+    for name, engine in engines.items():
+        best = min(own for other, own in seconds.items() if other.split()[0] == name.split()[0])
+        if seconds[name] < 2 * best:
+            kept[name] = engine
+        else:
+            print(f"  {name} is left out: {seconds[name] / best:.1f} times slower in the trial")
+    return kept
+
+
+def compare(row: Row, ours: Engine, peers: dict[str, Engine], text: list[int], rounds: int) -> None:
+    print(f"\n{row.requests} x ({row.tokens_in} + {row.tokens_out}), tokens a second in each round")
+    engines = contenders(row, peers, text) | {OURS: ours}
     prompts = [text[number * row.tokens_in :][: row.tokens_in] for number in range(row.requests)]
     counted = row.requests * (row.tokens_out if row.tokens_out > 1 else row.tokens_in)
     rates: dict[str, list[float]] = {name: [] for name in engines}
@@ -121,18 +139,15 @@ def compare(row: Row, engines: dict[str, Engine], text: list[int], rounds: int) 
 
     for name, engine in engines.items():
         if not name.startswith("llama.cpp"):  # which warms itself up, outside its timing
-            engine(prompts, min(row.tokens_out, 2))
+            engine(prompts, min(row.tokens_out, 3))
         run(name)
     peer = max(rates.keys() - {OURS}, key=rates.__getitem__)
     for name in [peer, OURS] * (rounds - 1):
         run(name)
-    print(f"\n{row.requests} x ({row.tokens_in} + {row.tokens_out}), tokens a second in each round")
     for name, own in rates.items():
-        same = sum(
-            one == other for one, other in zip(firsts[name], firsts["transformers float32"], strict=True)
-        )
+        same = sum(one == other for one, other in zip(firsts[name], firsts[OURS], strict=True))
         figures = " ".join(f"{rate:6.1f}" for rate in own)
-        print(f"  {name:32} {figures:22} first tokens as float32's: {same} of {row.requests}")
+        print(f"  {name:32} {figures:22} first tokens as ours: {same} of {row.requests}")
     print(f"  {max(rates[OURS]) / max(rates[peer]):.2f} times {peer} (target {row.target})", flush=True)
 
 
@@ -141,6 +156,7 @@ def main() -> None:
     parser.add_argument("python", type=Path, help="of the environment that has llama-cpp-python")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", type=int, nargs="+", choices=range(len(ROWS)), default=range(len(ROWS)))
+    parser.add_argument("--peers", default="", help="only the forms whose names match")
     given = parser.parse_args()
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
     text = AutoTokenizer.from_pretrained(folder).encode(Path(__file__).read_text())
@@ -151,8 +167,9 @@ def main() -> None:
         llama_cpp(given.python, folder, Path(scratch)) as engines,
     ):
         engines |= {f"transformers {dtype}": transformers(folder, dtype) for dtype in ("float32", "bfloat16")}
+        peers = {name: engine for name, engine in engines.items() if re.search(given.peers, name)}
         for number in given.rows:
-            compare(ROWS[number], engines | {OURS: ours}, text, given.rounds)
+            compare(ROWS[number], ours, peers, text, given.rounds)
 
 
 if __name__ == "__main__":

@@ -145,8 +145,8 @@ def processor(request, monkeypatch, dtype):
     ("rows", "biased"), [(1, False), (1, True), (2, False), (2, True), (16, True), (70, False)]
 )
 def test_linear(rows, biased, dtype, processor):
-    weight, bias = constant(torch.randn(250, 530).to(dtype)), torch.randn(250).to(dtype) if biased else None
-    operands = strided(rows, 530, dtype=dtype), weight, bias
+    weight, bias = constant(torch.randn(3100, 70).to(dtype)), torch.randn(3100).to(dtype) if biased else None
+    operands = strided(rows, 70, dtype=dtype), weight, bias
     if matmul.HAS_FBGEMM or matmul.NATIVE or (rows <= 2 and not biased):
         assert_as_plain("npu_linear", *operands)
     else:

@@ -23,7 +23,7 @@ class Group(NamedTuple):
     """B decodes of Q queries each, padded to L keys with their own last: other slots may hold NaN."""
 
     rows: Tensor  # [B, Q]
-    places: Tensor  # of [B, key heads, L, D]
+    places: Tensor  # of [B, L, key heads, D]
     mask: Tensor  # [B, 1, Q * heads a key head, L], to add to the scores
     q: Tensor  # scratch, like the rest: [B, key heads, Q * heads a key head, D]
     gathered: Sequence[Tensor]  # keys, then values, in the cache's type and pieces
@@ -34,7 +34,7 @@ class Group(NamedTuple):
 
 class Plan(NamedTuple):
     decodes: list[Group]
-    prefills: list[tuple[slice, Tensor]]  # rows, and the places of [key heads, L, D]
+    prefills: list[tuple[slice, Tensor]]  # rows, and the places of [L, key heads, D]
 
 
 def attend(
@@ -56,8 +56,7 @@ def attend(
     check_causal_mask(atten_mask)
     tokens, heads, size = query.shape
     kv_heads = num_key_value_heads or heads
-    sharing, piece = heads // kv_heads, key.shape[4] if key.ndim == 5 else size
-    keys, values = key.view(-1, piece), value.view(-1, piece)
+    sharing, keys, values = heads // kv_heads, key.flatten(0, -2), value.flatten(0, -2)
     table, ends = block_table.numpy(), tuple(actual_seq_lengths)
     out, sizes = torch.empty_like(query), (key.shape, key.dtype, tokens, kv_heads, sharing)
     # The queries that share a key head are one matrix.
@@ -79,9 +78,8 @@ def attend(
             group.q.view(queries.shape).copy_(queries)
             y[group.rows] = decode(group).view(queries.shape).transpose(1, 2).to(out.dtype)
         for rows, places in plan.prefills:
-            k, v = (
-                each.index_select(0, places).float().view(1, kv_heads, -1, size) for each in (keys, values)
-            )
+            wide = (each.index_select(0, places).float() for each in (keys, values))
+            k, v = (each.view(1, -1, kv_heads, size).transpose(1, 2) for each in wide)
             _causal(q[rows].transpose(0, 1), k, v, y[rows].transpose(0, 1), scale)
 
     return Prepared((out, out.new_empty(0, dtype=torch.float32)), run)
@@ -118,7 +116,7 @@ def _plan(
     plan, alike = Plan([], []), defaultdict(list)
     for rows, slots in sequences(pages, block_table, ends, lengths, tokens):
         if len(rows) > _DECODE_QUERIES and len(slots) > _SHORT_PROMPT:
-            plan.prefills.append((slice(rows.start, rows.stop), _places(slots[None], cache, kv_heads)))
+            plan.prefills.append((slice(rows.start, rows.stop), _places(slots, cache)))
         else:
             # Lengths within a factor of two go together, as do all short ones.
             alike[len(rows), 1 << max(len(slots) - 1, 255).bit_length()].append((rows, slots))
@@ -127,12 +125,14 @@ def _plan(
         for start in range(0, len(members), step):
             all_rows, all_slots = zip(*members[start : start + step], strict=True)
             padded, visible = _pad(all_slots, queries)
-            places, mask = _places(padded, cache, kv_heads), _mask(visible, sharing)[:, None]
+            places, mask = _places(padded.flatten(), cache), _mask(visible, sharing)[:, None]
             size = cache[2] // kv_heads if len(cache) == 3 else cache[2] * cache[4]
-            batch, keys = (len(padded), kv_heads), padded.shape[1]
-            q, narrow, k, v = scratch((*batch, queries * sharing, size), *[(*batch, keys, size)] * 3)
+            batch, keys = padded.shape
+            q, narrow, *both = scratch(
+                (batch, kv_heads, queries * sharing, size), *[(batch, keys, kv_heads, size)] * 3
+            )
             gathered = tuple(narrow.view(dtype).view(2, len(places), -1))
-            wide = k.view(gathered[0].shape), v.view(gathered[0].shape)
+            wide, (k, v) = [each.view(len(places), -1) for each in both], (x.transpose(1, 2) for x in both)
             plan.decodes.append(Group(torch.tensor(all_rows), places, mask, q, gathered, wide, k, v))
     return plan
 
@@ -145,13 +145,13 @@ def _pad(slots: Sequence[Tensor], queries: int) -> tuple[Tensor, Tensor]:
     return padded, positions <= (lengths + torch.arange(-queries, 0))[..., None]
 
 
-def _places(slots: Tensor, cache: torch.Size, kv_heads: int) -> Tensor:
-    """Where [B, key heads, L, D] lies in a cache, counted in its unbroken pieces: heads, or NZ's sixteens."""
+def _places(slots: Tensor, cache: torch.Size) -> Tensor:
+    """Where these slots lie in a cache, counted in its unbroken pieces: tokens, or NZ's sixteens."""
     if len(cache) == 3:
-        return (slots[:, None] * kv_heads + torch.arange(kv_heads)[:, None]).flatten()
-    pieces, block = cache[2:4]
-    starts = slots // block * (kv_heads * pieces * block) + slots % block
-    return (starts[:, None, :, None] + block * torch.arange(kv_heads * pieces).view(-1, 1, pieces)).flatten()
+        return slots
+    pieces, block = cache[1] * cache[2], cache[3]
+    starts = slots // block * (pieces * block) + slots % block
+    return (starts[:, None] + block * torch.arange(pieces)).flatten()
 
 
 def _mask(visible: Tensor, sharing: int) -> Tensor:

@@ -16,6 +16,7 @@ from ascend_zoo.kernels.host.tuned import Prepared, scratch
 _FEW_ROWS = 2  # widening a weight costs more than reading it once for each of these
 _SMALL_WEIGHT = 1 << 17  # below this, packing and oneDNN's compiling of each new shape are not repaid
 _MANY_ROWS = 64  # beyond these, oneDNN's rearranging of a plain weight on every call no longer shows
+_PANEL = 3072  # FBGEMM goes through all its columns for every six rows, so they should fit in a cache
 _STRIP = 96  # columns whose sums fit in AVX2's registers
 # A packed weight is another copy, so a process has only so many. Further weights are used as they lie.
 MOST_PACKED_BYTES = psutil.virtual_memory().total // 16
@@ -52,7 +53,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Prepare
         if rows == 1 and bias is None and (packed := _packed(weight, _in_strips)) is not None:
             return _by_strips(input, packed, weight.shape[0])
         if packed := _packed(weight, _for_fbgemm):
-            return Prepared(out, partial(_by_fbgemm, input, *scratch(input.shape), *packed, bias, out))
+            panels, factor = packed
+            return _by_fbgemm(input, panels, factor, bias, out)
     operands = (input, weight.T) if bias is None else (bias, input, weight.T)
     multiply = partial(torch.mm if bias is None else torch.addmm, *operands, out=out)
     if rows <= _FEW_ROWS and bias is None and weight.is_contiguous():
@@ -104,22 +106,33 @@ def _for_onednn(weight: Tensor) -> Tensor:
 
 
 def _for_fbgemm(weight: Tensor) -> tuple[Any, ...]:
-    """FBGEMM widens float16 in its registers. A power of two moves the largest weight to float16's top,
-    where bfloat16 values down to 2⁻³¹ of it stay exact. Gives the packed weight and the factor back."""
-    wide = weight.float()
-    largest = max(abs(bound.item()) for bound in wide.aminmax())
+    """Panels in float16, which FBGEMM widens in its registers, and the factor that they were divided by.
+
+    That power of two moves the largest weight to float16's top, so bfloat16 stays exact down to 2⁻³¹ of it.
+    """
+    largest = max(abs(bound.item()) for bound in weight.aminmax())
     if not 2.0**-40 < largest < 2.0**40:  # also NaN, and the infinities that packing would clamp
         return ()
     factor = 2.0 ** (math.frexp(largest)[1] - 16)
-    packed = torch.ops.quantized.linear_prepack_fp16(wide.div_(factor), None)
-    return packed, torch.scalar_tensor(factor, dtype=torch.float32)
+    pack = torch.ops.quantized.linear_prepack_fp16
+    panels = [pack(panel.float().div_(factor), None) for panel in weight.split(_PANEL)]
+    return panels, torch.scalar_tensor(factor, dtype=torch.float32)
 
 
 def _by_fbgemm(
-    input: Tensor, x: Tensor, packed: Any, factor: Tensor, bias: Tensor | None, out: Tensor
-) -> None:
-    y = torch.ops.quantized.linear_dynamic_fp16.default(x.copy_(input).mul_(factor), packed)
-    out.copy_(y if bias is None else y.add_(bias))
+    input: Tensor, panels: list[Any], factor: Tensor, bias: Tensor | None, out: Tensor
+) -> Prepared:
+    (x,), multiply = scratch(input.shape), torch.ops.quantized.linear_dynamic_fp16.default
+    biases = [None] * len(panels) if bias is None else bias.split(_PANEL)
+    parts = list(zip(panels, biases, out.split(_PANEL, 1), strict=True))
+
+    def run() -> None:
+        x.copy_(input).mul_(factor)
+        for panel, shift, target in parts:
+            y = multiply(x, panel)
+            target.copy_(y if shift is None else y.add_(shift))
+
+    return Prepared(out, run)
 
 
 def _without_onednn(multiply: Callable[[], object]) -> None:
