@@ -8,16 +8,30 @@ from ascend_zoo.runtime.drafting import NgramProposer
 from ascend_zoo.runtime.tracing import Tracer
 from ascend_zoo.runtime.types import Sampling
 from tests.support.engine import Engine, load
+from tests.support.families import NARROW
+from tests.support.miniatures import miniature
+
+
+def small(name, form="bf16", **overrides):
+    return miniature(name, form, **overrides, **NARROW if name.startswith("deepseek_v3") else {})
+
+
+class Unpoisoned(Engine):
+    """A server leaves old values in freed blocks, so a gate must not need NaN there to see a fault."""
+
+    def poison(self, blocks):
+        pass
 
 
 class Gated:
     """Prompts are chunked, and batches of up to 6 cross the graph sizes 2 and 6."""
 
-    def __init__(self, folder, speculation=None, proposer=None, fp8_weights="int8"):
+    def __init__(self, folder, speculation=None, fp8_weights="int8"):
         model, draft = load(folder, mtp=speculation == "mtp", fp8_weights=fp8_weights)
-        proposer = proposer or (NgramProposer(1, 3) if speculation == "ngram" else draft)
+        proposer = NgramProposer(1, 3) if speculation == "ngram" else draft
         options = {"max_requests": 6, "max_tokens": 192, "graph_sizes": [2, 6], "drafts": 2 * bool(proposer)}
-        self.engine, self.jobs = Engine(model, proposer, prefix_caching=True, **options), []
+        self.model, self.jobs = model, []
+        self.engine = Unpoisoned(model, proposer, prefix_caching=True, **options)
         self.traits = Traits(512, self.engine.block_size, 6, True, "cpu", fp8_weights, speculation)
 
     def generate(self, requests):
@@ -59,3 +73,7 @@ def run_parity(folder, engine=None, reference=None, **settings):
     """The checks of the family's own gate, by name."""
     stage = ParityStage(family_gate(folder), folder, reference or folder, **settings)
     return {check.name: check for check in stage.run(engine or Gated(folder))}
+
+
+def failures(checks):
+    return {name: check for name, check in checks.items() if check.status == "failed"}
