@@ -36,9 +36,7 @@ def check_acceptance(client: Client, checkpoint: Checkpoint | None) -> list[Chec
 
     client.together(ask, PROMPTS, "acceptance")
     expected = checkpoint.acceptance.get(method) if checkpoint and method else None
-    why = (
-        f"gate.yaml has no range for this checkpoint with {method}" if method else "give --speculative-config"
-    )
+    why = f"gate.yaml has no {method} range for this checkpoint" if method else "give --speculative-config"
     return judge_acceptance(before, client.counters(), expected, why)
 
 

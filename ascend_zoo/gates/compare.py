@@ -1,6 +1,6 @@
 """An engine's log-probabilities beside the reference's, and the groups of tokens that are judged apart."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,11 @@ from ascend_zoo.gates.engine import TOP
 from ascend_zoo.gates.expected import Truth
 from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.spec import Scheme
-from ascend_zoo.gates.workload import PAGE, Observation, thresholds
+from ascend_zoo.gates.workload import FEWEST, PAGE, Observation, thresholds
 
-FEWEST = 12  # tokens, for a median to mean something
 STRETCH = 32
 STRETCH_ALLOWANCE = 2  # the worst of many small groups scatters more than one large group
+Judged = tuple[Check, Tensor]  # and the rows that it judged
 
 
 class Comparison:
@@ -53,7 +53,7 @@ class Comparison:
             regimes |= {
                 f"{name} past {what}": regimes[name] & late for name in phases if name != "full batch"
             }
-        return regimes
+        return {name: mask.nonzero()[:, 0] for name, mask in regimes.items()}
 
     def stretches(self) -> Iterator[Tensor]:
         """Runs of neighbouring tokens in one request and phase."""
@@ -75,55 +75,28 @@ class Comparison:
         return torch.where(self.error.isfinite(), (p * (p / q).log()).sum(1), torch.inf)
 
 
-def too_few(name: str) -> Check:
-    return Check("parity", name, "not checked", note="too few such tokens: raise --max-model-len")
+def judge(name: str, rows: Tensor, measure: Callable[[Tensor], Any], limit: float, note: str = "") -> Judged:
+    if len(rows) < FEWEST:
+        return Check("parity", name, "not checked", note="too few such tokens: raise --max-model-len"), rows
+    return Check.of("parity", name, float(measure(rows)), None, limit, count=len(rows), note=note), rows
 
 
-def parity_checks(
-    compared: Comparison, regimes: dict[str, Tensor], limit: float
-) -> list[tuple[Check, Tensor]]:
-    """Each check with the rows that it judged."""
-    judged = []
-    for name, mask in regimes.items():
-        rows = mask.nonzero()[:, 0]
-        if len(rows) < FEWEST:
-            judged.append((too_few(name), rows))
-        else:
-            details = {
-                "error": float(compared.error[rows].median()),
-                "floor": float(compared.floor[rows].median()),
-            }
-            check = Check.of(
-                "parity", name, compared.score(rows), None, limit, count=len(rows), details=details
-            )
-            judged.append((check, rows))
-
-    rows = max(compared.stretches(), key=compared.stretch_score)
-    first, allowed = compared.observations[rows[0]], STRETCH_ALLOWANCE * limit
-    where = {"count": len(rows), "note": f"{first.phase} from position {first.position}"}
-    judged.append(
-        (Check.of("parity", "worst stretch", compared.stretch_score(rows), None, allowed, **where), rows)
-    )
-
-    # A mean sees a few tokens that are far off, which no median does.
-    mean, rows = float(compared.error.mean() / compared.floor.mean()), torch.arange(len(compared.error))
-    return [*judged, (Check.of("parity", "mean of all", mean, None, limit, count=len(rows)), rows)]
+def parity_checks(compared: Comparison, regimes: dict[str, Tensor], limit: float) -> list[Judged]:
+    worst = max(compared.stretches(), key=compared.stretch_score)
+    first, every = compared.observations[worst[0]], torch.arange(len(compared.error))
+    where = f"{first.phase} from position {first.position}"
+    return [
+        *(judge(name, rows, compared.score, limit) for name, rows in regimes.items()),
+        judge("worst stretch", worst, compared.stretch_score, STRETCH_ALLOWANCE * limit, where),
+        # A mean sees a few tokens that are far off, which no median does.
+        judge("mean of all", every, lambda _: compared.error.mean() / compared.floor.mean(), limit),
+    ]
 
 
 def distance_checks(compared: Comparison, regimes: dict[str, Tensor], limits: Scheme) -> list[Check]:
     """A quantized model against its float source."""
-    checks, divergence = [], compared.divergence()
-    for name, mask in regimes.items():
-        if (count := int(mask.sum())) < FEWEST:
-            checks.append(too_few(f"KL, {name}"))
-        else:
-            checks.append(
-                Check.of(
-                    "parity", f"KL, {name}", float(divergence[mask].mean()), None, limits.kl, count=count
-                )
-            )
-    agreement = float(compared.same_first.float().mean())
+    kl, agreement = compared.divergence(), float(compared.same_first.float().mean())
     return [
-        *checks,
-        Check.of("parity", "top-1 agreement", agreement, limits.top1, None, count=len(divergence)),
+        *(judge(f"KL, {name}", rows, lambda r: kl[r].mean(), limits.kl)[0] for name, rows in regimes.items()),
+        Check.of("parity", "top-1 agreement", agreement, limits.top1, None, count=len(kl)),
     ]

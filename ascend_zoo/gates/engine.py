@@ -20,7 +20,7 @@ class Traits:
     prefix_caching: bool
     device: str
     fp8_weights: str = "int8"
-    speculation: str | None = None  # the method
+    speculation: Any = None  # the method
     overrides: dict[str, Any] = field(default_factory=dict)  # of config.json
 
 

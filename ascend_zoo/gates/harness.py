@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jinja2 import UndefinedError
+
 from ascend_zoo.gates.spec import Task
 
 
@@ -28,6 +30,8 @@ def load_task(task: Task, data: Path | None) -> Any:
         loaded = manager.load([config])["tasks"][task.task]
     except OSError as error:
         raise OSError(f"The data set of {task.task} did not load ({error}): give --data FOLDER") from error
+    except (LookupError, UndefinedError) as error:
+        raise ValueError(f"The items of {task.task} in {data} lack a field that it reads: {error}") from None
     metrics = [each["metric"] for each in loaded.config.metric_list]
     filters = [each["name"] for each in loaded.config.filter_list or [{"name": "none"}]]
     for key, known in (("metric", metrics), ("filter", filters)):
@@ -83,16 +87,27 @@ def read_split(data: Path, task: str, split: str) -> list[dict[str, Any]]:
             break
     if len(files) != 1:
         raise ValueError(f"{data} needs one file named {task}*_{split}*.jsonl, and has {len(files)}")
-    try:
-        rows = [json.loads(line) for line in files[0].read_bytes().splitlines() if line.strip()]
-    except ValueError as error:
-        raise ValueError(f"{files[0]} is not JSON Lines in UTF-8: {error}") from None
-    if not rows or not all(isinstance(row, dict) for row in rows):
-        raise ValueError(f"{files[0]} must hold one JSON object a line")
+    rows: list[dict[str, Any]] = []
+    for number, line in enumerate(files[0].read_bytes().splitlines(), 1):
+        if line.strip():
+            try:
+                rows.append(json.loads(line))
+                if fields(rows[-1]) != fields(rows[0]):
+                    raise ValueError(f"its fields are {fields(rows[-1])}, after {fields(rows[0])}")
+            except (ValueError, AttributeError) as error:
+                cause = f"{files[0]}, line {number}: {error}"
+                raise ValueError(f"{cause}. Give one JSON object a line, in UTF-8") from None
+    if not rows:
+        raise ValueError(f"{files[0]} is empty")
     return rows
 
 
-def evaluate(task: Task, loaded: Any, backend: str, arguments: dict[str, Any], limit: int | None) -> Scored:
+def fields(row: dict[str, Any]) -> dict[str, str]:
+    """A field that one item lacks would reach its prompt as "None"."""
+    return {name: type(value).__name__ for name, value in row.items()}
+
+
+def evaluate(task: Task, loaded: Any, backend: Any, arguments: Any, limit: int | None) -> Scored:
     """lm-eval keeps its own default seeds, so that its command line draws the same examples."""
     from lm_eval import simple_evaluate
 
@@ -104,7 +119,7 @@ def evaluate(task: Task, loaded: Any, backend: str, arguments: dict[str, Any], l
         num_fewshot=task.shots,
         limit=min(filter(None, (task.items, limit)), default=None),
         apply_chat_template=task.chat,
-        gen_kwargs=task.generation or None,
+        gen_kwargs=task.generation.model_dump(exclude_none=True) or None,
         bootstrap_iters=0,
     )
     items = results["n-samples"][task.task]["effective"]

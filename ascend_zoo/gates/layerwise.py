@@ -5,6 +5,7 @@ sequence's latest result, so masks, rotations and what one layer hands the next 
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +15,7 @@ from tqdm import tqdm
 from ascend_zoo.gates.assembly import EMBEDDING, fill, refuse, skeleton
 from ascend_zoo.gates.engine import TOP
 from ascend_zoo.gates.expected import KEPT, WINDOW, Truth, stride
-from ascend_zoo.gates.reference import Reference, draft_prefixes
-from ascend_zoo.gates.stored import Stored, tensor_names
+from ascend_zoo.gates.stored import Stored, draft_prefixes, tensor_names
 
 HEAD_ROWS = 256  # logits are made for so many positions at once
 
@@ -73,8 +73,7 @@ class Pass:
 
 
 @torch.inference_mode()
-def run_reference(reference: Reference, sequences: Sequence[Sequence[int]]) -> list[Truth]:
-    folder, config = reference.folder, reference.config
+def run_reference(folder: Path, config: dict[str, Any], sequences: Sequence[Sequence[int]]) -> list[Truth]:
     layers = [f"model.layers.{number}." for number in range(config["num_hidden_layers"])]
     names = {name for own in tensor_names(folder).values() for name in own}
     known = ("model.embed_tokens.", "model.norm.", "lm_head.", *layers, *draft_prefixes(config))

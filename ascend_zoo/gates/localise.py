@@ -1,5 +1,7 @@
 """Finds the first attention or MLP after which an engine's residual stream leaves the reference's."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,30 +25,20 @@ def localise(engine: Engine, expected: Expected, compared: Comparison, rows: Ten
         return Check("parity", NAME, "not checked", note="let the gate start the engine: leave out --url")
 
     answer, trace = traced
-    positions = torch.tensor(
-        [
-            p
-            for p in sorted(trace)
-            if p < min(case.shared_with(answer, case.prompt_length), len(case.tokens) - 1)
-        ]
-    )
+    end = min(case.shared_with(answer, case.prompt_length), len(case.tokens) - 1)
+    positions = torch.tensor([position for position in sorted(trace) if position < end])
     given = torch.tensor([trace[position] for position in positions.tolist()]).transpose(0, 1)
     error = (given - truth.streams[:, positions - first]).norm(dim=-1).nan_to_num(torch.inf, torch.inf)
     floor, decoded = truth.stream_floor[:, positions - first], positions >= case.prompt_length
     groups = [group for group in (~decoded, decoded) if group.any()]
-    scores = torch.stack([error[:, g].median(1).values / floor[:, g].median(1).values for g in groups]).amax(
-        0
-    )
+    by_group = [error[:, group].median(1).values / floor[:, group].median(1).values for group in groups]
+    scores = torch.stack(by_group).amax(0)
 
-    details = {"scores": scores.tolist()}  # after each layer's attention, and after its MLP
+    details: dict[str, Any] = {"scores": scores.tolist()}  # after each layer's attention, and after its MLP
     if not (scores > limit).any():
         note = "none with one request and no graphs: suspect batching, graphs, sampling or the head"
         return Check("parity", NAME, "failed", note=note, details=details)
     stage = int((scores > limit).nonzero()[0])
     layer, part = stage // 2, ("attention", "MLP")[stage % 2]
-    found = {
-        "count": len(positions),
-        "note": f"layer {layer}, {part}",
-        "details": details | {"layer": layer, "part": part},
-    }
-    return Check.of("parity", NAME, float(scores[stage]), None, limit, **found)
+    note, details = f"layer {layer}, {part}", details | {"layer": layer, "part": part}
+    return Check.of("parity", NAME, float(scores[stage]), None, limit, note=note, details=details)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ascend_zoo.gates.assembly import fill, skeleton
 from ascend_zoo.gates.hub import locate, read_config
-from ascend_zoo.gates.stored import Stored
+from ascend_zoo.gates.stored import Stored, draft_prefixes
 
 
 class Reference:
@@ -47,12 +47,6 @@ class Reference:
     def logprobs(self, tokens: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         """[len(tokens), vocabulary] in float32, from a run in `dtype`. Row i predicts token i + 1."""
         return self.model(dtype)(torch.tensor([list(tokens)])).logits[0].float().log_softmax(-1)
-
-
-def draft_prefixes(config: dict[str, Any]) -> list[str]:
-    """The tensors that only a draft reads."""
-    first, count = config["num_hidden_layers"], config.get("num_nextn_predict_layers") or 0
-    return ["mtp.", "rot.", *(f"model.layers.{first + index}." for index in range(count))]
 
 
 def chosen_positions(

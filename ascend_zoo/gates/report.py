@@ -37,7 +37,7 @@ class Check:
 
 
 def verdict(checks: Sequence[Check]) -> str:
-    """ "passed" is kept for a gate that checked everything."""
+    """Only a gate that checked everything has passed."""
     statuses = {check.status for check in checks}
     if "failed" in statuses:
         return "failed"

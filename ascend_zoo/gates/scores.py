@@ -32,7 +32,7 @@ def judge_task(
 ) -> Check:
     """`scheme` is None for a float model."""
     name, value = f"{task.task} {task.metric}", float(metrics[f"{task.metric},{task.filter}"])
-    details = {"settings": task.model_dump(), "metrics": metrics}
+    details = {"settings": task.model_dump(exclude_none=True), "metrics": metrics}
     if not task.is_perplexity:
         allowance = task.slack + (scheme.score_drop if scheme else 0)
         return judge_share(name, value, items, task.score, allowance, false_alarm, **details)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import BaseModel, Field, ValidationError, model_validator
@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 MODELS = Path(__file__).parents[1] / "models"
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
+Method = Literal["mtp", "eagle3", "ngram"]
 Count = Annotated[int, Field(gt=0)]
 
 
@@ -33,11 +34,22 @@ class Scheme(Section):
     perplexity_rise: Share
 
 
-SCHEMES = {
+SCHEMES: dict[Any, Scheme] = {
     "w8a16": Scheme(kl=0.02, top1=0.88, score_drop=0.005, perplexity_rise=0.015),
     "w8a8": Scheme(kl=0.1, top1=0.78, score_drop=0.01, perplexity_rise=0.05),
     "w4a8": Scheme(kl=0.25, top1=0.65, score_drop=0.02, perplexity_rise=0.1),
 }
+
+
+class Generation(Section):
+    """lm-eval's gen_kwargs. It would hand a mistyped one to the server, which ignores it."""
+
+    max_gen_toks: Count | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Share | None = None
+    top_k: Count | None = None
+    until: list[str] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class Task(Section):
@@ -53,7 +65,7 @@ class Task(Section):
     shots: Annotated[int, Field(ge=0)] = 0
     chat: bool = False
     context: Count = 4096
-    generation: dict[str, Any] = {}
+    generation: Generation = Generation()
 
     @property
     def is_perplexity(self) -> bool:
@@ -63,6 +75,8 @@ class Task(Section):
     def a_share_is_below_one(self) -> Self:
         if not self.is_perplexity and self.score >= 1:
             raise ValueError(f"score is a share below 1, not {self.score}")
+        if (self.generation.max_gen_toks or 0) >= self.context:
+            raise ValueError(f"max_gen_toks leaves no room for a prompt in a context of {self.context}")
         return self
 
 
@@ -82,7 +96,7 @@ class Acceptance(Section):
 class Checkpoint(Section):
     names: list[str] = Field(min_length=1)
     tasks: list[Task] = []
-    acceptance: dict[str, Acceptance] = {}  # by speculative method
+    acceptance: dict[Method, Acceptance] = {}
 
 
 class Retrieval(Section):
@@ -95,18 +109,9 @@ class Gate(Section):
     architectures: list[str]
     parity: Limits
     false_alarm: Annotated[float, Field(gt=0, lt=0.5)]
-    schemes: dict[str, Scheme] = {}
+    schemes: dict[Literal["w8a16", "w8a8", "w4a8"], Scheme] = {}
     retrieval: Retrieval | None = None
     checkpoints: list[Checkpoint] = []
-
-    @model_validator(mode="after")
-    def names_are_known(self) -> Self:
-        if unknown := self.schemes.keys() - SCHEMES.keys():
-            raise ValueError(f"schemes.{min(unknown)} is not one of {', '.join(SCHEMES)}")
-        methods = {method for checkpoint in self.checkpoints for method in checkpoint.acceptance}
-        if unknown := methods - {"mtp", "eagle3", "ngram"}:
-            raise ValueError(f"acceptance.{min(unknown)} is not one of mtp, eagle3, ngram")
-        return self
 
     def scheme(self, name: str) -> Scheme:
         """FP8 is served as int8, or more exactly."""
@@ -123,14 +128,25 @@ def release(model: str) -> str:
     return re.sub(r"([-_](w\da\d+(c8)?|fp8|bf16|int8|dynamic|quarot|mtp))+$", "", name.lower())
 
 
+class Loader(yaml.SafeLoader):
+    """PyYAML would keep the last of two equal keys, and so drop a whole list of tasks."""
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node = super().compose_mapping_node(anchor)
+        keys = [key.value for key, _ in node.value]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.MarkedYAMLError(problem=f"{twice[0]} stands twice", problem_mark=node.start_mark)
+        return node
+
+
 def read_gate(file: Path) -> Gate:
     try:
-        return Gate.model_validate(yaml.safe_load(file.read_bytes()))
+        return Gate.model_validate(yaml.load(file.read_bytes(), Loader))
     except yaml.YAMLError as error:
         raise ValueError(f"{file} is not YAML: {error}") from None
     except ValidationError as error:
         faults = [f"{'.'.join(map(str, e['loc'])) or 'top level'}: {e['msg']}" for e in error.errors()]
-        raise ValueError(f"{file} has {'; '.join(faults)}. docs/gates.md lists the keys") from None
+        raise ValueError(f"{file}: {'; '.join(faults)}. docs/gates.md lists the keys") from None
 
 
 def find_gate(architecture: str) -> Path:

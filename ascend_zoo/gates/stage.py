@@ -11,7 +11,6 @@ from ascend_zoo.gates.expected import Expected, Origin
 from ascend_zoo.gates.hub import read_config
 from ascend_zoo.gates.layerwise import run_reference
 from ascend_zoo.gates.localise import localise
-from ascend_zoo.gates.reference import Reference
 from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.spec import Gate
 from ascend_zoo.gates.stored import scheme_of, tensor_names
@@ -68,10 +67,8 @@ class ParityStage:
                 )
             run.repeat(self.reference.cases)
         else:
-            self.origin.overrides, self.origin.config = (
-                traits.overrides,
-                self.origin.config | traits.overrides,
-            )
+            self.origin.overrides = traits.overrides
+            self.origin.config |= traits.overrides
             run.begin(first_requests(self.origin.config, traits, self.seed))
         self.say("parity: prefix hits and a full batch")
         phases, checks = ["prefill", "decode", "full batch"], []
@@ -91,10 +88,8 @@ class ParityStage:
         if isinstance(self.reference, Expected):
             return self.reference
         self.say(f"parity: the reference, on {sum(len(case.tokens) for case in run.cases)} tokens")
-        reference = Reference(self.reference, **self.origin.overrides)
-        expected = Expected(
-            self.origin, run.cases, run_reference(reference, [c.tokens[:-1] for c in run.cases])
-        )
+        truths = run_reference(self.reference, self.origin.config, [case.tokens[:-1] for case in run.cases])
+        expected = Expected(self.origin, run.cases, truths)
         self.on_reference(expected)
         return expected
 

@@ -56,6 +56,12 @@ class Stored:
         return Stored(under_new_names(self.tensors), under_new_names(self.kinds), self.packs_int4)
 
 
+def draft_prefixes(config: dict[str, Any]) -> list[str]:
+    """The tensors that only a draft reads."""
+    first, count = config["num_hidden_layers"], config.get("num_nextn_predict_layers") or 0
+    return ["mtp.", "rot.", *(f"model.layers.{first + index}." for index in range(count))]
+
+
 def tensor_names(folder: Path) -> dict[Path, list[str]]:
     names = {}
     for file in sorted(folder.glob("*.safetensors")):

@@ -9,7 +9,7 @@ from typing import Any
 
 from ascend_zoo.gates.client import PATIENCE, Client
 from ascend_zoo.gates.engine import EngineFailure
-from ascend_zoo.gates.harness import evaluate, load_task
+from ascend_zoo.gates.harness import Scored, evaluate, load_task
 from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.retrieval import check_retrieval
 from ascend_zoo.gates.scores import judge_task
@@ -43,33 +43,28 @@ class TaskStage:
             yield Check("tasks", "published scores", "not checked", note=note)
         for task, loaded in self.tasks:
             if task.context > client.max_length:
-                yield Check(
-                    "tasks", task.task, "not checked", note=f"it needs a --max-model-len of {task.context}"
-                )
-                continue
-            self.say(f"tasks: {task.task}")
-            backend = "local-chat-completions" if task.chat else "local-completions"
-            try:
-                scored = evaluate(task, loaded, backend, self.arguments(task, client), self.limit)
-            except Exception as error:  # lm-eval passes on those of several HTTP libraries
-                if not type(error).__module__.startswith(("aiohttp", "requests")) and not isinstance(
-                    error, TimeoutError
-                ):
-                    raise
-                kind = ValueError if 400 <= getattr(error, "status", 0) < 500 else EngineFailure
-                raise kind(f"lm-eval's requests for {task.task} failed: {error}") from None
-            yield judge_task(task, scored.metrics, scored.items, scheme, false_alarm)
+                note = f"it needs a --max-model-len of {task.context}"
+                yield Check("tasks", task.task, "not checked", note=note)
+            else:
+                self.say(f"tasks: {task.task}")
+                scored = through_server(task, loaded, client, self.tokenizer, self.limit)
+                yield judge_task(task, scored.metrics, scored.items, scheme, false_alarm)
         if self.gate.retrieval:
             self.say("tasks: retrieval")
             yield check_retrieval(client, self.gate.retrieval, self.limit, self.seed, false_alarm)
 
-    def arguments(self, task: Task, client: Client) -> dict[str, Any]:
-        os.environ["OPENAI_API_KEY"] = client.api_key or "none"  # lm-eval would print it as an argument
-        path = "/v1/chat/completions" if task.chat else "/v1/completions"
-        common = {"base_url": client.url + path, "model": client.model, "max_length": task.context}
-        common |= {"num_concurrent": max(client.traits.seats, 2), "timeout": 48 * PATIENCE}  # queueing counts
-        return (
-            common
-            if task.chat
-            else common | {"tokenizer": self.tokenizer, "tokenizer_backend": "huggingface"}
-        )
+
+def through_server(task: Task, loaded: Any, client: Client, tokenizer: str, limit: int | None) -> Scored:
+    from aiohttp import ClientError
+
+    os.environ["OPENAI_API_KEY"] = client.api_key or "none"  # lm-eval would print it as an argument
+    backend = "local-chat-completions" if task.chat else "local-completions"
+    path = "/v1/chat/completions" if task.chat else "/v1/completions"
+    arguments = {"base_url": client.url + path, "model": client.model, "max_length": task.context}
+    arguments |= {"num_concurrent": max(client.traits.seats, 2), "timeout": 48 * PATIENCE}  # queueing counts
+    arguments |= {} if task.chat else {"tokenizer": tokenizer, "tokenizer_backend": "huggingface"}
+    try:
+        return evaluate(task, loaded, backend, arguments, limit)
+    except (ClientError, TimeoutError) as error:
+        kind = ValueError if 400 <= getattr(error, "status", 0) < 500 else EngineFailure
+        raise kind(f"lm-eval's requests for {task.task} failed: {error}") from None

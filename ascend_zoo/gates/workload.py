@@ -14,7 +14,7 @@ from ascend_zoo.gates.engine import Answer, Engine, EngineFailure, Request, Row,
 
 PAGE = 128  # the tokens in a page of the vendor's attention operators
 LONGEST_ANSWER = 32
-RETRIES = 2  # after rounding has decided a near tie the other way
+FEWEST = 12  # tokens, for a median to mean something
 
 
 class Case(NamedTuple):
@@ -125,8 +125,11 @@ class Run:
         self.follow(list(islice(cycle(short), max(self.engine.traits.seats, len(short)))), "full batch")
 
     def follow(self, starts: Sequence[tuple[int, int]], phase: str) -> None:
-        """Continue each (case, start). An answer that leaves its case is put back on it."""
-        for attempt in range(1 + RETRIES):
+        """Continue each (case, start). An answer that leaves its case is put back on it.
+
+        A sound engine leaves at a near tie. One that always leaves still yields enough tokens to fail.
+        """
+        for attempt in range(1 + FEWEST):
             fresh = phase == "decode" and not attempt
             requests = [self.cases[number].request(start, scores_prompt=fresh) for number, start in starts]
             answers = zip(starts, requests, self.ask(requests), strict=True)

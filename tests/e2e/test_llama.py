@@ -1,18 +1,15 @@
 """SmolLM2, a trained Llama, through `vllm serve` and lm-eval."""
 
-import json
-import subprocess
-
 import pytest
 from transformers import AutoTokenizer
 
+from tests.gates.scored import SHARES, gate_beside_transformers, plain_lm_eval
 from tests.support.paths import ROOT
 from tests.support.server import (
     SMOLLM,
     Server,
     check_parity,
     check_prefix_hits,
-    command_for,
     decode_events,
     on,
 )
@@ -24,6 +21,10 @@ def server(request):
     flags = ("--max-num-seqs", "6", "--max-num-batched-tokens", "160")
     with Server(SMOLLM, *flags, device=request.param, spawn=True) as running:
         yield running
+
+
+def only(device):
+    return pytest.mark.parametrize("server", [on(device)], indirect=True, scope="module")
 
 
 @pytest.fixture(scope="module")
@@ -39,11 +40,13 @@ def test_it_chats_sensibly(server):
     assert "Paris" in server.chat("What is the capital of France?", temperature=0, max_tokens=20)["content"]
 
 
+@only("npu")
 def test_parity(server, text):
     starts_and_lengths = [(300, 1), (400, 40), (500, 127), (700, 129), (900, 200), (1200, 257), (1500, 20)]
     check_parity(server, prompts=[text[start:][:length] for start, length in starts_and_lengths])
 
 
+@only("npu")
 def test_parity_on_prefix_hits(server, text):
     check_prefix_hits(server, prefix=text[1600:1740])
 
@@ -60,31 +63,26 @@ def test_dense_decodes_replay_with_one_task_update_a_layer(server):
         assert "Decode graphs for batches of [1, 2, 4, 6]" in server.log
 
 
+@pytest.mark.shared
+@only("cpu")
+def test_the_gate_passes_and_scores_agree_with_transformers(server, tmp_path):
+    retrieval = {"tokens": 512, "items": 3, "score": 0.97}
+    report, own, truths = gate_beside_transformers(server, tmp_path, "--max-num-seqs", 6, retrieval=retrieval)
+    passed = {check["name"] for check in report["checks"] if check["status"] == "passed"}
+    assert {"prefill", "decode", "prefix hits", "wikitext word_perplexity"} <= passed
+    assert "retrieval in 512 tokens" in passed
+    for task, metric in SHARES:
+        assert own[task][metric] == pytest.approx(truths[task][metric], abs=0.005)
+    perplexities = [scores["wikitext"]["word_perplexity,none"] for scores in (own, truths)]
+    assert perplexities[0] == pytest.approx(perplexities[1], rel=0.005)
+
+
+@only("cpu")
+@pytest.mark.parametrize("backend", ["local-completions", "local-chat-completions"])
+def test_lm_eval_reaches_the_server(server, backend, tmp_path):
+    assert plain_lm_eval(tmp_path, backend, server) == 1
+
+
 @pytest.mark.parametrize("device", [on("cpu"), on("npu", full=True)])
-def test_lm_eval_runs(device, tmp_path):
-    facts = [
-        ("The capital of France is", ["Berlin", "Paris"]),
-        ("Water freezes and turns into", ["steam", "ice"]),
-        ("One, two, three, four,", ["nine", "five"]),
-        ("The opposite of hot is", ["green", "cold"]),
-    ]
-    (tmp_path / "facts.json").write_text(
-        json.dumps([{"text": text, "choices": pair} for text, pair in facts])
-    )
-    task = {
-        "task": "facts",
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": str(tmp_path / "facts.json"), "cache_dir": str(tmp_path)},
-        "test_split": "train",
-        "output_type": "multiple_choice",
-        "doc_to_text": "{{text}}",
-        "doc_to_choice": "choices",
-        "doc_to_target": 1,
-        "metric_list": [{"metric": "acc"}],
-    }
-    (tmp_path / "facts.yaml").write_text(json.dumps(task))
-    model = f"pretrained={SMOLLM},max_model_len=256,max_num_seqs=4,max_num_batched_tokens=256"
-    flags = ["--model", "vllm", "--model_args", model, "--tasks", "facts", "--include_path", tmp_path]
-    subprocess.run([*command_for(device, "lm_eval"), *flags, "--output_path", tmp_path / "out"], check=True)
-    (report,) = (tmp_path / "out").rglob("results*.json")
-    assert json.loads(report.read_text())["results"]["facts"]["acc,none"] == 1
+def test_lm_eval_runs_the_engine_itself(device, tmp_path):
+    assert plain_lm_eval(tmp_path, "vllm", device=device) == 1

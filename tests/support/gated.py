@@ -1,5 +1,12 @@
 """The harness as an engine that a gate can judge, with no server."""
 
+import shutil
+import signal
+from unittest.mock import patch
+
+from safetensors.torch import load_file, save_file
+
+from ascend_zoo.cli import main
 from ascend_zoo.gates.engine import TOP, Answer, Counters, Traits
 from ascend_zoo.gates.hub import read_config
 from ascend_zoo.gates.spec import find_gate, read_gate
@@ -14,6 +21,14 @@ from tests.support.miniatures import miniature
 
 def small(name, form="bf16", **overrides):
     return miniature(name, form, **overrides, **NARROW if name.startswith("deepseek_v3") else {})
+
+
+def altered(source, folder, name, factor):
+    """A copy of a miniature with one tensor scaled."""
+    (file,) = shutil.copytree(source, folder).glob("*.safetensors")
+    tensors = load_file(source / file.name)
+    save_file(tensors | {name: tensors[name] * factor}, file)
+    return folder
 
 
 class Unpoisoned(Engine):
@@ -77,3 +92,13 @@ def run_parity(folder, engine=None, reference=None, **settings):
 
 def failures(checks):
     return {name: check for name, check in checks.items() if check.status == "failed"}
+
+
+def run_command(*arguments):
+    """The exit status of `ascend-zoo gate`, run in this process, which has imported torch already."""
+    try:
+        with patch.object(signal, "signal"):
+            main(["gate", *map(str, arguments)])
+    except SystemExit as stop:
+        return stop.code
+    return 0

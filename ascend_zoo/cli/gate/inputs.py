@@ -90,10 +90,12 @@ def stated_settings(flags: list[str]) -> dict[str, Any]:
     names = ("--hf-overrides", "--additional-config", "--speculative-config")
     peeked = peek(flags, *names, "--max-num-seqs")
     overrides, additional, speculative = (json_flag(name, flags, vars(peeked)) for name in names)
-    method = speculative.get("method")
+    method, seats = speculative.get("method"), peeked.max_num_seqs or "64"
+    if not seats.isdecimal():
+        raise ValueError(f"--max-num-seqs {seats} is not a whole number")
     return {
         "device": "not published by a running server",
-        "seats": int(peeked.max_num_seqs or 64),
+        "seats": int(seats),
         "fp8_weights": additional.get("fp8_weights", "int8"),
         "speculation": "mtp" if str(method).endswith("mtp") else method,
         "overrides": overrides,

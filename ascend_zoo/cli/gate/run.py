@@ -49,17 +49,14 @@ def run_gate(options: argparse.Namespace, inputs: Inputs) -> str:
         stack.callback(client.http.close)
         facts = describe(options, inputs, client)
         try:
+            facts |= {"device": client.traits.device, "engine": asdict(client.traits)}
             for check in stages(client, parity, tasks, inputs):
                 checks.append(check)
         except EngineFailure as error:
             checks.append(Check("engine", "answers every request", "failed", note=str(error)))
         except BaseException:
             if checks:
-                print(
-                    report.table(
-                        [*checks, Check("engine", "the rest", "not checked", note="the gate stopped")]
-                    )
-                )
+                print(report.table([*checks, Check("engine", "the rest", "not checked", note="stopped")]))
             raise
     print(report.table(checks))
     if options.output:
@@ -107,10 +104,8 @@ def describe(options: argparse.Namespace, inputs: Inputs, client: Client) -> dic
             versions[package] = version(package)
     chosen = ("url", "parity_only", "reference", "data", "limit", "name", "strict")
     settings = {key: getattr(options, key) for key in chosen} | {"flags": without_secrets(inputs.flags)}
-    settings |= {"engine": asdict(client.traits), "gate_file": inputs.gate_file}
-    settings |= {"gate": inputs.gate.model_dump(exclude={"checkpoints"})}
-    names = {"model": options.model, "served_as": client.model}
-    return names | {"versions": versions, "device": client.traits.device, "settings": settings}
+    settings |= {"gate_file": inputs.gate_file, "gate": inputs.gate.model_dump(exclude={"checkpoints"})}
+    return {"model": options.model, "served_as": client.model, "versions": versions, "settings": settings}
 
 
 def without_secrets(flags: list[str]) -> list[str]:

@@ -1,0 +1,78 @@
+"""`ascend-zoo gate` with an engine that it starts itself. test_llama.py has --url and the tasks."""
+
+import json
+import shutil
+
+import psutil
+import pytest
+import yaml
+
+from ascend_zoo.gates.localise import NAME
+from ascend_zoo.gates.spec import MODELS
+from tests.gates.scored import plain_lm_eval
+from tests.support.gated import altered, run_command, small
+from tests.support.server import LEAN, SMALL, Server, speculate
+
+LIMITS = ("--max-model-len", "320", "--max-num-seqs", "12", "--max-num-batched-tokens", "160", *LEAN)
+
+
+def gate(folder, *arguments):
+    """The exit status, the report and its checks by name. No process may outlive the command."""
+    before = set(psutil.Process().children(recursive=True))
+    status = run_command(*arguments, *LIMITS, "--output", folder / "report.json")
+    assert set(psutil.Process().children(recursive=True)) <= before
+    report = json.loads((folder / "report.json").read_text())
+    return status, report, {check["name"]: check for check in report["checks"]}
+
+
+@pytest.mark.parametrize("layout", ["", pytest.param("-tp 2 -dp 2 -ep", marks=pytest.mark.full)])
+def test_a_fail_names_the_layer_and_every_stage_reports(tmp_path, capsys, layout):
+    """The reference's shared expert is three times as strong, and a random draft is seldom right."""
+    folder = small("deepseek_v3_2")
+    other = altered(folder, tmp_path / "other", "model.layers.1.mlp.shared_experts.down_proj.weight", 3)
+    spec = yaml.safe_load((MODELS / "deepseek_v3_2" / "gate.yaml").read_text())
+    del spec["checkpoints"][0]["tasks"]
+    (tmp_path / "gate.yaml").write_text(yaml.dump(spec))
+    files = ("--reference", other, "--gate", tmp_path / "gate.yaml", "--as", "DeepSeek-V3.2")
+    status, report, checks = gate(
+        tmp_path, folder, *files, *speculate("mtp", 1), *layout.split(), "--seed", 5
+    )
+
+    assert (status, report["verdict"], report["format"], report["seeds"]["parity"]) == (1, "failed", 1, 5)
+    assert checks[NAME]["note"] == "layer 1, MLP" and "layer 1, MLP" in capsys.readouterr().out
+    assert max(checks[NAME]["details"]["scores"][:3]) < 2.5
+    assert checks["prefix hits past 2 x index_topk"]["status"] == "failed"
+    assert checks["published scores"]["status"] == checks["retrieval"]["status"] == "not checked"
+    draft = checks["draft position 1"]
+    assert draft["status"] == "failed" and draft["count"] > 100 and draft["value"] < 0.1
+    assert report["engine"]["speculation"] == "mtp" and report["device"] and report["versions"]["vllm"]
+
+
+@pytest.mark.full
+def test_a_hybrid_without_a_tokenizer_passes_and_saves_its_reference(tmp_path):
+    folder = shutil.copytree(
+        small("qwen3_next", "w8a8"), tmp_path / "bare", ignore=shutil.ignore_patterns("tok*")
+    )
+    flags = ("--parity-only", "--strict", "--save-reference", tmp_path / "saved")
+    status, report, checks = gate(tmp_path, folder, *flags)
+    assert (status, report["verdict"], report["scheme"]) == (0, "passed", "w8a8") and "prefix hits" in checks
+    assert (tmp_path / "saved").is_file()
+
+
+@pytest.mark.full
+def test_replicas_that_share_experts_pass_and_serve_lm_eval(tmp_path):
+    folder = small("qwen3_moe")
+    with Server(folder, "-dp", "2", "--enable-expert-parallel", "--api-server-count", "1", *SMALL) as server:
+        flags = ("--url", server.client.base_url, "--max-num-seqs", 6)
+        assert (
+            run_command(folder, *flags, "--parity-only", "--strict", "--save-reference", tmp_path / "saved")
+            == 0
+        )
+        assert (
+            run_command(folder, *flags, "--reference", tmp_path / "saved", "--strict") == 1
+        )  # it has no score
+        for backend in ("local-completions", "local-chat-completions"):
+            (tmp_path / backend).mkdir()
+            before = server.metric("request_success_total")
+            plain_lm_eval(tmp_path / backend, backend, server)
+            assert server.metric("request_success_total") >= before + 4

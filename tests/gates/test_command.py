@@ -1,0 +1,73 @@
+"""`ascend-zoo gate` on unusable input, and against a stand-in server that breaks."""
+
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.gated import run_command, small
+from tests.support.server import free_port
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("{tmp}/absent", "is not a folder"),
+        ("{tmp}", "no config.json"),
+        ("{bare}", "no tokenizer: give --tokenizer, or --parity-only"),
+        ("{bare} --parity-only", "no *.safetensors"),
+        ("{model} --limit 0", "above 0"),
+        ("{model} --as Qwen/Qwen3-8B", "has only"),
+        ("{model} --gate {model}/config.json", "parity: Field required"),
+        ("{model} --gate {tmp}/absent.yaml", "absent.yaml"),
+        ("{model} --data {tmp}/absent", "is not a folder"),
+        ("{model} --data {tmp} --as SmolLM2-135M-Instruct", "needs one file named"),
+        ("{model} --output {tmp}/absent/report.json", "a folder that exists"),
+        ("{model} --save-reference {bare}/config.json", "exists"),
+        ("{model} --reference {bare}/config.json", "not a saved reference"),
+        ("{model} --reference {bare}/config.json --output {bare}/config.json", "would replace"),
+        ("{model} --headless", "cannot start a server with --headless"),
+        ("{model} --url {closed}", "No vLLM server answers"),
+        ("{model} --url {closed} --hf-overrides.rope_theta 5", "one JSON object"),
+        ("{model} --url {closed} --max-num-seqs many", "--max-num-seqs"),
+    ],
+)
+def test_unusable_input_exits_with_2_and_its_cause(tmp_path, capsys, arguments, message):
+    (tmp_path / "bare").mkdir()
+    shutil.copy(small("llama") / "config.json", tmp_path / "bare")
+    paths = {"tmp": tmp_path, "bare": tmp_path / "bare", "model": small("llama")}
+    assert run_command(*arguments.format(**paths, closed=f"http://127.0.0.1:{free_port()}").split()) == 2
+    assert message in capsys.readouterr().err
+
+
+class Broken(BaseHTTPRequestHandler):
+    def do_GET(self):
+        pages = {
+            "/v1/models": '{"data": [{"id": "m", "max_model_len": 512}]}',
+            "/version": '{"version": "0"}',
+        }
+        self.reply(200, pages.get(self.path, ""))
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.reply(self.server.status, "the engine is dead")
+
+    def reply(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+
+@pytest.mark.parametrize(("status", "exit_status"), [(500, 1), (400, 2)])
+def test_a_server_that_breaks_fails_and_one_that_refuses_is_unusable(tmp_path, capsys, status, exit_status):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Broken) as server:
+        server.status, report = status, tmp_path / "report.json"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        flags = ("--url", f"http://127.0.0.1:{server.server_port}/v1", "--hf-token", "secret")
+        found = run_command(small("llama"), *flags, "--parity-only", "--output", report)
+        server.shutdown()
+    assert found == exit_status and "the engine is dead" in "".join(capsys.readouterr())
+    if exit_status == 1:
+        assert json.loads(report.read_text())["verdict"] == "failed" and "secret" not in report.read_text()

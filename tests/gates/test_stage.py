@@ -1,0 +1,169 @@
+"""The parity stage's references: a layer at a time, saved, of the same scheme, and a float source."""
+
+import ctypes
+import gc
+import math
+import re
+import shutil
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from ascend_zoo.gates.compare import Comparison
+from ascend_zoo.gates.engine import TOP, EngineFailure
+from ascend_zoo.gates.expected import KEPT, Expected, Truth
+from ascend_zoo.gates.hub import read_config
+from ascend_zoo.gates.layerwise import run_reference
+from ascend_zoo.gates.localise import NAME
+from ascend_zoo.gates.reference import Reference
+from ascend_zoo.gates.report import verdict
+from ascend_zoo.gates.workload import Observation
+from tests.gates.faults import FAULTS, wrap
+from tests.support.engine import random_tokens
+from tests.support.gated import Gated, altered, failures, run_parity, small
+from tests.support.miniatures import reference
+
+
+@pytest.mark.parametrize("name", ["llama w8a8", "glm5 bf16", "qwen3_next bf16", "deepseek_v3_2 fp8"])
+def test_a_layer_at_a_time_gives_what_the_whole_model_does(name):
+    folder, sequences = small(*name.split()), [random_tokens(90, 0), [7]]
+    for tokens, truth in zip(sequences, run_reference(folder, read_config(folder), sequences), strict=True):
+        torch.testing.assert_close(truth.logprobs, reference(folder).logprobs(tokens).topk(KEPT).values)
+
+
+def peak_growth(work):
+    """Of resident memory, in bytes. It counts mapped files."""
+
+    def status(key):
+        return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
+
+
+def test_the_reference_needs_memory_for_one_layer():
+    depth, tokens = 24, random_tokens(8, 0)
+    shallow, deep = small("deepseek_v3_2", "fp8"), small("deepseek_v3_2", "fp8", num_hidden_layers=depth)
+    run_reference(shallow, read_config(shallow), [tokens])  # pages in the code
+    layer = sum(t.nbytes for t in reference(shallow).model().model.layers[1].state_dict().values())
+    by_layer = peak_growth(lambda: run_reference(deep, read_config(deep), [tokens]))
+    whole = peak_growth(lambda: Reference(deep).logprobs(tokens))
+    print(f"MEMORY in MB: a layer {layer / 1e6:.1f}, by layer {by_layer / 1e6:.1f}, whole {whole / 1e6:.1f}")
+    assert by_layer < 4 * layer < whole / 5  # the rest is 24 layers' empty modules, twice
+
+
+@cache
+def saved():
+    kept = []
+    run_parity(small("llama"), on_reference=kept.append, seed=3)
+    return kept[0].to_bytes()
+
+
+@pytest.fixture
+def expected(tmp_path):
+    (tmp_path / "saved").write_bytes(saved())
+    return Expected.load(tmp_path / "saved")
+
+
+def test_a_saved_reference_serves_another_launch_without_the_weights(expected, tmp_path):
+    shutil.copy(small("llama") / "config.json", tmp_path)
+    checks = run_parity(tmp_path, Gated(small("llama"), "ngram"), expected)
+    assert verdict(list(checks.values())) == "passed" and expected.origin.seed == 3
+    assert checks["decode"].count > 100
+
+
+def test_an_engine_that_always_leaves_the_saved_text_fails(expected, monkeypatch):
+    """Few tokens must not turn a fail into "not checked"."""
+    gated = Gated(small("llama"))
+    FAULTS["a decode misses its newest key"].seed(gated, monkeypatch)
+    failed = failures(run_parity(small("llama"), gated, expected))
+    assert {"decode", "decode past RoPE's original length"} <= failed.keys() and "prefill" not in failed
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"max_length": 200}, "--max-model-len of 302"), ({"overrides": {"rope_theta": 5}}, "--hf-overrides")],
+)
+def test_a_saved_reference_that_does_not_fit_the_launch_is_refused(expected, change, message):
+    gated = Gated(small("llama"))
+    gated.traits = replace(gated.traits, **change)
+    with pytest.raises(ValueError, match=message):
+        run_parity(small("llama"), gated, expected)
+
+
+def test_a_truncated_or_foreign_file_is_not_a_saved_reference(tmp_path):
+    (tmp_path / "cut").write_bytes(saved()[:-100])
+    for file in (tmp_path / "cut", next(small("llama").glob("*.safetensors"))):
+        with pytest.raises(ValueError, match="not a saved reference"):
+            Expected.load(file)
+
+
+def test_a_checkpoint_of_the_same_scheme_is_held_to_parity(tmp_path):
+    folder = small("llama", "w8a8")
+    other = altered(folder, tmp_path / "other", "model.layers.1.self_attn.v_proj.deq_scale", 1.25)
+    checks = run_parity(folder, reference=other)
+    assert "prefill" in failures(checks) and checks[NAME].note == "layer 1, attention"
+
+
+def test_a_float_source_gives_kl_and_top_1_agreement(tmp_path):
+    source, folder = small("llama"), small("llama", "w8a8")
+    checks = run_parity(folder, reference=source)
+    assert verdict(list(checks.values())) == "passed"
+    assert 0 < checks["KL, decode"].value < 0.01 and 0.9 < checks["top-1 agreement"].value < 1
+    spoilt = altered(folder, tmp_path / "spoilt", "model.layers.0.mlp.down_proj.weight_scale", 2)
+    assert {"KL, prefill", "top-1 agreement"} <= failures(run_parity(spoilt, reference=source)).keys()
+
+
+def test_kl_is_torchs_when_the_reported_tokens_hold_all_the_mass():
+    generator = torch.Generator().manual_seed(0)
+    true, given = (torch.randn(50, TOP, generator=generator).log_softmax(-1) for _ in range(2))
+    values, tokens = true.sort(descending=True)
+    rows = [Observation(0, at, "prefill", 0, dict(enumerate(row.tolist()))) for at, row in enumerate(given)]
+    compared = Comparison(rows, [Truth(tokens.int(), values, torch.ones(50), None, None)])
+    wanted = torch.kl_div(given, true, log_target=True).sum(1)
+    torch.testing.assert_close(compared.divergence().float(), wanted, atol=1e-4, rtol=0)
+    assert compared.same_first.tolist() == (true.argmax(1) == given.argmax(1)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("served", "other", "message"),
+    [("llama bf16", "qwen bf16", "another model"), ("llama bf16", "llama w8a8", "its float source")],
+)
+def test_an_unsuitable_reference_is_refused_before_any_request(served, other, message):
+    with pytest.raises(ValueError, match=message):
+        run_parity(small(*served.split()), object(), small(*other.split()))
+
+
+def test_what_a_short_context_cannot_reach_is_not_checked():
+    gated = Gated(small("llama"))
+    gated.traits = replace(gated.traits, overrides={"index_topk": 300})
+    checks = run_parity(small("llama"), gated)
+    assert checks["decode past 2 x index_topk"].status == "not checked"
+    assert verdict(list(checks.values())) == "partly checked"
+
+
+def test_one_nan_fails(expected, monkeypatch):
+    def spoil(answers, requests):
+        if len(requests) > 2 and requests[2].scores_prompt:
+            answers[2].rows[5] = dict.fromkeys(answers[2].rows[5], math.nan)
+        return answers
+
+    gated = Gated(small("llama"))
+    wrap(monkeypatch, gated, "generate", spoil)
+    assert "mean of all" in failures(run_parity(small("llama"), gated, expected))
+
+
+def test_an_answer_that_is_cut_short_is_the_engines_failure(monkeypatch):
+    gated = Gated(small("llama"))
+    wrap(
+        monkeypatch, gated, "generate", lambda answers, _: [a._replace(output=a.output[1:]) for a in answers]
+    )
+    with pytest.raises(EngineFailure, match="19 tokens"):
+        run_parity(small("llama"), gated)
