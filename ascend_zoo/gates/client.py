@@ -12,6 +12,7 @@ from prometheus_client.samples import Sample
 from tqdm import tqdm
 
 from ascend_zoo.gates.engine import TOP, Answer, Counters, EngineFailure, Request, Row, Trace, Traits
+from ascend_zoo.gates.workload import SHORT
 
 PATIENCE = 1800  # seconds, for one answer
 MOST_SEATS = 64
@@ -82,9 +83,7 @@ class Client:
         def ask(request: Request) -> Answer:
             # Each replica has a prefix cache of its own, so a long prompt always goes to the same one.
             replica = self.replicas[request.prompt[0] % len(self.replicas)]
-            return self.answer(
-                request, replica if len(request.prompt) > self.traits.block_size // 2 else None
-            )
+            return self.answer(request, replica if len(request.prompt) >= SHORT else None)
 
         return self.together(ask, requests, "requests")
 

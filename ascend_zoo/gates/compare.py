@@ -14,6 +14,7 @@ from ascend_zoo.gates.workload import FEWEST, PAGE, Observation, thresholds
 
 STRETCH = 32
 STRETCH_ALLOWANCE = 2  # the worst of many small groups scatters more than one large group
+TOKEN_ALLOWANCE = 4
 Judged = tuple[Check, Tensor]  # and the rows that it judged
 
 
@@ -23,9 +24,9 @@ class Comparison:
     def __init__(self, observations: Sequence[Observation], truths: Sequence[Truth]) -> None:
         self.observations = observations
         self.positions = torch.tensor([each.position for each in observations])
-        self.cases = torch.tensor([each.case for each in observations])
+        self.requests = torch.tensor([each.request for each in observations])
         starts = torch.tensor([0, *(len(truth.floor) for truth in truths)]).cumsum(0)
-        rows = starts[self.cases] + self.positions
+        rows = starts[[each.case for each in observations]] + self.positions
         likeliest, logprobs, self.floor = (torch.cat([t[part] for t in truths])[rows] for part in range(3))
 
         # An engine that reports too few tokens gets NaN for the rest, which fails as any NaN does.
@@ -82,14 +83,19 @@ def judge(name: str, rows: Tensor, measure: Callable[[Tensor], Any], limit: floa
 
 
 def parity_checks(compared: Comparison, regimes: dict[str, Tensor], limit: float) -> list[Judged]:
+    def ratio(statistic: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        return lambda rows: statistic(compared.error[rows]) / statistic(compared.floor[rows])
+
     worst = max(compared.stretches(), key=compared.stretch_score)
     first, every = compared.observations[worst[0]], torch.arange(len(compared.error))
     where = f"{first.phase} from position {first.position}"
     return [
         *(judge(name, rows, compared.score, limit) for name, rows in regimes.items()),
         judge("worst stretch", worst, compared.stretch_score, STRETCH_ALLOWANCE * limit, where),
-        # A mean sees a few tokens that are far off, which no median does.
-        judge("mean of all", every, lambda _: compared.error.mean() / compared.floor.mean(), limit),
+        # A median misses a fault in few tokens: one expert's, or those just after a spoilt key.
+        judge("80th percentile", every, ratio(lambda x: x.quantile(0.8, interpolation="higher")), limit),
+        judge("mean", every, ratio(torch.mean), limit),
+        judge("worst token", every, ratio(torch.max), TOKEN_ALLOWANCE * limit),
     ]
 
 

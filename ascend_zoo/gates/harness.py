@@ -41,12 +41,11 @@ def load_task(task: Task, data: Path | None) -> Any:
 
 
 def task_manager(name: str) -> Any:
-    """Indexing all of lm-eval's tasks is slow, so a folder that has a file of this name is tried first."""
+    """Indexing all of lm-eval's tasks is slow, so the folder that the name begins with is tried first."""
     import lm_eval.tasks
 
     root = Path(lm_eval.tasks.__file__).parent
-    near = [file.parent for file in root.glob("*/*.yaml") if file.stem == name]
-    manager = indexed(*near)
+    manager = indexed(*(folder for folder in root.iterdir() if folder.name == name.partition("_")[0]))
     return manager if name in manager.all_subtasks else indexed(root)
 
 

@@ -14,22 +14,22 @@ NAME = "first layer that parts"
 
 
 def localise(engine: Engine, expected: Expected, compared: Comparison, rows: Tensor, limit: float) -> Check:
-    """Repeats the case that did worst among `rows`. Its prompt's tokens and its decoded ones count apart."""
-    by_case = {int(number): rows[compared.cases[rows] == number] for number in compared.cases[rows].unique()}
-    number = max(by_case, key=lambda number: compared.score(by_case[number]))
-    case, truth = expected.cases[number], expected.truths[number]
-    first, hits = len(case.tokens) - 1 - truth.streams.shape[1], compared.phase("prefix hits")[rows].all()
-    request = case.request(case.prompt_length, scores_prompt=not hits)
+    """Repeats the request that did worst among `rows`. Its prompt's tokens and decoded ones count apart."""
+    by_request = [rows[compared.requests[rows] == number] for number in compared.requests[rows].unique()]
+    worst = compared.observations[max(by_request, key=lambda own: compared.score(own) * len(own) ** 0.5)[0]]
+    case, truth = expected.cases[worst.case], expected.truths[worst.case]
+    first = len(case.tokens) - 1 - truth.streams.shape[1]
+    request = case.request(worst.start, scores_prompt=worst.phase != "prefix hits")
     traced = engine.trace(request, first, stride(expected.origin.config))
     if traced is None:
         return Check("parity", NAME, "not checked", note="let the gate start the engine: leave out --url")
 
     answer, trace = traced
-    end = min(case.shared_with(answer, case.prompt_length), len(case.tokens) - 1)
+    end = min(case.shared_with(answer, worst.start), len(case.tokens) - 1)
     positions = torch.tensor([position for position in sorted(trace) if position < end])
     given = torch.tensor([trace[position] for position in positions.tolist()]).transpose(0, 1)
     error = (given - truth.streams[:, positions - first]).norm(dim=-1).nan_to_num(torch.inf, torch.inf)
-    floor, decoded = truth.stream_floor[:, positions - first], positions >= case.prompt_length
+    floor, decoded = truth.stream_floor[:, positions - first], positions >= worst.start
     groups = [group for group in (~decoded, decoded) if group.any()]
     by_group = [error[:, group].median(1).values / floor[:, group].median(1).values for group in groups]
     scores = torch.stack(by_group).amax(0)

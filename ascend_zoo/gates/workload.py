@@ -14,6 +14,7 @@ from ascend_zoo.gates.engine import Answer, Engine, EngineFailure, Request, Row,
 
 PAGE = 128  # the tokens in a page of the vendor's attention operators
 LONGEST_ANSWER = 32
+SHORT = 64  # a prompt below this is short
 FEWEST = 12  # tokens, for a median to mean something
 
 
@@ -27,8 +28,8 @@ class Case(NamedTuple):
 
     def shared_with(self, answer: Answer, start: int) -> int:
         """How many leading tokens this case and the answer have in common."""
-        pairs = enumerate(zip(self.tokens[start:], answer.output, strict=True), start)
-        return next((place for place, (own, given) in pairs if own != given), len(self.tokens))
+        pairs = enumerate(zip(self.tokens[start:], answer.output, strict=False), start)
+        return next((place for place, (own, given) in pairs if own != given), start + len(answer.output))
 
 
 class Observation(NamedTuple):
@@ -36,6 +37,7 @@ class Observation(NamedTuple):
     position: int  # the row predicts the token after this one
     phase: str
     request: int
+    start: int  # the length of that request's prompt
     row: Row
 
 
@@ -71,17 +73,17 @@ def first_requests(config: dict[str, Any], traits: Traits, seed: int) -> list[Re
     block, room = traits.block_size, traits.max_length - LONGEST_ANSWER - 1
     if room < PAGE + 1:
         raise ValueError(f"The gate needs a --max-model-len of at least {PAGE + LONGEST_ANSWER + 2}")
-    shapes = [(1, 20), (4, 9), (40, 24), (PAGE - 1, 6), (PAGE, 12), (PAGE + 1, 8), (block - 10, 24)]
+    shapes = [(4, 2), (2, 4), (40, 24), (3, 16), (1, 20)]
+    shapes += [(PAGE - 1, 6), (PAGE, 12), (PAGE + 1, 8), (block - 10, 24)]
     shapes.append((2 * block + 14, LONGEST_ANSWER))  # with drafts, vLLM recomputes a hit's last block
     reachable = [position + PAGE for position in thresholds(config).values() if position < room]
     if max(reachable, default=0) > shapes[-1][0]:
         shapes.append((max(reachable), LONGEST_ANSWER))
     generator, requests = random.Random(seed), []
-    for number, (length, wanted) in enumerate(shapes):
-        sampled = generator.getrandbits(31) if length > 40 and number != 4 else None
-        requests.append(
-            Request(text(min(length, room), config["vocab_size"], generator), wanted, sampled, True)
-        )
+    for length, wanted in shapes:
+        prompt = text(min(length, room), config["vocab_size"], generator)
+        greedy = length < SHORT or length == PAGE
+        requests.append(Request(prompt, wanted, None if greedy else generator.getrandbits(31), True))
     return requests
 
 
@@ -94,9 +96,12 @@ class Run:
     requests: int = 0
 
     def begin(self, requests: Sequence[Request]) -> None:
-        for request, answer in zip(requests, self.ask(requests), strict=True):
-            self.cases.append(Case(request.prompt + answer.output, len(request.prompt), request.seed))
-            self.note(len(self.cases) - 1, request, answer, "decode")
+        """The short ones go first and alone: padding appears while a single spoilt key still shows."""
+        for short in (True, False):
+            wave = [request for request in requests if (len(request.prompt) < SHORT) == short]
+            for request, answer in zip(wave, self.ask(wave), strict=True):
+                self.cases.append(Case(request.prompt + answer.output, len(request.prompt), request.seed))
+                self.note(len(self.cases) - 1, request, answer, "decode")
 
     def repeat(self, cases: Sequence[Case]) -> None:
         longest = max(len(case.tokens) for case in cases)
@@ -105,41 +110,37 @@ class Run:
                 f"The saved reference needs a --max-model-len of {longest}: raise it, or save another"
             )
         self.cases = list(cases)
-        self.follow([(number, case.prompt_length) for number, case in enumerate(cases)], "decode")
+        batch = [(n, case.request(case.prompt_length, scores_prompt=True)) for n, case in enumerate(cases)]
+        for short in (True, False):
+            self.follow([each for each in batch if (len(each[1].prompt) < SHORT) == short], "decode")
 
     def hit_prefixes(self) -> None:
         """Each long prompt again, and again as a next turn that holds most of its answer."""
-        starts = {
-            (number, start)
+        turns = [
+            (number, case.request(start))
             for number, case in enumerate(self.cases)
-            for start in (case.prompt_length, max(case.prompt_length, len(case.tokens) - 12))
+            for start in sorted({case.prompt_length, max(case.prompt_length, len(case.tokens) - 12)})
             if start > self.engine.traits.block_size
-        }
-        self.follow(sorted(starts), "prefix hits")
+        ]
+        self.follow(turns, "prefix hits")
 
     def fill_batch(self) -> None:
         """Greedy requests alone, which have graphs of their own."""
-        short = [
-            (n, case.prompt_length) for n, case in enumerate(self.cases) if case.prompt_length < PAGE // 2
-        ]
+        every = [(number, case.request(case.prompt_length)) for number, case in enumerate(self.cases)]
+        short = [(n, each) for n, each in every if len(each.prompt) < SHORT and each.wanted > FEWEST]
         self.follow(list(islice(cycle(short), max(self.engine.traits.seats, len(short)))), "full batch")
 
-    def follow(self, starts: Sequence[tuple[int, int]], phase: str) -> None:
-        """Continue each (case, start). An answer that leaves its case is put back on it.
+    def follow(self, batch: list[tuple[int, Request]], phase: str) -> None:
+        """Each request continues the case of its number. An answer that leaves its case is put back on it.
 
         A sound engine leaves at a near tie. One that always leaves still yields enough tokens to fail.
         """
-        for attempt in range(1 + FEWEST):
-            fresh = phase == "decode" and not attempt
-            requests = [self.cases[number].request(start, scores_prompt=fresh) for number, start in starts]
-            answers = zip(starts, requests, self.ask(requests), strict=True)
-            reached = [
-                (number, self.note(number, request, answer, phase))
-                for (number, _), request, answer in answers
-            ]
-            starts = [
-                (number, end + 1) for number, end in reached if len(self.cases[number].tokens) - end > 6
-            ]
+        for _ in range(1 + FEWEST):
+            answers, asked, batch = self.ask([request for _, request in batch]), batch, []
+            for (number, request), answer in zip(asked, answers, strict=True):
+                shared = self.note(number, request, answer, phase)
+                if len(request.prompt) + request.wanted - shared > 6:
+                    batch.append((number, self.cases[number].request(shared + 1)))
 
     def ask(self, requests: Sequence[Request]) -> list[Answer]:
         answers = self.engine.generate(requests) if requests else []
@@ -156,10 +157,10 @@ class Run:
         """Keep the rows whose context is the case's. Returns how many tokens the two share."""
         start, case = len(request.prompt), self.cases[number]
         shared, self.requests = case.shared_with(answer, start), self.requests + 1
-        for position, row in enumerate(answer.rows, len(case.tokens) - 1 - len(answer.rows)):
+        for position, row in enumerate(answer.rows, start + request.wanted - 1 - len(answer.rows)):
             if position < shared:
-                own_phase = "prefill" if phase == "decode" and position < start else phase
-                self.observations.append(Observation(number, position, own_phase, self.requests, row))
+                own_phase = "prefill" if phase != "prefix hits" and position < start else phase
+                self.observations.append(Observation(number, position, own_phase, self.requests, start, row))
         if request.seed is None:
             chosen = zip(answer.output, answer.rows[-request.wanted :], strict=True)
             self.greedy_choices += [row.get(token) == max(row.values()) for token, row in chosen]

@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.gates.scored import gate_beside_transformers
 from tests.support.paths import SHARED
 from tests.support.server import SMALL, SMOLLM, Server, command_for, prompt_sample
 
@@ -31,7 +32,7 @@ def float_perplexity(windows):
 
 @pytest.mark.shared
 @pytest.mark.parametrize("text", ["gsm8k", pytest.param("default", marks=pytest.mark.full)])
-def test_w8a8_keeps_perplexity_within_3_percent(text, tmp_path):
+def test_w8a8_keeps_perplexity_within_3_percent_and_passes_its_gate(text, tmp_path):
     """The default text takes minutes here. A few sums are quicker, and no nearer to WikiText."""
     folder, sums, windows = tmp_path / "w8a8", tmp_path / "sums.jsonl", wikitext()
     sums.write_text("\n".join((DATA / "gsm8k_train_first32.jsonl").read_text().splitlines()[:10]))
@@ -46,8 +47,13 @@ def test_w8a8_keeps_perplexity_within_3_percent(text, tmp_path):
         server.wait_until_ready()
         answers = [server.complete(window, 1, prompt_logprobs=0) for window in windows]
         reply = server.chat("What is the capital of France?", temperature=0, max_tokens=12)
+        (tmp_path / "gate").mkdir()
+        flags = ("--reference", SMOLLM, "--max-num-seqs", 6)
+        report, scores, _ = gate_beside_transformers(server, tmp_path / "gate", *flags)
     logprobs = [value for sample in map(prompt_sample, windows, answers) for value in sample.logprobs]
     perplexity = math.exp(-sum(logprobs) / len(logprobs))
     print(f"PERPLEXITY over {len(logprobs)} tokens: float {expected:.3f}, W8A8 {perplexity:.3f}")
     assert perplexity == pytest.approx(expected, rel=0.03)
     assert "Paris" in reply["content"]
+    passed = {check["name"] for check in report["checks"] if check["status"] == "passed"}
+    assert {"KL, decode", "top-1 agreement", "wikitext word_perplexity"} <= passed and len(scores) == 4

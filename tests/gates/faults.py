@@ -11,6 +11,7 @@ from ascend_zoo.layers.norm import Norm
 from ascend_zoo.layers.recurrent import DeltaMemory
 from ascend_zoo.layers.sparse import Indexer
 from ascend_zoo.runtime.batches import Batches, Lengths
+from ascend_zoo.runtime.sampler import Sampler
 
 
 class Fault(NamedTuple):
@@ -123,6 +124,7 @@ def swapped_norms(gated, patch):
 
 
 @fault("padding rows write to stale slots", "llama bf16", None)
+@fault("padding rows write to stale slots, sparse MLA", "deepseek_v3_2 bf16", None)
 def stale_slots(gated, patch):
     buffer = torch.zeros(512, dtype=torch.long)
 
@@ -137,21 +139,27 @@ def stale_slots(gated, patch):
 
 
 @fault("a block's first token is not cached", "llama w8a8", "0, attention")
+@fault("a block's first token is not cached 2", "llama bf16", "0, attention")
 def lost_at_edge(gated, patch):
     def misplace(slots, batches, rows, positions):
-        spare = batches.first_spare_slot + torch.arange(len(slots)) % 6
-        return torch.where((positions % 128 == 0) & (positions > 0), spare, slots)
+        lost = (positions % 128 == 0) & (positions > 0)
+        spare = torch.arange(len(slots)) if len(slots) <= 6 else lost.cumsum(0)
+        return torch.where(lost, batches.first_spare_slot + spare, slots)
 
     wrap(patch, Batches, "slots", misplace)
 
 
-@fault("a decode misses its newest key", "llama bf16", "0, attention")
-def short_lengths(gated, patch):
+def shorten_decodes(patch, change):
     def shorten(read, lengths, *_, **__):
-        decodes = [max(length - 1, 1) for length in read.kv_lengths[: lengths.decodes]]
+        decodes = [max(change(length), 1) for length in read.kv_lengths[: lengths.decodes]]
         return read._replace(kv_lengths=decodes + read.kv_lengths[lengths.decodes :])
 
     wrap(patch, Lengths, "at", shorten)
+
+
+@fault("a decode misses its newest key", "llama bf16", "0, attention")
+def short_lengths(gated, patch):
+    shorten_decodes(patch, lambda length: length - 1)
 
 
 @fault("state not rolled back after a rejected draft", "qwen3_next bf16", "0, attention", "ngram")
@@ -176,5 +184,7 @@ def zero_state_on_hits(gated, patch):
 
 @fault("greedy sampling reads half the vocabulary", "llama bf16", None)
 def one_shard(gated, patch):
-    sampler = gated.engine.runner.sampler
-    wrap(patch, sampler, "greedy", lambda _, logits: logits[..., :256].argmax(-1))
+    def choose(tokens, _, logits, inputs, positions, pick):
+        return logits[..., :256].argmax(-1) if pick == "greedy" else tokens
+
+    wrap(patch, Sampler, "__call__", choose)

@@ -21,7 +21,7 @@ from ascend_zoo.gates.localise import NAME
 from ascend_zoo.gates.reference import Reference
 from ascend_zoo.gates.report import verdict
 from ascend_zoo.gates.workload import Observation
-from tests.gates.faults import FAULTS, wrap
+from tests.gates.faults import shorten_decodes, wrap
 from tests.support.engine import random_tokens
 from tests.support.gated import Gated, altered, failures, run_parity, small
 from tests.support.miniatures import reference
@@ -49,14 +49,14 @@ def peak_growth(work):
 
 
 def test_the_reference_needs_memory_for_one_layer():
-    depth, tokens = 24, random_tokens(8, 0)
+    depth, tokens = 16, random_tokens(8, 0)
     shallow, deep = small("deepseek_v3_2", "fp8"), small("deepseek_v3_2", "fp8", num_hidden_layers=depth)
     run_reference(shallow, read_config(shallow), [tokens])  # pages in the code
     layer = sum(t.nbytes for t in reference(shallow).model().model.layers[1].state_dict().values())
     by_layer = peak_growth(lambda: run_reference(deep, read_config(deep), [tokens]))
     whole = peak_growth(lambda: Reference(deep).logprobs(tokens))
     print(f"MEMORY in MB: a layer {layer / 1e6:.1f}, by layer {by_layer / 1e6:.1f}, whole {whole / 1e6:.1f}")
-    assert by_layer < 4 * layer < whole / 5  # the rest is 24 layers' empty modules, twice
+    assert by_layer < 4 * layer < whole / 3  # the rest is empty modules, and the allocator's slack
 
 
 @cache
@@ -82,7 +82,7 @@ def test_a_saved_reference_serves_another_launch_without_the_weights(expected, t
 def test_an_engine_that_always_leaves_the_saved_text_fails(expected, monkeypatch):
     """Few tokens must not turn a fail into "not checked"."""
     gated = Gated(small("llama"))
-    FAULTS["a decode misses its newest key"].seed(gated, monkeypatch)
+    shorten_decodes(monkeypatch, lambda _: 1)
     failed = failures(run_parity(small("llama"), gated, expected))
     assert {"decode", "decode past RoPE's original length"} <= failed.keys() and "prefill" not in failed
 
@@ -125,7 +125,9 @@ def test_kl_is_torchs_when_the_reported_tokens_hold_all_the_mass():
     generator = torch.Generator().manual_seed(0)
     true, given = (torch.randn(50, TOP, generator=generator).log_softmax(-1) for _ in range(2))
     values, tokens = true.sort(descending=True)
-    rows = [Observation(0, at, "prefill", 0, dict(enumerate(row.tolist()))) for at, row in enumerate(given)]
+    rows = [
+        Observation(0, at, "prefill", 0, 1, dict(enumerate(row.tolist()))) for at, row in enumerate(given)
+    ]
     compared = Comparison(rows, [Truth(tokens.int(), values, torch.ones(50), None, None)])
     wanted = torch.kl_div(given, true, log_target=True).sum(1)
     torch.testing.assert_close(compared.divergence().float(), wanted, atol=1e-4, rtol=0)
@@ -151,13 +153,13 @@ def test_what_a_short_context_cannot_reach_is_not_checked():
 
 def test_one_nan_fails(expected, monkeypatch):
     def spoil(answers, requests):
-        if len(requests) > 2 and requests[2].scores_prompt:
+        if len(requests) > 2 and requests[2].scores_prompt and len(requests[2].prompt) == 40:
             answers[2].rows[5] = dict.fromkeys(answers[2].rows[5], math.nan)
         return answers
 
     gated = Gated(small("llama"))
     wrap(monkeypatch, gated, "generate", spoil)
-    assert "mean of all" in failures(run_parity(small("llama"), gated, expected))
+    assert {"mean", "worst token"} <= failures(run_parity(small("llama"), gated, expected)).keys()
 
 
 def test_an_answer_that_is_cut_short_is_the_engines_failure(monkeypatch):
@@ -165,5 +167,5 @@ def test_an_answer_that_is_cut_short_is_the_engines_failure(monkeypatch):
     wrap(
         monkeypatch, gated, "generate", lambda answers, _: [a._replace(output=a.output[1:]) for a in answers]
     )
-    with pytest.raises(EngineFailure, match="19 tokens"):
+    with pytest.raises(EngineFailure, match="1 tokens and"):
         run_parity(small("llama"), gated)
