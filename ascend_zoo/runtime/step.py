@@ -13,6 +13,7 @@ from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.drafting import Proposer, Verified
 from ascend_zoo.runtime.inputs import Inputs
 from ascend_zoo.runtime.requests import Requests
+from ascend_zoo.runtime.results import SPOILED
 from ascend_zoo.runtime.sampler import Pick, Sampler
 from ascend_zoo.runtime.states import States
 
@@ -20,7 +21,7 @@ from ascend_zoo.runtime.states import States
 class Outputs(NamedTuple):
     hidden: Tensor  # [T, hidden]
     sampled: Tensor  # [B, W]
-    record: Tensor  # [B, 2 + W + k]: drafts accepted, tokens now cached, tokens sampled, new drafts
+    record: Tensor  # [B, 2 + W + k]: drafts accepted, tokens now cached, tokens sampled or SPOILED, drafts
 
 
 @dataclass
@@ -65,7 +66,7 @@ class Step:
             self.states.accept(inputs, accepted[:, 0])
         self.table.append(inputs.seat, inputs.samples, last + 1, sampled.gather(1, accepted))
 
-        record = [accepted, last + 1, sampled]
+        record = [accepted, last + 1, sampled.masked_fill(logits[..., 0].isnan(), SPOILED)]
         if self.proposer:
             verified = Verified(batches, history, features, last[:, 0], rows.gather(1, accepted)[:, 0])
             record.append(self.proposer(verified, width - 1))
