@@ -8,7 +8,7 @@ import torch
 from ascend_zoo.gates.parity import FP8_AS_INT8_LIMIT, LIMIT, Sample
 from ascend_zoo.runtime.drafting import ModelProposer
 from ascend_zoo.runtime.types import Sampling
-from tests.support.engine import Engine, load, random_tokens, scored
+from tests.support.engine import Engine, Unrecorded, load, random_tokens, scored
 from tests.support.miniatures import miniature
 from tests.support.server import assert_parity
 
@@ -87,7 +87,7 @@ def check_drafts(model, draft, expected, lengths=(122, 2)):
     hot = Sampling(temperature=100.0, seed=0)  # the seed picks the answer, so rounding cannot change it
     answers = Engine(model, **options).generate(prompts, 16, hot)
     coached = Coached(draft, {job.prompt[0]: job.tokens for job in answers})
-    jobs = Engine(model, coached, drafts=DRAFTS, **options).generate(prompts, 12, hot)
+    jobs = Engine(model, coached, device=Unrecorded(), drafts=DRAFTS, **options).generate(prompts, 12, hot)
     assert all(job.accepted[: DRAFTS + 1] == list(range(DRAFTS + 1)) for job in jobs)
 
     scores = []
