@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ascend_zoo.kernels.host import TWINS
 from ascend_zoo.kernels.table import bound, ops
@@ -70,14 +70,21 @@ class Recorder(TorchDispatchMode):
         self.trace, self.layers = Trace(), [""]
         self.made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.in_twin = False
+        self.forms: dict[object, Callable[[], Tensor]] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, schema = kwargs or {}, operator._schema
-        results = operator(*args, **kwargs)
         if self.in_twin:
-            return results
+            return operator(*args, **kwargs)
+        # torch works shapes out in Python, slowly, and each layer repeats the last one's calls.
+        form = operator, outline([args, *kwargs.items()])
+        known = self.forms.get(form)
+        results = known() if known else operator(*args, **kwargs)
         given = {x.untyped_storage() for x in tensors([args, kwargs])}
         fresh = {x.untyped_storage() for x in tensors(results)} - given
+        if fresh and not known and isinstance(results, Tensor):
+            layout = results.shape, results.stride()
+            self.forms[form] = partial(torch.empty_strided, *layout, dtype=results.dtype, device="meta")
         self.count(fresh)
         name = schema.name.removeprefix("aten::")
         if (fresh or (given and schema.is_mutable)) and "empty" not in name:
@@ -124,7 +131,15 @@ class Recorder(TorchDispatchMode):
 
 
 def tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_meta]
+    if isinstance(tree, list | tuple | dict):
+        return [x for part in (tree.values() if isinstance(tree, dict) else tree) for x in tensors(part)]
+    return [tree] if isinstance(tree, Tensor) and tree.is_meta else []
+
+
+def outline(value: Any) -> object:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return tuple(map(outline, value)) if isinstance(value, list | tuple) else (type(value), value)
 
 
 @contextmanager
