@@ -18,6 +18,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from ascend_zoo.runtime import graphs
 from ascend_zoo.runtime.caches import Caches
+from ascend_zoo.runtime.requests import NO_DRAFT, Requests
 from ascend_zoo.runtime.types import Options
 
 # Since 0.35 a cache names its manager. Before, the class of its spec did.
@@ -150,6 +151,11 @@ def runner_output(ids: list[str], tokens: list[list[int]], kind: Any = ModelRunn
     return kind(req_ids=ids, sampled_token_ids=tokens, **more)
 
 
+def forbid_prefix_hits(request: Any) -> None:
+    """0.33 reads the first of these, and later releases the second."""
+    request.skip_reading_prefix_cache, request.prefix_cache_hit_limit = True, 0
+
+
 def report_failed_jobs(progress: Any, jobs: Iterable[int]) -> None:
     """0.33 takes every offloading job for a success, and would serve blocks that were never copied."""
     if not hasattr(progress, "failed_jobs"):
@@ -157,14 +163,18 @@ def report_failed_jobs(progress: Any, jobs: Iterable[int]) -> None:
     progress.failed_jobs.update(jobs)
 
 
-def unseen_drafts(step: SchedulerOutput) -> list[str]:
-    """Requests whose drafts must not stand, as the masks that follow them would allow every token.
+def reject_unseen_drafts(step: SchedulerOutput, table: Requests) -> None:
+    """Before 0.35, vLLM shows drafts to the grammars only in a step that waits for the one before it.
 
-    Before 0.35, vLLM shows drafts to the grammars only in a step that waits for the one before it.
+    In any other, the masks that follow a draft allow every token, so no draft may stand.
     """
     if hasattr(step, "has_structured_output_spec_decode"):
-        return []
+        return
     if step.pending_structured_output_tokens or not step.has_structured_output_requests:
-        return []
-    drafts = step.scheduled_spec_decode_tokens
-    return [name for name in step.scheduled_cached_reqs.req_ids if -1 in drafts.get(name, ())]
+        return
+    cached = step.scheduled_cached_reqs
+    for name, start in zip(cached.req_ids, cached.num_computed_tokens, strict=True):
+        if -1 in (drafts := step.scheduled_spec_decode_tokens.get(name, ())):
+            end = start + step.num_scheduled_tokens[name]
+            with torch.inference_mode():
+                table.history[table.by_id[name].seat, end - len(drafts) : end].fill_(NO_DRAFT)

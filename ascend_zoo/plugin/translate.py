@@ -110,6 +110,7 @@ class AsyncOutput(AsyncModelRunnerOutput):
         if self.refused:
             output = compat.runner_output(result.ids, result.tokens, RefusingOutput, refused=self.refused)
         output.kv_connector_output = self.transfers
+        output.num_nans_in_logits = dict.fromkeys(result.spoiled, 1)
         if result.scores:
             output.logprobs = LogprobsLists(
                 *result.scores, list(range(0, len(result.scores.ranks) + 1, width))

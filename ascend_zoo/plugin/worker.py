@@ -104,6 +104,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         if self.connector:  # first, since `update` already writes to new blocks
             self.connector.before_step(scheduler_output.kv_connector_metadata)
         self.runner.update(translate.schedule(scheduler_output, self.vocab_size))
+        compat.reject_unseen_drafts(scheduler_output, self.runner.table)
         return (
             None if self.runner.work else compat.runner_output([], [], kv_connector_output=self.transfers())
         )
@@ -159,7 +160,10 @@ class Worker(compat.OlderCalls, WorkerBase):
         *,
         delay_iterations: int | None = None,
         max_iterations: int | None = None,
+        profiler_kwargs: dict[str, Any] | None = None,
     ) -> None:
+        if profiler_kwargs:  # an error would leave the ranks' replies out of step, as in `add_lora`
+            logger.warning("Ignoring profiler_kwargs; give the profiler's settings in --profiler-config")
         self.profiler.command(
             is_start, profile_prefix, delay_iterations=delay_iterations, max_iterations=max_iterations
         )
