@@ -1,6 +1,7 @@
 """The one table of architectures, and their registration with vLLM."""
 
 from collections.abc import Sequence
+from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 from ascend_zoo.layers import CausalLM
@@ -24,6 +25,7 @@ DRAFTS = {
     "LlamaForCausalLMEagle3": "llama.eagle3:Eagle3",
     "Qwen3NextMTP": "qwen3_next:Qwen3NextMTP",
 }
+OTHER_FAMILIES = "ascend_zoo.families"  # the entry-point group in which other packages name theirs
 
 
 def load_class(entry: str) -> type:
@@ -36,6 +38,10 @@ def register() -> None:
 
     for architecture, entry in (MODELS | DRAFTS).items():
         ModelRegistry.register_model(architecture, load_class(entry))
+    for point in entry_points(group=OTHER_FAMILIES):
+        if not (isinstance(family := point.load(), type) and issubclass(family, CausalLM)):
+            raise TypeError(f"{point.value}, named in {OTHER_FAMILIES}, must subclass ascend_zoo's CausalLM")
+        ModelRegistry.register_model(point.name, family)
 
 
 def model_class(architectures: Sequence[str]) -> type[CausalLM]:
