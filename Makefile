@@ -15,7 +15,7 @@ STAMP := .venv/.host
 INSTALL := --editable '.[eval,ray]'
 endif
 
-.PHONY: setup serve test test-full lint
+.PHONY: setup serve test test-full test-upstream lint contract
 
 setup: $(STAMP)
 
@@ -27,6 +27,12 @@ test: setup
 
 test-full: setup
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-upstream: setup
+	$(BIN)/pytest tests/upstream/test_older.py $(ARGS)
+
+contract: setup
+	$(BIN)/python tools/upstream record
 
 lint: setup
 	$(BIN)/ruff check .

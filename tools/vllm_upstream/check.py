@@ -14,7 +14,7 @@ from tools.vllm_upstream import ROOT, ToolError
 from tools.vllm_upstream.contract import bullets, findings
 from tools.vllm_upstream.environments import checkout_environment, release_environment
 
-SERVED = "tests/upstream/test_served.py"
+SERVED = "tests/upstream/test_hooks.py tests/upstream/test_served.py"
 UNTESTABLE = 125  # as for `git bisect run`
 
 
@@ -75,8 +75,8 @@ def logged(command: list[str], cwd: Path, cache: Path, env: dict[str, str] | Non
 def run_command(command: str, root: Path, cache: Path) -> list[str]:
     status, log = logged(["sh", "-c", command], root, cache)
     if status in (UNTESTABLE, 126, 127):  # the shell's own: it could not run the command
-        raise ToolError(f"`{command}` ended with status {status}; see {log}")
-    return [f"`{command}` ended with status {status}. Its output is in {log}"] if status else []
+        raise ToolError(f"The command ended with status {status}; see {log}")
+    return [f"The command ended with status {status}. Its output is in {log}"] if status else []
 
 
 def run_tests(python: Path, checkout: Path | None, options: Options) -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from tools.vllm_upstream import ROOT, ToolError
 from tools.vllm_upstream.check import SERVED, Options, judge
 from tools.vllm_upstream.contract import RECORD, Record
-from tools.vllm_upstream.environments import VERSION, release_source, tested_releases
+from tools.vllm_upstream.environments import VERSION, release_source, supported_releases
 from tools.vllm_upstream.walk import Walk, bisect_step
 
 
@@ -71,7 +71,7 @@ def check(given: argparse.Namespace) -> int:
         version = version.removesuffix(".0") if version.count(".") == 2 else version
         verdict = judge(release_source(version, given.cache), options(given), version)
     else:
-        raise ToolError(f"{given.vllm} is neither a folder nor a version such as {tested_releases()[-1]}")
+        raise ToolError(f"{given.vllm} is neither a folder nor a version such as {supported_releases()[-1]}")
     print(f"# vLLM {given.vllm}: {verdict.outcome}\n{verdict.details()}", end="")
     return 0 if verdict.good else 1
 
@@ -88,7 +88,7 @@ def walk(given: argparse.Namespace) -> int:
 
 
 def record(given: argparse.Namespace) -> int:
-    Record.of({version: release_source(version, given.cache) for version in tested_releases()}).write()
+    Record.of({version: release_source(version, given.cache) for version in supported_releases()}).write()
     print(f"Wrote {RECORD}. Its diff shows what changed.")
     return 0
 
@@ -100,3 +100,6 @@ def main(arguments: list[str] | None = None) -> int:
     except (ToolError, OSError) as error:
         print(f"tools/upstream: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print("\ntools/upstream: interrupted. The same walk resumes where it stopped", file=sys.stderr)
+        return 130

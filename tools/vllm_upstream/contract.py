@@ -109,14 +109,12 @@ def compare(interfaces: Interfaces, record: Record) -> Iterator[Finding]:
     now, uses = interfaces.described, interfaces.uses
     nearest = min(reversed(record.releases.values()), key=lambda then: len(now.items() ^ then.items()))
     for name in sorted({*now, *nearest, *uses.symbols}):
-        text, before, lines, variants = (
-            now.get(name),
-            nearest.get(name),
-            uses.lines(name),
-            record.variants(name),
-        )
+        text, before = now.get(name), nearest.get(name)
+        lines, variants = uses.lines(name), record.variants(name)
         if name not in record.names and text is None:
             yield Finding(name, "does not exist", True, lines)
+        elif text is None and interfaces.has_moved(name):
+            continue
         elif text is None and before is not None and (lines or is_hook(name)):
             yield Finding(name, "is gone", bool(lines) and all(variants.values()), lines)
         elif text is not None and before is None:

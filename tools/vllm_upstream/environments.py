@@ -23,7 +23,7 @@ def uv(*arguments: str | Path) -> None:
         raise ToolError(f"uv {arguments[0]} failed: {done.stderr.strip()}")
 
 
-def tested_releases() -> list[str]:
+def supported_releases() -> list[str]:
     line = re.search(r"^TESTED = .*", (ROOT / "ascend_zoo/plugin/releases.py").read_text(), re.M)
     return VERSION.findall(line[0])
 
@@ -35,16 +35,8 @@ def release_source(version: str, cache: Path) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             partial = Path(scratch, "source")
-            uv(
-                "pip",
-                "install",
-                "--python",
-                sys.executable,
-                "--no-deps",
-                "--target",
-                partial,
-                f"vllm=={version}",
-            )
+            options = "--python", sys.executable, "--no-deps", "--target", partial
+            uv("pip", "install", *options, f"vllm=={version}")
             partial.rename(folder)
     return folder
 

@@ -86,6 +86,7 @@ class Interfaces:
             if (owner := self.classes.popleft()).node not in seen:
                 seen.add(owner.node)
                 self.add_members(owner)
+        self.reached = {node.name for node in seen}
         self.rpcs = list(source.search(RPC))
         self.add_rpcs()
 
@@ -134,6 +135,12 @@ class Interfaces:
         for _, method in self.rpcs:
             text = signature(examples[method].node) if method in examples else "(*unknown)"
             self.described.setdefault(f"WorkerBase.{method}", NO_DEFAULT + text)
+
+    def has_moved(self, name: str) -> bool:
+        """Whether a member's class is no longer handed to us, while another class has such a member."""
+        owner, _, member = name.partition(".")
+        elsewhere = any(other.endswith(f".{member}") for other in self.described)
+        return owner != "vllm" and owner not in self.reached and elsewhere
 
     @property
     def files(self) -> set[str]:

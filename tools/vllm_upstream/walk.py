@@ -116,7 +116,10 @@ class Walk:
         self.tree = self.ledger.path.with_suffix(".tree")
 
     def resolve(self, name: str) -> str:
-        return git(self.checkout, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+        wanted = "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}"
+        if not (commit := git(self.checkout, *wanted, check=False)):
+            raise ToolError(f"{name} is not a commit in {self.checkout}; give a git checkout that has it")
+        return commit
 
     def between(self, after: str, last: str, paths: list[str]) -> list[str]:
         return git(
