@@ -20,9 +20,13 @@ def is_ascend_host() -> bool:
 
 
 def another_platform_works() -> bool:
+    """One of vLLM's own, or one that another package adds."""
     from vllm.platforms import builtin_platform_plugins
+    from vllm.plugins import load_plugins_by_group
 
-    for detect in builtin_platform_plugins.values():
+    detectors = builtin_platform_plugins | load_plugins_by_group("vllm.platform_plugins")
+    detectors.pop("ascend_zoo", None)
+    for detect in detectors.values():
         with suppress(Exception):  # as in vLLM, a detector that fails has found nothing
             if detect():
                 return True
