@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ascend_zoo.kernels.host import TWINS, Twin
 from ascend_zoo.kernels.table import ops
 
+aten = torch.ops.aten
 # A recording keeps every result. A step that makes more than this is bound by arithmetic, not by calls.
 MOST_BYTES = 32 << 20
 
@@ -60,7 +61,7 @@ class Recording(TorchDispatchMode):
             return prepared.results
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.data_dependent_output in op.tags or op is torch.ops.aten.is_nonzero.default:
+        if torch.Tag.data_dependent_output in op.tags or op is aten.is_nonzero.default:
             raise RuntimeError(f"{op} brings a value to the host, which a graph cannot do")
         # A collective's caller waits for it in Python, and a change of shape in place cannot be repeated.
         if op.namespace == "c10d" or torch.Tag.inplace_view in op.tags:
@@ -76,7 +77,9 @@ class Recording(TorchDispatchMode):
         results = function(*args, **kwargs)
         given = {_memory(tensor) for tensor in _tensors((args, kwargs))}
         new = {place: each for place, each in enumerate(_tensors(results)) if _memory(each) not in given}
-        if new or writes:
+        if new and function in _QUICKER and (call := _QUICKER[function](results, *args, **kwargs)):
+            self.keep(call, [results])
+        elif new or writes:
             self.keep(partial(_refill, partial(function, *args, **kwargs), new), list(new.values()))
         return results
 
@@ -90,6 +93,26 @@ class Recording(TorchDispatchMode):
     def abandon(self) -> None:
         self.whole = False
         self.calls.clear()
+
+
+def _copy(result: Tensor, source: Tensor, *_: Any, **__: Any) -> Callable[[], object]:
+    return partial(result.copy_, source)
+
+
+def _argmax(
+    result: Tensor, x: Tensor, dim: int | None = None, keepdim: bool = False
+) -> Callable[[], object] | None:
+    """`max` finds the same places four times sooner."""
+    return (
+        None if dim is None else partial(torch.max, x, dim, keepdim, out=(x.new_empty(result.shape), result))
+    )
+
+
+_QUICKER: dict[Any, Any] = {
+    aten.contiguous.default: _copy,
+    aten.to.dtype: _copy,
+    aten.argmax.default: _argmax,
+}
 
 
 def _refill(call: Callable[[], Any], kept: dict[int, Tensor]) -> None:

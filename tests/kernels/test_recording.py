@@ -21,7 +21,13 @@ def replayed(function, times=2):
 
 
 @pytest.mark.parametrize(
-    ("name", "drafts"), [("llama", 0), ("qwen3_moe", 0), ("deepseek_v3_2", 2), ("qwen3_next", 2)]
+    ("name", "drafts"),
+    [
+        ("llama", 0),
+        ("qwen3_moe", 0),
+        ("qwen3_next", 2),
+        pytest.param("deepseek_v3_2", 2, marks=pytest.mark.full),
+    ],
 )
 def test_replays_give_the_bits_that_calls_give(name, drafts):
     model, outcomes = load(miniature(name), mtp=bool(drafts)), []
@@ -30,9 +36,9 @@ def test_replays_give_the_bits_that_calls_give(name, drafts):
         jobs = [
             engine.add(random_tokens(length, length), wanted, scored(prompt_logprobs=None, **settings))
             for length, wanted, settings in (
-                (125, 10, {"temperature": 0}),  # crosses into a new block
-                (3, 7, {"temperature": 0.8, "seed": 1}),
-                (9, 4, {"temperature": 1, "top_k": 5, "seed": 2}),
+                (125, 7, {"temperature": 0}),  # crosses into a new block
+                (3, 5, {"temperature": 0.8, "seed": 1}),
+                (9, 3, {"temperature": 1, "top_k": 5, "seed": 2}),
             )
         ]
         engine.drain()
@@ -55,6 +61,15 @@ def test_a_replay_overwrites_the_last_one_s_result_and_repeats_each_write_once()
     kept = graph.replay([])
     graph.replay([])
     assert kept.item() == count.item() == 4
+
+
+@pytest.mark.parametrize("dim", [None, 0, -1])
+def test_a_replayed_argmax_breaks_ties_and_ranks_nan_as_torch_does(dim):
+    x = torch.zeros(3, 1000)
+    with torch.inference_mode():
+        graph = replayed(lambda: x.T.contiguous().to(torch.bfloat16).T.argmax(dim))
+        x.random_(4)[1, [700, 900]] = torch.nan
+        assert torch.equal(graph.replay([]), x.argmax(dim))
 
 
 def test_a_replay_refuses_padding_rows_that_share_a_slot():

@@ -146,11 +146,17 @@ def processor(request, monkeypatch, dtype):
 )
 def test_linear(rows, biased, dtype, processor):
     weight, bias = constant(torch.randn(3100, 70).to(dtype)), torch.randn(3100).to(dtype) if biased else None
-    operands = strided(rows, 70, dtype=dtype), weight, bias
-    if matmul.HAS_FBGEMM or matmul.NATIVE or (rows <= 2 and not biased):
-        assert_as_plain("npu_linear", *operands)
-    else:
-        assert TWINS["npu_linear"].prepare(*operands) is None
+    assert_as_plain("npu_linear", strided(rows, 70, dtype=dtype), weight, bias)
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+def test_a_weight_that_may_change_is_read_on_every_run(flipped, dtype):
+    x, weight = torch.randn(2, 64, 64).to(dtype)
+    prepared = TWINS["npu_linear"].prepare(x[:5], weight := weight.T if flipped else weight)
+    for _ in range(2):
+        weight.normal_()
+        prepared.run()
+        assert_rounded(prepared.results, x[:5].double() @ weight.double().T, dtype)
 
 
 @pytest.mark.parametrize("largest", [0, 1e-30, 1e-6, 1, 65280, 1e9, 1e30, torch.inf])

@@ -18,23 +18,34 @@ def store(cache: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
     return cache
 
 
-def sequences(
-    cache: Tensor, block_table: Tensor, query_ends: Sequence[int], kv_lengths: Sequence[int], tokens: int
-) -> Iterator[tuple[range, Tensor]]:
-    """For each sequence that has queries: its rows of the batch, and the cache slot of each of its keys."""
-    blocks, size = cache.shape[:2]
+def spans(
+    tables: list[list[int]],
+    pages: Sequence[int],
+    query_ends: Sequence[int],
+    kv_lengths: Sequence[int],
+    tokens: int,
+) -> Iterator[tuple[range, int, list[int]]]:
+    """For each sequence that has queries: its rows of the batch, its number of keys, and their blocks."""
+    blocks, size = pages
     documented(query_ends[-1] == tokens, "the last cumulative query length must be the number of tokens")
-    offsets = torch.arange(size, device=cache.device)
-    for table, start, end, length in zip(block_table, [0, *query_ends], query_ends, kv_lengths, strict=False):
+    for table, start, end, length in zip(tables, [0, *query_ends], query_ends, kv_lengths, strict=False):
         documented(start <= end <= tokens, "query lengths must be cumulative")
         documented(length <= len(table) * size, "block_table must cover each key length")
         implemented(end - start <= length, "a sequence must have a key for each of its queries")
         if start < end:
-            used = table[: -(-length // size)].long()
-            documented(
-                all(0 <= block < blocks for block in used.tolist()), "block ids must lie inside the cache"
-            )
-            yield range(start, end), (used[:, None] * size + offsets).flatten()[:length]
+            used = table[: -(-length // size)]
+            documented(min(used) >= 0 and max(used) < blocks, "block ids must lie inside the cache")
+            yield range(start, end), length, used
+
+
+def sequences(
+    cache: Tensor, block_table: Tensor, query_ends: Sequence[int], kv_lengths: Sequence[int], tokens: int
+) -> Iterator[tuple[range, Tensor]]:
+    """The same, with the cache slot of each key."""
+    size = cache.shape[1]
+    offsets = torch.arange(size, device=cache.device)
+    for rows, length, used in spans(block_table.tolist(), cache.shape[:2], query_ends, kv_lengths, tokens):
+        yield rows, (offsets.new_tensor(used)[:, None] * size + offsets).flatten()[:length]
 
 
 def causal_chunks(

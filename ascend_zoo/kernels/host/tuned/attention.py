@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_zoo.kernels.host.cache import sequences
+from ascend_zoo.kernels.host.cache import spans
 from ascend_zoo.kernels.host.limits import check_causal_mask
 from ascend_zoo.kernels.host.tuned import Prepared, scratch
 
@@ -91,7 +92,7 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float) -> None:
     step, seen = min(_PREFILL_QUERIES, tokens), length - tokens
     # Each chunk's mask is a bottom right corner of this one.
     mask = k.new_zeros(step * sharing, length)
-    mask[:, -step:] = _mask(torch.ones(step, step, dtype=torch.bool).tril_(), sharing)
+    mask[:, -step:] = _mask(np.tri(step, dtype=bool), sharing)
     for chunk, target in zip(q.split(step, 1), out.split(step, 1), strict=True):
         seen += chunk.shape[1]
         wide = chunk.to(torch.float32, memory_format=torch.contiguous_format).flatten(1, 2)
@@ -111,49 +112,51 @@ def _plan(
     sharing: int,
 ) -> Plan:
     """Every layer of a step asks for the same one."""
-    block_table = torch.frombuffer(bytearray(table), dtype=torch.int32).view(len(ends), -1)
-    pages = torch.empty(cache[0], cache[-2], 0)
+    block_table = np.frombuffer(table, np.int32).reshape(len(ends), -1)
     plan, alike = Plan([], []), defaultdict(list)
-    for rows, slots in sequences(pages, block_table, ends, lengths, tokens):
-        if len(rows) > _DECODE_QUERIES and len(slots) > _SHORT_PROMPT:
+    for rows, length, blocks in spans(block_table.tolist(), (cache[0], cache[-2]), ends, lengths, tokens):
+        slots = (np.array(blocks)[:, None] * cache[-2] + np.arange(cache[-2])).ravel()[:length]
+        if len(rows) > _DECODE_QUERIES and length > _SHORT_PROMPT:
             plan.prefills.append((slice(rows.start, rows.stop), _places(slots, cache)))
         else:
             # Lengths within a factor of two go together, as do all short ones.
-            alike[len(rows), 1 << max(len(slots) - 1, 255).bit_length()].append((rows, slots))
-    for (queries, longest), members in alike.items():
+            alike[len(rows), 1 << max(length - 1, 255).bit_length()].append((rows, slots))
+    for (_, longest), members in alike.items():
         step = max(_GROUP_KEYS // longest, 1)
         for start in range(0, len(members), step):
-            all_rows, all_slots = zip(*members[start : start + step], strict=True)
-            padded, visible = _pad(all_slots, queries)
-            places, mask = _places(padded.flatten(), cache), _mask(visible, sharing)[:, None]
-            size = cache[2] // kv_heads if len(cache) == 3 else cache[2] * cache[4]
-            batch, keys = padded.shape
-            q, narrow, *both = scratch(
-                (batch, kv_heads, queries * sharing, size), *[(batch, keys, kv_heads, size)] * 3
-            )
-            gathered = tuple(narrow.view(dtype).view(2, len(places), -1))
-            wide, (k, v) = [each.view(len(places), -1) for each in both], (x.transpose(1, 2) for x in both)
-            plan.decodes.append(Group(torch.tensor(all_rows), places, mask, q, gathered, wide, k, v))
+            plan.decodes.append(_group(members[start : start + step], cache, dtype, kv_heads, sharing))
     return plan
 
 
-def _pad(slots: Sequence[Tensor], queries: int) -> tuple[Tensor, Tensor]:
-    """Slots [B, L], and which of them each query may see, [B, Q, L]."""
-    lengths = torch.tensor([each.shape for each in slots])
-    positions, ends = torch.arange(int(lengths.max())), lengths.cumsum(0)
-    padded = torch.cat(list(slots))[torch.minimum(ends - lengths + positions, ends - 1)]
-    return padded, positions <= (lengths + torch.arange(-queries, 0))[..., None]
+def _group(
+    members: list[tuple[range, np.ndarray]],
+    cache: torch.Size,
+    dtype: torch.dtype,
+    kv_heads: int,
+    sharing: int,
+) -> Group:
+    rows, slots = zip(*members, strict=True)
+    lengths = np.array([each.shape for each in slots])
+    batch, queries, positions, ends = len(rows), len(rows[0]), np.arange(lengths.max()), lengths.cumsum(0)
+    places = _places(np.concatenate(slots)[np.minimum(ends - lengths + positions, ends - 1)].ravel(), cache)
+    mask = _mask(positions <= (lengths + np.arange(-queries, 0))[:, None, :, None], sharing)
+    size = cache[2] // kv_heads if len(cache) == 3 else cache[2] * cache[4]
+    shape = batch, len(positions), kv_heads, size
+    q, narrow, k, v = scratch((batch, kv_heads, queries * sharing, size), shape, shape, shape)
+    gathered = narrow.view(dtype).view(2, len(places), -1).unbind()
+    wide, by_head = (k.view(-1, cache[-1]), v.view(-1, cache[-1])), (k.transpose(1, 2), v.transpose(1, 2))
+    return Group(torch.from_numpy(np.array(rows)), places, mask, q, gathered, wide, *by_head)
 
 
-def _places(slots: Tensor, cache: torch.Size) -> Tensor:
+def _places(slots: np.ndarray, cache: torch.Size) -> Tensor:
     """Where these slots lie in a cache, counted in its unbroken pieces: tokens, or NZ's sixteens."""
-    if len(cache) == 3:
-        return slots
-    pieces, block = cache[1] * cache[2], cache[3]
-    starts = slots // block * (pieces * block) + slots % block
-    return (starts[:, None] + block * torch.arange(pieces)).flatten()
+    if len(cache) == 5:
+        pieces, block = cache[1] * cache[2], cache[3]
+        starts = slots // block * (pieces * block) + slots % block
+        slots = (starts[:, None] + block * np.arange(pieces)).ravel()
+    return torch.from_numpy(slots)
 
 
-def _mask(visible: Tensor, sharing: int) -> Tensor:
+def _mask(visible: np.ndarray, sharing: int) -> Tensor:
     """[..., Q, L] truths to a mask, in which each of `sharing` heads has its own row."""
-    return torch.where(visible, 0.0, -torch.inf).repeat_interleave(sharing, -2)
+    return torch.from_numpy(np.where(visible, np.float32(0), np.float32(-np.inf)).repeat(sharing, -2))

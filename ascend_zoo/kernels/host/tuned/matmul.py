@@ -16,6 +16,7 @@ from ascend_zoo.kernels.host.tuned import Prepared, scratch
 _FEW_ROWS = 2  # widening a weight costs more than reading it once for each of these
 _SMALL_WEIGHT = 1 << 17  # below this, packing and oneDNN's compiling of each new shape are not repaid
 _MANY_ROWS = 64  # beyond these, oneDNN's rearranging of a plain weight on every call no longer shows
+_WIDENED_WHOLE = 1 << 19  # the formula widens a larger weight a tile at a time
 _PANEL = 3072  # FBGEMM goes through all its columns for every six rows, so they should fit in a cache
 _STRIP = 96  # columns whose sums fit in AVX2's registers
 # A packed weight is another copy, so a process has only so many. Further weights are used as they lie.
@@ -59,7 +60,22 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Prepare
     multiply = partial(torch.mm if bias is None else torch.addmm, *operands, out=out)
     if rows <= _FEW_ROWS and bias is None and weight.is_contiguous():
         return Prepared(out, partial(_without_onednn, multiply))
-    return Prepared(out, multiply) if native else None
+    if native:
+        return Prepared(out, multiply)
+    return _widened(input, weight, bias, out) if weight.numel() <= _WIDENED_WHOLE else None
+
+
+def _widened(input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Prepared:
+    flipped = weight.stride(0) == 1
+    x, wide, y = scratch(input.shape, weight.T.shape if flipped else weight.shape, out.shape)
+    wide, operand = (wide.T, wide) if flipped else (wide, wide.T)
+
+    def run() -> None:
+        wide.copy_(weight)
+        torch.mm(x.copy_(input), operand, out=y)
+        out.copy_(y if bias is None else y.add_(bias))
+
+    return Prepared(out, run)
 
 
 def _packed(weight: Tensor, pack: Callable[[Tensor], Any]) -> Any:

@@ -23,7 +23,15 @@ def rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Prepared:
         torch.addcmul(floor, rstd, rstd, value=share, out=rstd).rsqrt_()
         out.copy_(x.mul_(rstd).mul_(weights.copy_(gamma)))
 
-    return Prepared((out, rstd), run)
+    def run_on_one_row() -> None:
+        x.copy_(input)
+        factor[0] = scale = (row.dot(row).item() * share + epsilon) ** -0.5
+        out.copy_(torch.addcmul(zero, x, weights.copy_(gamma), value=scale, out=x))
+
+    if rstd.numel() > 1 or epsilon <= 0:
+        return Prepared((out, rstd), run)
+    row, factor, zero = x.flatten(), rstd.numpy().reshape(1), x.new_zeros(())
+    return Prepared((out, rstd), run_on_one_row)
 
 
 def add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Prepared:
