@@ -1,42 +1,12 @@
-"""vLLM's schedulers, with two small additions. scheduler_choice.py picks the class."""
+"""vLLM's schedulers, with small additions. scheduler_choice.py picks the class."""
 
 from typing import Any
 
-from vllm.outputs import RequestError
-from vllm.v1.core.sched import async_scheduler, scheduler
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-from vllm.v1.request import RequestStatus
+from vllm.v1.core.sched import async_scheduler
 
-from ascend_zoo.plugin import translate
+from ascend_zoo.plugin.isolation import Scheduler
 
 PATIENCE = 4  # the steps in a row that a decoding request may sit out
-
-
-class Scheduler(scheduler.Scheduler):
-    """Fails a request whose LoRA adapter the workers refuse.
-
-    An offline adapter arrives only with its request, vLLM shows it to no front-end hook, and an error in a
-    step would end the engine. So the workers report a refusal beside the step's result.
-    """
-
-    def update_from_output(self, step: Any, result: Any) -> dict[int, EngineCoreOutputs]:
-        if not isinstance(result, translate.RefusingOutput):
-            return super().update_from_output(step, result)
-        # Their blocks hold the base's keys under the adapter's name, which must never be a prefix hit.
-        tables = [
-            table for work in translate.works(step) if work.id in result.refused for table in work.new_blocks
-        ]
-        self.kv_cache_manager.evict_blocks({block for table in tables for block in table})
-        failed = self.finish_requests(list(result.refused), RequestStatus.FINISHED_ERROR)
-        outputs = super().update_from_output(step, result)
-        if failed and self.connector:  # nor a hit in host memory, which can only be cleared as a whole
-            self.reset_connector_cache()
-        for request in failed:
-            error = RequestError(code="validation_error", message=result.refused[request.request_id])
-            ending = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
-            ending.stop_reason = error.message  # offline, vLLM drops `error`
-            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
-        return outputs
 
 
 class PrefillFirst(Scheduler):

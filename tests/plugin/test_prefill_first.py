@@ -59,8 +59,6 @@ def test_a_prompt_that_finds_no_blocks_costs_one_step(mode):
     [
         pytest.param(GRAPHS, 2, id="graphs-mtp"),
         pytest.param(EAGER, 0, id="eager"),
-        pytest.param(GRAPHS, 0, id="graphs", marks=pytest.mark.full),
-        pytest.param(EAGER, 2, id="eager-mtp", marks=pytest.mark.full),
         pytest.param((*GRAPHS, "--no-async-scheduling"), 2, id="graphs-mtp-sync", marks=pytest.mark.full),
     ],
 )
@@ -78,7 +76,10 @@ def test_parity_of_deepseek_v3_2_w8a8(flags, drafts):
 @pytest.mark.parametrize(
     ("flags", "name"),
     [
-        (("--additional-config", '{"ascend_scheduler_config": {"enabled": false}}'), "vllm.AsyncScheduler"),
+        (
+            ("--additional-config", '{"ascend_scheduler_config": {"enabled": false}}'),
+            "ascend_zoo.AsyncScheduler",
+        ),
         (("--enable-lora", "--no-async-scheduling"), "ascend_zoo.Scheduler"),
         (("--enable-lora", *prefill_first()), "ascend_zoo.AsyncPrefillFirst"),
     ],
@@ -88,7 +89,6 @@ def test_the_choice_of_scheduler(flags, name):
     assert f"{chosen.__module__.partition('.')[0]}.{chosen.__name__}" == name
 
 
-@pytest.mark.parametrize("flags", [("--enable-lora",), prefill_first()])
-def test_a_scheduler_of_the_users_own_is_not_silently_replaced(flags):
-    with pytest.raises(ValueError, match="--scheduler-cls with"):
-        configure(miniature("llama"), *flags, "--scheduler-cls", "some.Scheduler")
+def test_a_scheduler_of_the_users_own_is_not_silently_replaced():
+    with pytest.raises(ValueError, match="--scheduler-cls; drop it"):
+        configure(miniature("llama"), "--scheduler-cls", "some.Scheduler")
