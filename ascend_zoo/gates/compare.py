@@ -13,8 +13,7 @@ from ascend_zoo.gates.spec import Scheme
 from ascend_zoo.gates.workload import FEWEST, PAGE, Observation, thresholds
 
 STRETCH = 32
-STRETCH_ALLOWANCE = 2  # the worst of many small groups scatters more than one large group
-TOKEN_ALLOWANCE = 4
+ALLOWANCE = 2  # the worst of many small groups scatters more than one large group
 Judged = tuple[Check, Tensor]  # and the rows that it judged
 
 
@@ -91,11 +90,11 @@ def parity_checks(compared: Comparison, regimes: dict[str, Tensor], limit: float
     where = f"{first.phase} from position {first.position}"
     return [
         *(judge(name, rows, compared.score, limit) for name, rows in regimes.items()),
-        judge("worst stretch", worst, compared.stretch_score, STRETCH_ALLOWANCE * limit, where),
+        judge("worst stretch", worst, compared.stretch_score, ALLOWANCE * limit, where),
         # A median misses a fault in few tokens: one expert's, or those just after a spoilt key.
         judge("80th percentile", every, ratio(lambda x: x.quantile(0.8, interpolation="higher")), limit),
         judge("mean", every, ratio(torch.mean), limit),
-        judge("worst token", every, ratio(torch.max), TOKEN_ALLOWANCE * limit),
+        judge("worst token", every, ratio(torch.max), ALLOWANCE * limit),
     ]
 
 

@@ -36,7 +36,7 @@ def localise(engine: Engine, expected: Expected, compared: Comparison, rows: Ten
 
     details: dict[str, Any] = {"scores": scores.tolist()}  # after each layer's attention, and after its MLP
     if not (scores > limit).any():
-        note = "none with one request and no graphs: suspect batching, graphs, sampling or the head"
+        note = "none in most tokens of a lone request: suspect batching, graphs, a few keys or the head"
         return Check("parity", NAME, "failed", note=note, details=details)
     stage = int((scores > limit).nonzero()[0])
     layer, part = stage // 2, ("attention", "MLP")[stage % 2]

@@ -65,6 +65,8 @@ def text(length: int, vocabulary: int, generator: random.Random) -> list[int]:
             tokens += tokens[start : start + size]
         else:
             tokens += generator.choices(range(min(vocabulary, 16384)), k=size)
+    for edge in range(PAGE, length - 13, PAGE):  # so the keys on both sides of each edge are needed too
+        tokens[edge + 5 : edge + 13] = tokens[edge - 5 : edge + 3]
     return tokens[:length]
 
 

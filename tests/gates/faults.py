@@ -138,8 +138,7 @@ def stale_slots(gated, patch):
     wrap(patch, Batches, "slots", keep_old)
 
 
-@fault("a block's first token is not cached", "llama w8a8", "0, attention")
-@fault("a block's first token is not cached 2", "llama bf16", "0, attention")
+@fault("a block's first token is not cached", "llama bf16", None)
 def lost_at_edge(gated, patch):
     def misplace(slots, batches, rows, positions):
         lost = (positions % 128 == 0) & (positions > 0)

@@ -29,7 +29,7 @@ def data_folder(folder):
     """../shared's files, with only the start of WikiText's first page."""
     for file in (SHARED / "data" / "eval").iterdir():
         rows = [json.loads(line) for line in file.read_bytes().splitlines()[:6]]
-        rows = [{"page": rows[0]["page"][:2600]}] if "page" in rows[0] else rows
+        rows = [{"page": rows[0]["page"][:5000]}] if "page" in rows[0] else rows
         (folder / file.name).write_text("\n".join(map(json.dumps, rows)))
     return folder
 

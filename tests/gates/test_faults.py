@@ -2,11 +2,13 @@
 
 import pytest
 
+from ascend_zoo.gates.hub import locate
 from ascend_zoo.gates.localise import NAME
 from ascend_zoo.gates.report import table
 from tests.gates.faults import FAULTS
 from tests.support.gated import Gated, failures, run_parity, small
 from tests.support.paths import FIXTURES
+from tests.support.server import SMOLLM
 
 FAMILIES = ("deepseek_v3_2", "deepseek_v2", "glm5", "llama", "qwen3_moe", "qwen3_next")
 SOUND = [
@@ -26,7 +28,7 @@ def summary(checks):
     """The check that came nearest to its limit, or went furthest past it."""
     judged = [check for name, check in checks.items() if name != NAME and check.value is not None]
     worst = max(judged, key=lambda check: check.value / (check.allowed[1] or 1))
-    return f"{worst.name} | {worst.value:.1f}"
+    return f"{worst.name} | {worst.value:.1f} | {worst.allowed[1]:g}"
 
 
 @pytest.mark.parametrize(
@@ -36,7 +38,7 @@ def test_a_sound_run_passes_every_check(seed, name, form, speculation):
     folder = small(name, form, seed=seed)
     gated = Gated(folder, speculation)
     checks = run_parity(folder, gated, seed=seed)
-    print(f"SOUND | {name} {form} {speculation} | {summary(checks)} | {checks['worst stretch'].value:.1f}")
+    print(f"SOUND | {name} {form} {speculation} | {summary(checks)} |")
     assert {check.status for check in checks.values()} == {"passed"}, table(list(checks.values()))
     assert ("decode past 2 x index_topk" in checks) == (name in ("deepseek_v3_2", "glm5"))
     assert "prefix hits" in checks and bool(gated.counters().drafts) == bool(speculation)
@@ -52,6 +54,19 @@ def test_a_seeded_fault_fails_and_is_placed(name, monkeypatch):
     fault.seed(gated, monkeypatch)
     checks = run_parity(folder, gated)
     place = checks[NAME].note if NAME in checks else "none"
-    print(f"FAULT | {name} | {fault.model} | {summary(checks)} | {place[:20]} |")
+    print(f"FAULT | {name} | {fault.model} | {summary(checks)} | {place.partition(' in ')[0]} |")
     assert failures(checks).keys() - {NAME}, table(list(checks.values()))
     assert place.startswith(f"layer {fault.place}" if fault.place else "none"), checks.get(NAME)
+
+
+@pytest.mark.full
+def test_single_spoilt_keys_fail_a_trained_model_too(monkeypatch):
+    folder, kept = locate(SMOLLM), []
+    assert not failures(run_parity(folder, on_reference=kept.append))
+    for name in ("a block's first token is not cached", "padding rows write to stale slots"):
+        gated = Gated(folder)
+        with monkeypatch.context() as patch:
+            FAULTS[name].seed(gated, patch)
+            checks = run_parity(folder, gated, kept[0])
+        print(f"FAULT | {name} | SmolLM2 | {summary(checks)} |")
+        assert failures(checks).keys() - {NAME}, table(list(checks.values()))
