@@ -25,8 +25,7 @@ def gate(folder, *arguments):
     return status, report, {check["name"]: check for check in report["checks"]}
 
 
-@pytest.mark.parametrize("layout", ["", pytest.param("-tp 2 -dp 2 -ep", marks=pytest.mark.full)])
-def test_a_fail_names_the_layer_and_every_stage_reports(tmp_path, capsys, layout):
+def test_a_fail_names_the_layer_and_every_stage_reports(tmp_path, capsys):
     """The reference's shared expert is three times as strong, and a random draft is seldom right."""
     folder = small("deepseek_v3_2")
     other = altered(folder, tmp_path / "other", "model.layers.1.mlp.shared_experts.down_proj.weight", 3)
@@ -34,9 +33,7 @@ def test_a_fail_names_the_layer_and_every_stage_reports(tmp_path, capsys, layout
     del spec["checkpoints"][0]["tasks"]
     (tmp_path / "gate.yaml").write_text(yaml.dump(spec))
     files = ("--reference", other, "--gate", tmp_path / "gate.yaml", "--as", "DeepSeek-V3.2")
-    status, report, checks = gate(
-        tmp_path, folder, *files, *speculate("mtp", 1), *layout.split(), "--seed", 5
-    )
+    status, report, checks = gate(tmp_path, folder, *files, *speculate("mtp", 1), "--seed", 5)
 
     assert (status, report["verdict"], report["format"], report["seeds"]["parity"]) == (1, "failed", 1, 5)
     assert checks[NAME]["note"] == "layer 1, MLP" and "layer 1, MLP" in capsys.readouterr().out
@@ -49,14 +46,13 @@ def test_a_fail_names_the_layer_and_every_stage_reports(tmp_path, capsys, layout
 
 
 @pytest.mark.full
-def test_a_hybrid_without_a_tokenizer_passes_and_saves_its_reference(tmp_path):
-    folder = shutil.copytree(
-        small("qwen3_next", "w8a8"), tmp_path / "bare", ignore=shutil.ignore_patterns("tok*")
-    )
-    flags = ("--parity-only", "--strict", "--save-reference", tmp_path / "saved")
-    status, report, checks = gate(tmp_path, folder, *flags)
-    assert (status, report["verdict"], report["scheme"]) == (0, "passed", "w8a8") and "prefix hits" in checks
-    assert (tmp_path / "saved").is_file()
+def test_a_hybrid_on_two_ranks_needs_no_tokenizer_to_name_the_layer(tmp_path):
+    folder = tmp_path / "bare"
+    shutil.copytree(small("qwen3_next"), folder, ignore=shutil.ignore_patterns("tok*"))
+    other = altered(folder, tmp_path / "other", "model.layers.2.linear_attn.out_proj.weight", 2)
+    status, _, checks = gate(tmp_path, folder, "--parity-only", "--reference", other, "-tp", 2, "-ep")
+    assert (status, checks[NAME]["note"]) == (1, "layer 2, attention")
+    assert checks["prefix hits"]["status"] == "failed" and "published scores" not in checks
 
 
 @pytest.mark.full

@@ -11,6 +11,7 @@ from ascend_zoo.layers.norm import Norm
 from ascend_zoo.layers.recurrent import DeltaMemory
 from ascend_zoo.layers.sparse import Indexer
 from ascend_zoo.runtime.batches import Batches, Lengths
+from ascend_zoo.runtime.device import CpuGraph, Graph
 from ascend_zoo.runtime.sampler import Sampler
 
 
@@ -136,9 +137,10 @@ def stale_slots(gated, patch):
         return torch.where(real | unused, old, slots)
 
     wrap(patch, Batches, "slots", keep_old)
+    patch.setattr(CpuGraph, "replay", Graph.replay)  # a recording cannot hold shapes that depend on values
 
 
-@fault("a block's first token is not cached", "llama bf16", None)
+@fault("a block's first token is not cached", "llama bf16", "0, attention")
 def lost_at_edge(gated, patch):
     def misplace(slots, batches, rows, positions):
         lost = (positions % 128 == 0) & (positions > 0)

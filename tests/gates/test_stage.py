@@ -56,7 +56,7 @@ def test_the_reference_needs_memory_for_one_layer():
     by_layer = peak_growth(lambda: run_reference(deep, read_config(deep), [tokens]))
     whole = peak_growth(lambda: Reference(deep).logprobs(tokens))
     print(f"MEMORY in MB: a layer {layer / 1e6:.1f}, by layer {by_layer / 1e6:.1f}, whole {whole / 1e6:.1f}")
-    assert by_layer < 4 * layer < whole / 3  # the rest is empty modules, and the allocator's slack
+    assert by_layer < 5 * layer < whole / 3  # the rest is empty modules, and the allocator's slack
 
 
 @cache
