@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ from ascend_zoo.gates.localise import NAME
 from ascend_zoo.gates.spec import MODELS
 from tests.gates.scored import plain_lm_eval
 from tests.support.gated import altered, run_command, small
-from tests.support.server import LEAN, SMALL, Server, speculate
+from tests.support.server import LEAN, SMALL, Server, command_for, speculate
 
 LIMITS = ("--max-model-len", "320", "--max-num-seqs", "12", "--max-num-batched-tokens", "160", *LEAN)
 
@@ -72,3 +73,9 @@ def test_replicas_that_share_experts_pass_and_serve_lm_eval(tmp_path):
             before = server.metric("request_success_total")
             plain_lm_eval(tmp_path / backend, backend, server)
             assert server.metric("request_success_total") >= before + 4
+
+
+@pytest.mark.full
+def test_the_installed_command_passes_a_sound_model():
+    command = [*command_for("cpu", "ascend-zoo"), "gate", small("llama", "w8a8"), "--parity-only", *SMALL]
+    assert "\nPASSED: 13 passed" in subprocess.check_output(command, text=True)
