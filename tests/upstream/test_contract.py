@@ -104,6 +104,7 @@ def test_each_kind_of_change_is_reported_by_name(tmp_path, capsys):
 
     copy = tmp_path / "vllm"
     shutil.copytree(INSTALLED / "vllm", copy, ignore=all_but_source, copy_function=link)
+    (copy / "_version.py").unlink()  # as in a checkout
     for (file, old, new), _ in CHANGES.values():
         text = (copy / file).read_text()
         assert old in text

@@ -92,7 +92,7 @@ def run_tests(python: Path, checkout: Path | None, options: Options) -> list[str
 def explain(output: str) -> list[str]:
     """The tests that failed, the errors that they or their servers printed, and our lines on the way."""
     tests = re.findall(r"^(?:FAILED|ERROR) (tests/\S+)", output, re.M)
-    errors = re.findall(r"\b[A-Z]\w*(?:Error|Exception): .{1,300}", output)
+    errors = re.findall(r"\b[A-Z]\w*(?:Error|Exception): .{1,300}", re.sub(r".*WARNING.*", "", output))
     frames = re.findall(r'(ascend_zoo/[\w/]+\.py)(?:", line |:)(\d+)', output)
     lines = ", ".join(dict.fromkeys(f"{file}:{line}" for file, line in frames))
     return [

@@ -19,7 +19,8 @@ class Definition(NamedTuple):
 def statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     for node in body:
         if isinstance(node, ast.If | ast.Try):
-            yield from statements([*node.body, *node.orelse])
+            fallbacks = [each for handler in getattr(node, "handlers", ()) for each in handler.body]
+            yield from statements([*node.body, *node.orelse, *fallbacks])
         else:
             yield node
 
@@ -79,8 +80,10 @@ class Source:
             for alias in node.names if isinstance(node, ast.ImportFrom) else ():
                 origin = self.origin(path, node)
                 if (alias.asname or alias.name) == name:
-                    return self.find(f"{origin}.{alias.name}", (*seen, dotted))
-                if alias.name == "*":
+                    # A checkout lacks the modules that a build writes, and falls back on a later line.
+                    if found := self.find(f"{origin}.{alias.name}", (*seen, dotted)):
+                        return found
+                elif alias.name == "*":
                     origins.append(origin)
         return next(
             filter(None, (self.find(f"{origin}.{name}", (*seen, dotted)) for origin in origins)), None
