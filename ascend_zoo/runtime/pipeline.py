@@ -33,11 +33,13 @@ class Stage(Runner):
         super().__init__(*parts)
         self.forth, self.back, self.is_last = forth, back, forth.rank == forth.size - 1
         self.awaited: deque[Awaited] = deque()
+        # HCCL takes its buffers at a group's first use, which must come before memory is measured.
+        greeting = torch.zeros(1, device=self.device.torch)
         if forth.rank:
-            model = self.step.model
-            self.step.received = model.make_empty_intermediate_tensors(
-                self.options.max_tokens, model.dtype, self.device.torch
-            )
+            dist.recv(greeting, group=forth.handle, group_src=forth.rank - 1)
+        if not self.is_last:
+            dist.send(greeting, group=forth.handle, group_dst=forth.rank + 1)
+        dist.broadcast(greeting, group=back.handle, group_src=back.size - 1)
 
     @torch.inference_mode()
     def update(self, schedule: Schedule) -> None:

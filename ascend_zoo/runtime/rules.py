@@ -27,9 +27,8 @@ class Rules:
         edits: list[tuple[tuple[int, ...], float]]
         edits = [((token, 0, NEVER), value) for token, value in sampling.logit_bias.items()]
         if sampling.min_tokens:
-            edits += [
-                ((token, 0, prompt_length + sampling.min_tokens), BAN) for token in sampling.stop_tokens
-            ]
+            until = min(prompt_length + sampling.min_tokens, NEVER)
+            edits += [((token, 0, until), BAN) for token in sampling.stop_tokens]
         # A bad word counts only if all of it is output.
         edits += [
             ((last, prompt_length + len(rest), NEVER, *rest), BAN) for *rest, last in sampling.bad_words

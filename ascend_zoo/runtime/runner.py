@@ -61,6 +61,10 @@ class Runner:
         self.step = Step(
             model, proposer, self.sampler, self.table, self.caches, mask, self.states, self.adapters
         )
+        if model.model.stage.start:
+            self.step.received = model.make_empty_intermediate_tensors(
+                options.max_tokens, model.dtype, device.torch
+            )
         self.graphs = Graphs(self.step, self.staging)
         self.spare_slots = options.max_requests * options.width  # enough for any graph's padding
         self.work: Sequence[Work] = ()

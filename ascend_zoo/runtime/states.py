@@ -49,10 +49,7 @@ class States:
             pages, *more = work.new_blocks or [[]] * (1 + self.caches.groups)
             blocks, places = np.array(more, np.int64), work.count if work.count <= self.width else 1
             if work.id in arrived:
-                if work.start % size:
-                    raise ValueError(
-                        "A model with recurrent state takes no streamed input; send whole prompts"
-                    )
+                assert not work.start % size, "states are kept only at the edges of blocks"
                 cached = blocks_for(work.start, size)
                 first = blocks[:, [cached - 1]] if cached else np.zeros_like(blocks[:, :1])
                 moves.append((seat, first.repeat(self.width, 1), blocks[:, -self.width :]))

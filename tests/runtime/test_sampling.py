@@ -144,6 +144,11 @@ def test_constraints_match_transformers_in_a_mixed_batch(model, drafts):
     assert not drafts or any(count > 1 for job in runs[0] for count in job.accepted)
 
 
+def test_a_minimum_beyond_int64_bans_the_stop_token_for_ever(model):
+    sampling = Sampling(logit_bias={7: 100, 8: 50}, min_tokens=2**63, stop_tokens=[7])
+    assert Engine(model).generate([[5, 6]], 3, sampling)[0].output == [8] * 3
+
+
 def test_a_grammar_binds_and_outranks_min_tokens(model):
     engine = Engine(model)
     bound = engine.add([5, 6], 5, Sampling(min_tokens=5, stop_tokens=[63]))
