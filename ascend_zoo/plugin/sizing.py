@@ -104,7 +104,8 @@ class Judge:
     def advice(self, given: Layout, fits: Callable[[Layout], bool]) -> str:
         def describe(layout: Layout) -> str:
             hosts = -(-layout.ranks // self.host.devices) if self.host else 1
-            return f"{flags(layout)} ({layout.ranks} devices{f' on {hosts} hosts' * (hosts > 1)})"
+            devices = f"{layout.ranks} device" + "s" * (layout.ranks > 1)
+            return f"{flags(layout)} ({devices}{f' on {hosts} hosts' * (hosts > 1)})"
 
         found = "; ".join(map(describe, islice(self.working(given, fits), 2)))
         return found and f"Layouts that work: {found}."

@@ -2,14 +2,20 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.parallel.mesh import BUFFER_MIB
+from ascend_zoo.runtime.batches import Lengths
 from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.drafting import Proposer
 from ascend_zoo.runtime.dry_run import Call, DryRun
+from ascend_zoo.runtime.inputs import Plan
 from ascend_zoo.runtime.memory import largest_step
+from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.sampler import PICKS
+from ascend_zoo.runtime.step import Outputs
 from ascend_zoo.runtime.types import Options
 
 MIB = 1 << 20
@@ -35,9 +41,8 @@ class Footprint:
         run = DryRun(model, proposer, options)
         runner, sizes = run.runner, run.runner.graphs.sizes
         largest = run.record(lambda: largest_step(runner))
-        rows = max(sizes, default=min(options.max_requests, options.max_tokens // options.width))
-        decode = run.decode(rows, options.max_length, greedy=False)
-        # Graphs share one pool, in which each keeps only its hidden states.
+        decode = run.record(lambda: largest_decodes(runner))
+        # Graphs share one pool. The smaller ones fit in what the largest leave, beside each one's result.
         kept = len(PICKS) * sum(sizes) * options.width * model.config.hidden_size * model.dtype.itemsize
         calls = largest.calls + decode.calls
         return cls(
@@ -45,7 +50,7 @@ class Footprint:
             run.buffer_bytes + runner.caches.spare_bytes(runner.spare_slots),
             communication_bytes(calls, mesh),
             largest.peak_bytes,
-            decode.peak_bytes + kept if sizes else 0,
+            max(decode.peak_bytes, kept) if sizes else 0,
             runner.caches,
             calls,
         )
@@ -70,6 +75,17 @@ class Footprint:
         """As vLLM logs it: how many requests of full length fit, times that length."""
         whole = max(cache, 0) // self.caches.block_bytes * self.caches.block_bytes
         return whole * length // self.caches.bytes_for(length)
+
+
+def largest_decodes(runner: Runner) -> list[Outputs]:
+    """The graphs of the largest batch, each run while the earlier ones' results are kept."""
+    options, sizes = runner.options, runner.graphs.sizes
+    rows = max(sizes, default=min(options.max_requests, options.max_tokens // options.width))
+    plan = Plan.of((), runner.table, [options.width] * rows)
+    lengths = Lengths(plan.count, options.width, captured=True)
+    lengths.ends = np.full(rows, options.max_length)
+    inputs = runner.staging.views(plan)
+    return [runner.step(inputs, lengths, pick) for pick in (PICKS if sizes else PICKS[:1])]
 
 
 def communication_bytes(calls: list[Call], mesh: Mesh) -> int:

@@ -70,6 +70,14 @@ def test_a_given_layout_that_cannot_work_is_refused(launch, devices, gib, flags,
         launch(devices, gib, miniature("qwen3_moe"), *flags)
 
 
+def test_a_hybrid_model_takes_no_more_requests_than_have_room_for_their_states(launch):
+    def requests(gib):
+        config = launch(1, gib, miniature("qwen3_next"), "--max-model-len", "128", *speculate("mtp", 3))
+        return config.scheduler_config.max_num_seqs
+
+    assert 1 < requests(0.04) < requests(0.05) < requests(60) == 256
+
+
 def test_a_hybrid_model_has_no_pipeline(launch):
     with pytest.raises(ValueError, match="recurrent state have no pipeline parallelism"):
         launch(8, 1, miniature("qwen3_next"), "-pp", "2")

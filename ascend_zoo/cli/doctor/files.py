@@ -23,6 +23,8 @@ def local_folder(name: str, revision: str | None, cache: str | None) -> Path:
     """A folder, or what a hub's cache already has of a name."""
     if Path(name).is_dir():
         return Path(name)
+    if Path(name).is_absolute() or name.startswith(".") or Path(name).exists():
+        raise ValueError(f"{name} is not a folder; check the path")
     with suppress(OSError, ValueError):
         return Path(snapshot_download(name, revision=revision, cache_dir=cache, local_files_only=True))
     modelscope = Path(cache or os.environ.get("MODELSCOPE_CACHE") or Path.home() / ".cache/modelscope/hub")

@@ -94,7 +94,7 @@ class Fit:
             return
         if fault := self.judge.missing_devices():
             remedy = f"Spread it over hosts (docs/parallelism.md), or use another layout. {self.advice()}"
-            report.fail("launch", "layout", f"{flags(layout)}: {fault}", remedy)
+            report.fail("launch", "layout", fault, remedy)
         else:
             text = f"{flags(layout)}: the largest step and decode are within every operator's limits."
             report.ok("launch", "layout", text)
@@ -127,7 +127,7 @@ class Fit:
         text = f"Of {figures['budget'] / GIB:.2f} GiB on each device, {parts}"
         least = stage.least_cache(self.length)
         if (given := self.given_cache(stage)) and given < least:
-            text = f"The cache is given {given / GIB:.2f} GiB, and one request needs {least / GIB:.2f}."
+            text = f"The cache is given {given:,} bytes, and one request needs {least:,}."
             report.fail(
                 "launch", "memory", text, f"Give --kv-cache-memory-bytes {least}, or lower --max-model-len."
             )

@@ -32,6 +32,8 @@ REPLACED = {
     "--guided-decoding-backend": """use --structured-outputs-config '{"backend": ...}'""",
     "--enable-reasoning": "drop it, and keep --reasoning-parser",
 }
+NOT_JSON = "is not JSON; use double quotes inside it, and single quotes around it"
+OF_THE_FOLDER = "argument model_tag: "  # the plugin checks its JSON files while the flags are parsed
 # Where a message turns from its cause to its remedy
 REMEDY = re.compile(
     r"[;.] (?=(add|check|choose|convert|download|drop|give|keep|lower|mend|move|quantize|raise|remove|run|"
@@ -39,7 +41,7 @@ REMEDY = re.compile(
     re.IGNORECASE,
 )
 REMEDIES = {
-    "flags": "Change that flag or setting.",
+    "flags": "Change that flag or variable, or that key of config.json.",
     "model": "Mend the folder, or give another.",
     "chat": "Mend the tokenizer's files, or give --tokenizer or --chat-template.",
     "tensors": "Download the checkpoint again.",
@@ -96,6 +98,8 @@ def checking(report: Report, subject: str) -> Iterator[None]:
         yield
     except Exception as error:
         for fault in faults(error):
+            if fault.startswith(OF_THE_FOLDER):
+                subject, fault = "model", fault.removeprefix(OF_THE_FOLDER)
             cause, remedy = cause_and_remedy(fault, REMEDIES[subject])
             if not any(finding.text == cause for finding in report.findings):
                 report.fail("launch", subject, cause, remedy)
@@ -111,6 +115,7 @@ def faults(error: Exception) -> list[str]:
     if unknown := re.match(r"unrecognized arguments: (.*)", texts[0]):
         flags = re.findall(r"(?<!\S)--[\w-]+", unknown[1]) or [unknown[1]]
         return [f"vLLM does not know {flag}; {REPLACED.get(flag, 'drop it')}" for flag in flags]
+    texts[0] = re.sub(r"cannot be converted to <function loads.*", NOT_JSON, texts[0])
     lines = (line for text in texts for line in re.split(r"(?<=\.)\n(?=\S)", text))
     return [" ".join(line.split()) for line in lines]
 

@@ -1,0 +1,180 @@
+"""doctor on the virtual NPU, whose operators are broken on purpose; and its figures, held to real loads."""
+
+import json
+import math
+import re
+import shlex
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+
+from ascend_zoo.cli.doctor.comparison import TOLERANCE, difference
+from ascend_zoo.cli.doctor.operators import on_this_host
+from ascend_zoo.parallel import Layout
+from tests.doctor.reading import failures, found
+from tests.support.miniatures import miniature
+from tests.support.paths import FIXTURES
+from tests.support.server import SMALL, SMOLLM, Server, check_parity, speculate
+
+full, shared = pytest.mark.full, pytest.mark.shared
+BRIEF = ("--max-model-len", "512", "--max-num-seqs", "4", "--max-num-batched-tokens", "32")
+EXPERTS = ("-tp", "2", "--enable-expert-parallel", "--additional-config", '{"enable_flashcomm1": true}')
+
+
+def assert_all_tried(report):
+    assert not found(report, "failure", "warning")
+    assert {"graph replay", "collective"} < found(report, "ok").keys()
+
+
+def test_v3_2s_operators_pass_on_two_ranks_with_the_unproven_ones_first(on_npu):
+    report = on_npu("examine", miniature("deepseek_v3_2", "w8a8"), *BRIEF, *EXPERTS, *speculate("mtp", 1))
+    assert_all_tried(report)
+    order = [call["operator"] for call in report["operators"] if call["operator"] != "npu_format_cast"]
+    assert order.index("npu_sparse_flash_attention") < order.index("npu_lightning_indexer")
+    assert {"npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"} < set(order)
+    assert "group of 2" in found(report, "ok")["collective"]
+
+
+@full
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        (("deepseek_v2", "bf16"), ()),
+        (("deepseek_v3", "fp8"), speculate("mtp", 3)),
+        (("glm5", "bf16"), ("-dp", "2", "--enable-expert-parallel")),
+        (("qwen3_next", "bf16"), (*speculate("mtp", 2), "--max-model-len", "4096")),
+        (("qwen3_moe", "w8a8"), (*EXPERTS, *speculate("ngram", 2))),
+        (("llama", "bf16"), ("--enable-lora", "-pp", "2")),
+        (("qwen", "bf16"), "eagle3"),
+        *(
+            pytest.param(name, (), marks=shared)
+            for name in ("deepseek_v32-w4a8", "llama-w8a16", "qwen2-w8a8-fp16", "qwen3-w8a8c8")
+        ),
+    ],
+    ids=str,
+)
+def test_every_family_and_scheme_passes(on_npu, model, flags):
+    folder = FIXTURES / model if isinstance(model, str) else miniature(*model)
+    flags = speculate("eagle3", 2, model=miniature("qwen_eagle3")) if flags == "eagle3" else flags
+    assert_all_tried(on_npu("examine", folder, *BRIEF, *flags))
+
+
+BROKEN = "npu_swiglu=wrong,npu_fused_infer_attention_score=raise,npu_mrope=abort"
+
+
+@pytest.fixture(scope="module")
+def broken(on_npu):
+    """doctor's failures for a Llama on a device with three bad operators, and the setting that it prints."""
+    keys = ("--additional-config", '{"enable_cpu_binding": true}')
+    faults = failures(on_npu("examine", miniature("llama"), *BRIEF, *keys, broken=BROKEN))
+    return faults, shlex.split(re.search(r"--additional-config '.*'", faults["npu_swiglu"])[0])
+
+
+def test_broken_operators_are_named_and_pass_with_the_printed_setting(on_npu, broken):
+    faults, setting = broken
+    assert faults.keys() == {"npu_swiglu", "npu_fused_infer_attention_score", "npu_mrope"}
+    assert "off by" in faults["npu_swiglu"] and "ended the process" in faults["npu_mrope"]
+    assert "is broken" in faults["npu_fused_infer_attention_score"]
+    assert "still fails" not in faults["npu_mrope"] and json.loads(setting[1])["enable_cpu_binding"]
+    again = on_npu("examine", miniature("llama"), *BRIEF, *setting, broken=BROKEN)
+    assert not failures(again) and "as plain torch" in found(again, "ok")["npu_swiglu"]
+
+
+@full
+def test_the_printed_setting_serves_right_answers_on_the_broken_device(broken):
+    flags, env = (*SMALL, *broken[1]), {"VIRTUAL_NPU_BROKEN": BROKEN}
+    with Server(miniature("llama"), *flags, device="npu", env=env) as server:
+        check_parity(server, prompts=[list(range(3, 3 + length)) for length in (5, 170)])
+        assert not [event for event in server.trace() if event[0] == "replay" or "Format" in event[1]]
+
+
+@full
+def test_plain_ops_take_v3_2_off_nz_and_off_the_fused_exchange(on_npu):
+    broken = "npu_moe_distribute_combine_v2=wrong,npu_lightning_indexer=wrong,npu_quant_matmul=raise"
+    faults = failures(on_npu("examine", miniature("deepseek_v3_2", "w8a8"), *BRIEF, *EXPERTS, broken=broken))
+    assert faults.keys() == {each.partition("=")[0] for each in broken.split(",")}
+    assert not any("still fails" in text for text in faults.values())
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "subject", "words"),
+    [
+        ("stale_graph", (), "graph replay", "Add --enforce-eager"),
+        pytest.param("dropped_writes", (), "npu_scatter_pa_kv_cache", "off by", marks=full),
+        ("mute_all_reduce", ("-tp", "2", "--enforce-eager"), "collective", "hccn_tool"),
+        pytest.param("hanging_swiglu", (), "npu_swiglu", "did not end", marks=full),
+    ],
+)
+def test_other_faults_of_the_device_are_named(on_npu, fault, flags, subject, words):
+    faults = failures(on_npu("examine", miniature("llama"), *BRIEF, *flags, fault=fault))
+    assert faults.keys() == {subject} and words in faults[subject]
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        (("deepseek_v3_2", "w8a8"), speculate("mtp", 1)),
+        (("llama", "bf16"), ()),
+        pytest.param(("deepseek_v3", "fp8"), (), marks=full),
+        pytest.param(("qwen3_moe", "w8a8"), (), marks=full),
+        pytest.param(("qwen3_next", "bf16"), speculate("mtp", 1), marks=full),
+        pytest.param(("qwen", "bf16"), ("--enable-lora",), marks=full),
+    ],
+    ids=str,
+)
+def test_the_figures_are_within_two_percent_of_what_the_devices_allocator_counts(on_npu, plan, model, flags):
+    words = miniature(*model), *BRIEF, *flags
+    real, planned = on_npu("measure", *words), plan(*words)["memory"]
+    print(model, real, planned)
+    for part in ("weights", "buffers", "activations", "graphs"):
+        assert planned[part] == pytest.approx(real[part], rel=0.02), part
+    if model[0] != "qwen3_next":  # whose states take blocks too
+        assert planned["cache"] / planned["cache_tokens"] == pytest.approx(real["bytes_a_token"], rel=0.02)
+
+
+@full
+def test_a_real_checkpoints_cache_is_within_two_percent_of_what_start_up_measures(on_npu, plan):
+    """Start-up counts the allocator's whole segments, on a device that this model fills to a seventh."""
+    sizes = "--max-num-seqs", "64", "--max-num-batched-tokens", "128", "--max-model-len", "2048"
+    words = snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors"]), *sizes
+    words += "--compilation-config", '{"cudagraph_capture_sizes": [8, 64]}'
+    real, planned = on_npu("start_up", *words), plan(*words)["memory"]
+    taken = planned["budget"] - planned["cache"]
+    print("START-UP", real, taken, planned)
+    assert real["budget"] - taken == pytest.approx(real["cache"], rel=0.02)
+
+
+def rows(*values):
+    return torch.tensor(values)
+
+
+def test_what_the_vendor_leaves_open_does_not_count():
+    x = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
+    assert 0 < difference("", [x.bfloat16().float()], [x]) < TOLERANCE / 5
+    undefined = x.index_fill(0, rows(3), torch.nan)
+    assert difference("", [x], [undefined]) == 0 and difference("", [undefined], [x]) == math.inf
+    one_row_off = x * rows(1, 1, 1.05, 1)[:, None]
+    assert difference("", [one_row_off], [x]) > TOLERANCE
+
+    values, scale = (x * 30).to(torch.int8), rows(1, 1, 1, torch.nan)
+    assert difference("", [values.index_fill(0, rows(3), 7), scale], [values, scale]) == 0
+    assert difference("", [values.index_fill(0, rows(2), 7), scale], [values, scale]) > TOLERANCE
+
+    gating, scores = "npu_moe_gating_top_k", torch.full((1, 8), torch.nan)
+    expected = [rows([0.7, 0.3]), rows([5, 2]).int(), scores]
+    assert difference(gating, [rows([0.3, 0.7]), rows([2, 5]).int(), scores], expected) == 0
+    assert difference(gating, [rows([0.7, 0.3]), rows([2, 5]).int(), scores], expected) > TOLERANCE
+
+    indexer, chosen = "npu_lightning_indexer", [rows([[4, 1, -1]]).int()]
+    assert difference(indexer, [rows([[1, 4, -1]]).int()], chosen) == 0
+    assert difference(indexer, [rows([[1, 3, -1]]).int()], chosen) == 0.5
+    assert difference(indexer, [rows([[-1, 1, 4]]).int()], chosen) > TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("layout", "devices", "tp", "dp"),
+    [(Layout(tp=4, dp=4), 16, 4, 4), (Layout(tp=8, dp=4), 16, 8, 2), (Layout(tp=16, pp=2), 12, 8, 1)],
+)
+def test_a_layout_that_spans_hosts_is_rehearsed_on_this_ones_devices(layout, devices, tp, dp):
+    assert on_this_host(layout, devices, 4) == Layout(tp=tp, dp=dp, stage_layers=(4,))
