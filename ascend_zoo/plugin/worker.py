@@ -168,7 +168,9 @@ class Worker(compat.OlderCalls, WorkerBase):
             is_start, profile_prefix, delay_iterations=delay_iterations, max_iterations=max_iterations
         )
 
+    @ranks.fatal
     def probe_forward(self) -> None:
+        """vLLM would take a returned error, but the other ranks would stay in their collectives."""
         self.runner.run((), {}).wait()
 
     @ranks.fatal
