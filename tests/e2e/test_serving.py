@@ -1,5 +1,6 @@
 """The OpenAI routes, on V3.2 with MTP drafts and too few blocks, and on Llama with n-gram drafts."""
 
+import gzip
 import json
 import re
 import time
@@ -7,6 +8,7 @@ import time
 import pytest
 from transformers import AutoTokenizer
 
+from tests.reliability.soak import Soak
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature, reference
 from tests.support.proposers import FEW, favouring_few
@@ -50,6 +52,9 @@ WEATHER = {
 def server(request, tmp_path_factory):
     device, method, scheduling = request.param
     flags = [*TIGHT, "--async-scheduling" if scheduling == "async" else "--no-async-scheduling"]
+    traces = tmp_path_factory.mktemp("traces")
+    profiling = {"profiler": "torch", "torch_profiler_dir": str(traces), "torch_profiler_with_stack": False}
+    flags += ["--profiler-config", json.dumps(profiling)]
     if method == "mtp":
         source = miniature("deepseek_v3_2", hidden_size=256, q_lora_rank=128)
         folder = favouring_few(source, tmp_path_factory.mktemp("served") / source.name)
@@ -65,6 +70,7 @@ def server(request, tmp_path_factory):
         flags += ["--reasoning-parser", "qwen3"]
     with Server(folder, *flags, device=device) as running:
         running.method, running.tokenizer = method, AutoTokenizer.from_pretrained(folder)
+        running.traces = traces
         yield running
 
 
@@ -258,4 +264,22 @@ def test_a_bad_request_gets_a_400_and_the_server_goes_on(server, body):
 def test_an_extreme_request_is_answered_or_refused_and_the_server_goes_on(server, body):
     response = server.client.post("/v1/completions", json={"prompt": PROMPT, "max_tokens": 3} | body)
     assert response.status_code in (200, 400)
+    assert len(server.complete(PROMPT, 2)["token_ids"]) == 2
+
+
+def test_a_short_soak(server):
+    soak = Soak(server)
+    soak.load(range(48), 16, judge_every=12)
+    assert len(soak.kinds) == 6
+    soak.check_idle()
+    soak.check_answers()
+
+
+def test_the_profiler_routes_write_a_trace(server):
+    assert server.client.post("/start_profile").is_success
+    server.complete(PROMPT, 2)
+    assert server.client.post("/stop_profile").is_success
+    if server.device == "cpu":  # torch_npu's profiler cannot record without the real driver
+        (trace,) = server.traces.glob("dp0_rank0*")
+        assert b"aten::argmax" in gzip.decompress(trace.read_bytes())
     assert len(server.complete(PROMPT, 2)["token_ids"]) == 2

@@ -1,0 +1,130 @@
+"""One request cannot spoil another's answer or stop the engine. vLLM's own scheduler drives these."""
+
+import asyncio
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ascend_zoo.gates.parity import Sample
+from tests.support.core import Answer, Core
+from tests.support.engine import random_tokens
+from tests.support.families import NARROW
+from tests.support.miniatures import miniature
+from tests.support.server import assert_parity, speculate
+
+POISON = 505  # no random prompt holds it, and no request may sample it
+CLEAN = {"logit_bias": {POISON: -100}}
+HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2}
+
+
+def poisoned(source, folder):
+    """A copy in which one token's embedding is NaN."""
+    for path in shutil.copytree(source, folder).glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        if "model.embed_tokens.weight" in tensors:
+            tensors["model.embed_tokens.weight"][POISON] = torch.nan
+            save_file(tensors, path, {"format": "pt"})
+    return folder
+
+
+def case(name, form, overrides, *flags, full=False):
+    return pytest.param(name, form, overrides, flags, marks=[pytest.mark.full] * full, id=f"{name}-{form}")
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "overrides", "flags"),
+    [
+        case("qwen3_moe", "bf16", {}),
+        case("qwen3_next", "bf16", HYBRID, *speculate("mtp", 2)),
+        case("deepseek_v3", "bf16", NARROW, *speculate("mtp", 2), "--no-async-scheduling"),
+        case("deepseek_v3_2", "bf16", NARROW, *speculate("mtp", 2), full=True),
+        case("qwen3_moe", "w8a8", {}, *speculate("ngram", 2), full=True),
+    ],
+)
+def test_nan_fails_its_own_request_alone(tmp_path, name, form, overrides, flags):
+    """It passes through a batch with others, a prefix that others share, and blocks that others reuse."""
+    source, prefix = miniature(name, form, **overrides), random_tokens(132, 0)
+    blocks = "--num-gpu-blocks-override", "24" if name == "qwen3_next" else "8"
+    with Core(poisoned(source, tmp_path / "model"), *blocks, *flags) as core:
+        beside = core.add(random_tokens(100, 1), **CLEAN)  # so that the next one's chunk spans a block's edge
+        guilty = core.add([*prefix, POISON, *prefix[:20]], **CLEAN)
+        (sharing,) = core.generate([[*prefix, 7]], **CLEAN)
+        scored = core.add([5, POISON, *prefix], prompt_logprobs=0)
+        core.drain()
+        later = core.generate([[*prefix, 8], *(random_tokens(seed, seed) for seed in range(1, 6))], **CLEAN)
+        assert core.scheduler.kv_cache_manager.usage == 0
+    assert [(answer.ending, answer.tokens) for answer in (guilty, scored)] == [("error", [])] * 2
+    assert {answer.ending for answer in (beside, sharing, *later)} == {"length"}
+    samples = [answer.sample for answer in later]
+    assert_parity(source, beside=[beside.sample], sharing=[sharing.sample, samples[0]], later=samples[1:])
+
+
+def send_turn(core, name, tokens):
+    """As AsyncLLM does for each piece of streamed input."""
+    from vllm import SamplingParams
+    from vllm.v1.request import Request
+
+    core.answers.setdefault(name, Answer(name, []))
+    params = SamplingParams(max_tokens=8, logprobs=0, seed=0, ignore_eos=True)
+    hasher = core.engine.request_block_hasher
+    core.engine.add_request(Request(name, list(tokens), params, None, block_hasher=hasher, resumable=True))
+
+
+def turn_samples(turns, tokens, logprobs):
+    """vLLM drops each turn's last token from the context of the next."""
+    context = []
+    for turn, start in zip(turns, range(0, len(tokens), 8), strict=True):
+        context += turn + tokens[start : start + 8]
+        yield Sample(list(context), logprobs[start : start + 8])
+        context.pop()
+
+
+# The first turn ends on a block's edge, where a recurrent state is a step further than the scheduler holds.
+TURNS = [random_tokens(length, length) for length in (121, 20, 1)]
+
+
+@pytest.mark.parametrize(("name", "overrides"), [("llama", {}), ("qwen3_next", HYBRID)])
+def test_streamed_input_resumes_rightly_while_others_want_its_seat(name, overrides):
+    folder = miniature(name, **overrides)
+    with Core(folder, "--max-num-seqs", "2", "--scheduling-policy", "priority") as core:
+        for turn in TURNS:
+            others = [core.add([5, 6], 3) for _ in range(2)]
+            send_turn(core, "session", turn)
+            core.drain()
+            assert {answer.ending for answer in others} == {"length"}
+    session = core.answers["session"]
+    assert_parity(folder, later=list(turn_samples(TURNS, session.tokens, session.logprobs))[1:])
+
+
+@pytest.mark.full
+def test_streamed_input_through_async_llm():
+    from vllm import SamplingParams
+    from vllm.engine.protocol import StreamingInput
+    from vllm.sampling_params import RequestOutputKind
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    from tests.support.vllm_config import configure
+
+    async def pieces():
+        for turn in TURNS:
+            yield StreamingInput({"prompt_token_ids": turn})
+
+    async def session():
+        params = SamplingParams(max_tokens=8, logprobs=0, seed=0, ignore_eos=True)
+        params.output_kind = RequestOutputKind.DELTA
+        engine = AsyncLLM.from_vllm_config(configure(folder, "--max-model-len", "512", *speculate("mtp", 2)))
+        try:
+            return [output.outputs[0] async for output in engine.generate(pieces(), params, "session")]
+        finally:
+            engine.shutdown()
+
+    folder = miniature("qwen3_next", **HYBRID)
+    pairs = [
+        pair
+        for part in asyncio.run(session())
+        for pair in zip(part.token_ids, part.logprobs or (), strict=True)
+    ]
+    tokens, logprobs = [token for token, _ in pairs], [row[token].logprob for token, row in pairs]
+    assert_parity(folder, later=list(turn_samples(TURNS, tokens, logprobs))[1:])

@@ -1,0 +1,29 @@
+"""SIGTERM to the first process ends them all."""
+
+import time
+
+import pytest
+
+from tests.reliability.soak import survivors_of_sigterm
+from tests.support.miniatures import miniature
+from tests.support.server import SMALL, Server
+
+TENSOR, REPLICAS = ("--tensor-parallel-size", "2"), ("--data-parallel-size", "2", "--enable-expert-parallel")
+
+
+@pytest.mark.parametrize("flags", [TENSOR, pytest.param(REPLICAS, marks=pytest.mark.full)], ids=["tp", "dp"])
+def test_in_the_middle_of_a_stream(flags):
+    with Server(miniature("qwen3_moe"), *SMALL, *flags) as server:
+        stream = server.stream("/v1/completions", prompt=[5], max_tokens=500, ignore_eos=True)
+        next(stream)
+        assert not survivors_of_sigterm(server)
+        stream.close()
+
+
+@pytest.mark.full
+def test_while_the_workers_start():
+    with Server(miniature("qwen3_moe"), *SMALL, *TENSOR, wait=False) as server:
+        while server.running and "Worker" not in server.log:
+            time.sleep(0.02)
+        assert "startup complete" not in server.log
+        assert not survivors_of_sigterm(server)
