@@ -1,7 +1,9 @@
 """A checkpoint's folder as it arrives: which files hold its weights, and whether the others can be read."""
 
 import codecs
+import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from ascend_zoo.log import logger
 # transformers reads these, as plain UTF-8. vLLM passes over a bad generation_config.json in silence.
 SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 TEXTS = ("tokenizer.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja")
+# Edited by hand, and checked by nobody else: a bad one gives wrong answers, or fails every request.
+NUMBERS = re.compile(r"temperature|top_[kp]|min_p|repetition_penalty|rope_theta|factor|original_max_\w+")
 MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -25,9 +29,20 @@ def check_folder(folder: Path) -> None:
                 "save it as UTF-8 without one, as `dos2unix` does"
             )
         require_size(str(path), path.stat().st_size)
-        if path.name in SETTINGS and read_json(path).get("tie_word_embeddings"):
+        settings = read_json(path) if path.name in SETTINGS else {}
+        check_numbers(path, settings)
+        if settings.get("tie_word_embeddings"):
             for weights in folder.glob("*.safetensors"):  # vLLM then looks for a head in all, even strays
                 open_weights(weights)
+
+
+def check_numbers(path: Path, settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        if key.startswith("rope_") and isinstance(value, dict):
+            check_numbers(path, value)
+        is_finite = isinstance(value, int | float) and -math.inf < value < math.inf
+        if NUMBERS.fullmatch(key) and value is not None and not is_finite:
+            raise CheckpointError(f"{key} in {path} is {value!r:.40}; write a finite number, unquoted")
 
 
 def open_weights(path: Path) -> Any:

@@ -12,6 +12,7 @@ from ascend_zoo.plugin import compat
 from ascend_zoo.plugin.settings import on_command_line
 
 MAX_BAD_WORD_CHARACTERS = 16384
+MAX_REQUESTS = 4096  # the most sequences that fused attention takes
 OFF = (None, False)
 
 # flag -> where VllmConfig keeps it, and the values that are honoured
@@ -106,6 +107,8 @@ def flag_faults(config: VllmConfig) -> Iterator[str]:
         yield from unmet("--default-mm-loras", lora.default_mm_loras, OFF)
     if config.speculative_config:
         yield from speculation_faults(config)
+    if config.scheduler_config.max_num_seqs > MAX_REQUESTS:
+        yield f"ascend-zoo runs at most {MAX_REQUESTS} requests in a step; lower --max-num-seqs."
     lockstep = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
     if lockstep and config.scheduler_config.async_scheduling and config.max_concurrent_batches > 2:
         # vLLM could then hold back a step for its grammars while the other replicas wait for it.

@@ -186,6 +186,10 @@ FAULTS = {
     f"{INDEX} has no weight_map": written(INDEX, b'{"weight_map": [1]}'),
     f"{DESCRIPTION} is not valid JSON": written(DESCRIPTION, b"[" * 100_000),
     "generation_config.json is not valid JSON": written("generation_config.json", b'{"top_k": 1,}'),
+    "top_p in .*generation_config.json is '0.9'": written("generation_config.json", b'{"top_p": "0.9"}'),
+    "factor in .*config.json is nan": lambda folder: rewrite(
+        folder / "config.json", lambda data: data.replace(b"32.0", b"NaN")
+    ),
     f"optional in {DESCRIPTION}": lambda folder: edit(
         folder / DESCRIPTION, lambda old: old | {"optional": 1}
     ),

@@ -91,6 +91,7 @@ def test_graph_sizes(flags, sizes):
         (["--kv-cache-dtype", "fp8"], "--kv-cache-dtype fp8; use auto"),
         (["--block-size", "16"], "--block-size 16; use 128"),
         (["--dtype", "float32"], "--dtype float32; use bfloat16 or float16"),
+        (["--max-num-seqs", "4097", "--max-num-batched-tokens", "8192"], "at most 4096 requests"),
         (["--load-format", "dummy"], "--load-format dummy"),
         (["--cpu-offload-gb", "2"], "--cpu-offload-gb"),
         (["--enable-lora", "--lora-target-modules", "o_proj"], "--lora-target-modules"),
