@@ -3,7 +3,7 @@
 python benchmarks/loading.py [FOLDER ...]
 
 Without folders: SmolLM2, and two layers with Qwen3-30B-A3B's sizes and 24 experts in each stored form.
-"Cold" drops the files from the page cache first. The best of three rounds counts.
+"Cold" drops the files from the page cache first. Figures are medians of five rounds.
 """
 
 import gc
@@ -31,7 +31,13 @@ SIZES = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_attention_heads
 
 
 def reading(folder: Path) -> Callable[[], object]:
-    return lambda: [np.fromfile(path, np.uint8) for path in folder.glob("*.safetensors")]
+    def read(path: Path) -> torch.Tensor:
+        memory = torch.empty(path.stat().st_size, dtype=torch.uint8)
+        with path.open("rb") as file:
+            file.readinto(memory.numpy().data)
+        return memory
+
+    return lambda: list(map(read, folder.glob("*.safetensors")))
 
 
 def loading(folder: Path) -> Callable[[], object]:
@@ -56,8 +62,8 @@ def seconds(prepare: Callable[[Path], Callable[[], object]], folder: Path, cold:
 def report(name: str, folder: Path) -> None:
     size = sum(path.stat().st_size for path in folder.glob("*.safetensors")) / 2**30
     for cold in (True, False):
-        rounds = [[seconds(prepare, folder, cold) for prepare in (reading, loading)] for _ in range(3)]
-        read, load = np.min(rounds, 0)
+        rounds = [[seconds(prepare, folder, cold) for prepare in (reading, loading)] for _ in range(5)]
+        read, load = np.median(rounds, 0)
         cells = (
             name,
             f"{size:.2f}",

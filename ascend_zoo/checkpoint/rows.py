@@ -1,4 +1,4 @@
-"""Reads a shard of a stored tensor. safetensors' own pread slices read all of it first."""
+"""Reads a stored tensor, or a shard of it. safetensors' own pread slices read all of it first."""
 
 import json
 from pathlib import Path
@@ -14,6 +14,9 @@ DTYPES = {
     "F16": torch.float16,
     "F32": torch.float32,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F64": torch.float64,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
     "I8": torch.int8,
     "I32": torch.int32,
     "I64": torch.int64,
@@ -28,9 +31,9 @@ class RowReader:
             self.header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             self.path, self.start = path, file.tell()
 
-    def read(self, name: str, rows: slice, columns: slice = slice(None)) -> Tensor:
+    def read(self, name: str, rows: slice = slice(None), columns: slice = slice(None)) -> Tensor:
         entry = self.header[name]
-        (height, *rest), (first, last) = entry["shape"], entry["data_offsets"]
+        (height, *rest), (first, last) = entry["shape"] or [1], entry["data_offsets"]
         wanted, size, dtype = range(height)[rows], (last - first) // height, DTYPES[entry["dtype"]]
         offset = self.start + first + wanted.start * size
         if rest and len(own := range(rest[0])[columns]) < rest[0]:
@@ -43,4 +46,4 @@ class RowReader:
             file.seek(offset)
             if file.readinto(data.numpy().data) != len(data):
                 raise CheckpointError(f"{self.path} ends inside {name}; download it again")
-        return data.view(dtype).view(len(wanted), *rest)
+        return data.view(dtype).view((len(wanted), *rest) if entry["shape"] else ())

@@ -127,7 +127,7 @@ class Files:
         return name in self.stored and self.stored[name].get_dtype() == FP8
 
     def fetch(self, name: str, index: Index) -> Tensor:
-        if index and name in self.readers:
+        if name in self.readers:
             return self.readers[name].read(name, *index)
         return self.stored[name][index or ...]
 

@@ -70,4 +70,9 @@ class Weights:
 
 def fill(target: Tensor, values: Tensor) -> Tensor:
     """Copy host values into a device tensor. Casting on the host keeps the wider type off the device."""
-    return target if target.is_meta else target.copy_(values.to(target.dtype))
+    if target.is_meta:
+        return target
+    values = values.to(target.dtype)
+    if values.ndim == 2 and values.T.is_contiguous():  # the host transposes more slowly than it reads
+        values = values.T.to(target.device).T
+    return target.copy_(values)

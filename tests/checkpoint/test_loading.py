@@ -86,6 +86,12 @@ def test_a_truncated_file_is_named(tmp_path, keep):
         load(folder)
 
 
+@pytest.mark.parametrize("shape", [(), (5,), (4, 1, 3)])
+def test_a_whole_tensor_is_read_whatever_its_rank(tmp_path, shape):
+    save_file({"a": torch.ones(3), "b": (values := torch.randn(shape))}, tmp_path / "model.safetensors")
+    assert Files(tmp_path).read("b", Wanted(shape, FLOATS), ()).equal(values)
+
+
 def test_fp8_shards_may_cut_blocks_and_edge_blocks_may_be_partial(tmp_path):
     weight, scales = torch.randn(300, 200).to(torch.float8_e4m3fn), torch.rand(3, 2)
     save_file({"w": weight, "w_scale_inv": scales}, tmp_path / "model.safetensors")
