@@ -19,12 +19,14 @@
 - verdict: ignored
   text: Fused operators are chosen from the model, its quantization and the layout.
   variables:
+    - SELECT_GATING_TOPK_SOTFMAX_EXPERTS
     - USE_OPTIMIZED_MODEL
     - VLLM_ASCEND_APPLY_DSV4_PATCH
     - VLLM_ASCEND_ENABLE_DENSE_OPTIMIZE
     - VLLM_ASCEND_ENABLE_MLAPO
     - VLLM_ASCEND_ENABLE_MLP_OPTIMIZE
     - VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE
+    - VLLM_ASCEND_ENABLE_TOPK_OPTIMZE
     - VLLM_ASCEND_ENABLE_TOPK_TOPP_OPTIMIZATION
     - VLLM_ASCEND_MLA_FIA_SPLIT
     - VLLM_ASCEND_MLA_PA
@@ -45,6 +47,8 @@
 - verdict: ignored
   text: Collectives are chosen from the layout and the batch.
   variables:
+    - MOE_ALL2ALL_BUFFER
+    - USING_LCCL_COM
     - VLLM_ASCEND_ENABLE_CHUNK_MC2
     - VLLM_ASCEND_ENABLE_FUSED_MC2
     - VLLM_ASCEND_ENABLE_MATMUL_ALLREDUCE
@@ -52,6 +56,7 @@
     - VLLM_ASCEND_FUSED_MOE_MC2_CHUNK_SIZE
     - VLLM_ASCEND_MOE_ALL2ALL_BUFFER
     - VLLM_ENABLE_FUSED_EXPERTS_ALLGATHER_EP
+    - VLLM_ENABLE_MC2
   keys:
     - dp_allreduce_on_npu
     - enable_fused_mc2
@@ -65,11 +70,13 @@
     - mix_placement
 - verdict: ignored
   text: For sequence parallelism, set `enable_flashcomm1`.
-  variables: [VLLM_ASCEND_ENABLE_FLASHCOMM, VLLM_ASCEND_FLASHCOMM2_PARALLEL_SIZE]
+  variables: [VLLM_ASCEND_ENABLE_FLASHCOMM, VLLM_ASCEND_ENABLE_FLASHCOMM2_OSHARED, VLLM_ASCEND_FLASHCOMM2_PARALLEL_SIZE]
   keys: [enable_flashcomm2_parallel_size, flashcomm2_parallel_size]
 - verdict: ignored
   text: Overlap and prefetch have no switches.
   variables:
+    - MLP_DOWN_PREFETCH_SIZE
+    - MLP_GATE_UP_PREFETCH_SIZE
     - VLLM_ASCEND_ENABLE_DBO
     - VLLM_ASCEND_ENABLE_PREFETCH_MLP
     - VLLM_ASCEND_MLP_DOWN_PREFETCH_SIZE
@@ -77,10 +84,13 @@
   keys:
     - enable_async_exponential
     - enable_multistream_moe
+    - enable_prefetch
+    - multistream_dsa_preprocess
     - multistream_dsv4_dsa_overlap
     - multistream_engram_overlap
     - multistream_overlap_gate
     - multistream_overlap_shared_expert
+    - prefill_comm_compute_overlap
     - torchair_graph_config.enable_multistream_mla
     - torchair_graph_config.enable_multistream_moe
     - weight_prefetch_config
@@ -155,8 +165,10 @@
   variables:
     - HCCL_SO_PATH
     - HCCN_PATH
+    - VLLM_ASCEND_ACL_OP_INIT_MODE
     - VLLM_ASCEND_ENABLE_BATCH_MEMCPY
     - VLLM_ASCEND_FUSION_OP_TRANSPOSE_KV_CACHE_BY_BLOCK
+    - VLLM_ASCEND_KVCACHE_DELAY_FREE_TIMEOUT
     - VLLM_ASCEND_KV_CACHE_MEGABYTES_FLOATING_TOLERANCE
     - VLLM_NIXL_ABORT_REQUEST_TIMEOUT
     - VLLM_RPC_TIMEOUT
@@ -178,9 +190,11 @@
     - enable_dsa_cp
     - enable_shared_expert_dp
     - expert_offload_config
+    - expert_tensor_parallel_size
     - finegrained_tp_config
     - layer_sharding
     - lmhead_tensor_parallel_size
+    - lmhead_tp_size
     - oproj_tensor_parallel_size
 - verdict: costly
   text: Experts are not balanced; each stays in its first place.
