@@ -67,8 +67,7 @@ class Scheduler(scheduler.Scheduler):
     def _handle_stopped_request(self, request: Any) -> bool:
         """A request with streamed input gives up its seat between turns, and resumes as if preempted.
 
-        vLLM would resume it in place, but a recurrent state has by then run a step too far, and it does
-        not count a turn that waits among --max-num-seqs.
+        vLLM would resume it in place, but a recurrent state has by then run a step too far.
         """
         if not (finished := super()._handle_stopped_request(request)):
             self._free_request_blocks(request)

@@ -238,6 +238,8 @@ def test_a_text_response_format_is_answered(server):
         {"allowed_token_ids": [9999]},
         {"stop_token_ids": [9999], "min_tokens": 2},
         {"bad_words": ["x" * 20000]},
+        {"min_tokens": 2**63},
+        {"seed": 2**64},
         {"temperature": -1},
     ],
     ids=lambda body: next(iter(body)),

@@ -42,6 +42,8 @@ BAD = [
     {"prompt": [-1]},
     {"prompt": [10**9]},
     {"max_tokens": 10**9},
+    {"min_tokens": 2**63},
+    {"seed": 2**64},
     {"temperature": -1},
     {"top_p": 2},
     {"logit_bias": {str(10**9): 1}},

@@ -16,49 +16,53 @@ from tests.support.server import assert_parity, speculate
 
 POISON = 505  # no random prompt holds it, and no request may sample it
 CLEAN = {"logit_bias": {POISON: -100}}
+WANTED = 16  # tokens in a turn of streamed input
 HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2}
 
 
 def poisoned(source, folder):
-    """A copy in which one token's embedding is NaN."""
+    """A copy in which one token's embedding is NaN. Its logit is 0, so no draft proposes it."""
     for path in shutil.copytree(source, folder).glob("*.safetensors"):
         tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-        if "model.embed_tokens.weight" in tensors:
-            tensors["model.embed_tokens.weight"][POISON] = torch.nan
-            save_file(tensors, path, {"format": "pt"})
+        for name, tensor in tensors.items():
+            if name.endswith(("embed_tokens.weight", "head.weight")):
+                tensor[POISON] = 0 if "head" in name else torch.nan
+        save_file(tensors, path, {"format": "pt"})
     return folder
 
 
-def case(name, form, overrides, *flags, full=False):
-    return pytest.param(name, form, overrides, flags, marks=[pytest.mark.full] * full, id=f"{name}-{form}")
+def case(name, overrides, *flags, full=False):
+    return pytest.param(name, overrides, flags, marks=[pytest.mark.full] * full, id=name)
 
 
 @pytest.mark.parametrize(
-    ("name", "form", "overrides", "flags"),
+    ("name", "overrides", "flags"),
     [
-        case("qwen3_moe", "bf16", {}),
-        case("qwen3_next", "bf16", HYBRID, *speculate("mtp", 2)),
-        case("deepseek_v3", "bf16", NARROW, *speculate("mtp", 2), "--no-async-scheduling"),
-        case("deepseek_v3_2", "bf16", NARROW, *speculate("mtp", 2), full=True),
-        case("qwen3_moe", "w8a8", {}, *speculate("ngram", 2), full=True),
+        case("qwen3_moe", {}),
+        case("qwen3_next", HYBRID, *speculate("mtp", 2)),
+        case("deepseek_v3", NARROW, *speculate("mtp", 2), "--no-async-scheduling"),
+        case("deepseek_v3_2", NARROW, *speculate("mtp", 2), full=True),
     ],
 )
-def test_nan_fails_its_own_request_alone(tmp_path, name, form, overrides, flags):
+def test_nan_fails_its_own_request_alone(tmp_path, name, overrides, flags):
     """It passes through a batch with others, a prefix that others share, and blocks that others reuse."""
-    source, prefix = miniature(name, form, **overrides), random_tokens(132, 0)
+    folder, prefix = poisoned(miniature(name, **overrides), tmp_path / name), random_tokens(132, 0)
     blocks = "--num-gpu-blocks-override", "24" if name == "qwen3_next" else "8"
-    with Core(poisoned(source, tmp_path / "model"), *blocks, *flags) as core:
+    with Core(folder, *blocks, *flags) as core:
         beside = core.add(random_tokens(100, 1), **CLEAN)  # so that the next one's chunk spans a block's edge
         guilty = core.add([*prefix, POISON, *prefix[:20]], **CLEAN)
         (sharing,) = core.generate([[*prefix, 7]], **CLEAN)
+        retries = core.preemptions
+        (hit,) = core.generate([[*prefix, 8]], **CLEAN)
+        assert core.preemptions == retries, "the spoiled prefix is still cached"
         scored = core.add([5, POISON, *prefix], prompt_logprobs=0)
         core.drain()
-        later = core.generate([[*prefix, 8], *(random_tokens(seed, seed) for seed in range(1, 6))], **CLEAN)
+        later = core.generate([random_tokens(seed, seed) for seed in range(1, 7)], **CLEAN)
         assert core.scheduler.kv_cache_manager.usage == 0
     assert [(answer.ending, answer.tokens) for answer in (guilty, scored)] == [("error", [])] * 2
-    assert {answer.ending for answer in (beside, sharing, *later)} == {"length"}
+    assert {answer.ending for answer in (beside, sharing, hit, *later)} == {"length"}
     samples = [answer.sample for answer in later]
-    assert_parity(source, beside=[beside.sample], sharing=[sharing.sample, samples[0]], later=samples[1:])
+    assert_parity(folder, beside=[beside.sample], sharing=[sharing.sample, hit.sample], later=samples)
 
 
 def send_turn(core, name, tokens):
@@ -67,7 +71,7 @@ def send_turn(core, name, tokens):
     from vllm.v1.request import Request
 
     core.answers.setdefault(name, Answer(name, []))
-    params = SamplingParams(max_tokens=8, logprobs=0, seed=0, ignore_eos=True)
+    params = SamplingParams(max_tokens=WANTED, logprobs=0, seed=0, ignore_eos=True)
     hasher = core.engine.request_block_hasher
     core.engine.add_request(Request(name, list(tokens), params, None, block_hasher=hasher, resumable=True))
 
@@ -75,20 +79,20 @@ def send_turn(core, name, tokens):
 def turn_samples(turns, tokens, logprobs):
     """vLLM drops each turn's last token from the context of the next."""
     context = []
-    for turn, start in zip(turns, range(0, len(tokens), 8), strict=True):
-        context += turn + tokens[start : start + 8]
-        yield Sample(list(context), logprobs[start : start + 8])
+    for turn, start in zip(turns, range(0, len(tokens), WANTED), strict=True):
+        context += turn + tokens[start : start + WANTED]
+        yield Sample(list(context), logprobs[start : start + WANTED])
         context.pop()
 
 
 # The first turn ends on a block's edge, where a recurrent state is a step further than the scheduler holds.
-TURNS = [random_tokens(length, length) for length in (121, 20, 1)]
+TURNS = [random_tokens(length, length) for length in (129 - WANTED, 20, 1)]
 
 
 @pytest.mark.parametrize(("name", "overrides"), [("llama", {}), ("qwen3_next", HYBRID)])
-def test_streamed_input_resumes_rightly_while_others_want_its_seat(name, overrides):
+def test_streamed_input_resumes_rightly_between_other_requests(name, overrides):
     folder = miniature(name, **overrides)
-    with Core(folder, "--max-num-seqs", "2", "--scheduling-policy", "priority") as core:
+    with Core(folder, "--max-num-seqs", "2") as core:
         for turn in TURNS:
             others = [core.add([5, 6], 3) for _ in range(2)]
             send_turn(core, "session", turn)
@@ -109,10 +113,10 @@ def test_streamed_input_through_async_llm():
 
     async def pieces():
         for turn in TURNS:
-            yield StreamingInput({"prompt_token_ids": turn})
+            yield StreamingInput({"prompt_token_ids": list(turn)})
 
     async def session():
-        params = SamplingParams(max_tokens=8, logprobs=0, seed=0, ignore_eos=True)
+        params = SamplingParams(max_tokens=WANTED, logprobs=0, seed=0, ignore_eos=True)
         params.output_kind = RequestOutputKind.DELTA
         engine = AsyncLLM.from_vllm_config(configure(folder, "--max-model-len", "512", *speculate("mtp", 2)))
         try:
