@@ -26,7 +26,7 @@ def our_part(frame: FrameType) -> str | None:
     part = None
     for each, _ in walk_stack(frame):
         module, function = each.f_globals.get("__name__", ""), each.f_code.co_name
-        if module.startswith("ascend_zoo"):
+        if module.startswith("ascend_zoo") and function != "guarded":  # a decorator names no part
             part = "imports" if function == "<module>" else function
         elif function == "<module>" and not part and (module == "torch" or module.startswith("vllm")):
             return None
