@@ -22,6 +22,19 @@ SOUND = [
     ("qwen2", "w8a8", None),
     ("qwen3_next", "bf16", "ngram"),
 ]
+SLOW = {  # left to `make test-full`, like the sound runs after each family's two
+    "indexer RoPE by halves in one layer",
+    "index_topk ignored",
+    "routing bias lost",
+    "expert groups ignored",
+    "dt_bias lost in one layer",
+    "padding rows write to stale slots, sparse MLA",
+    "state not restored on a prefix hit",
+}
+
+
+def case(*values, full, shared=False):
+    return pytest.param(*values, marks=[pytest.mark.full] * full + [pytest.mark.shared] * shared)
 
 
 def summary(checks):
@@ -32,7 +45,7 @@ def summary(checks):
 
 
 @pytest.mark.parametrize(
-    ("seed", "name", "form", "speculation"), [(n, *run) for n, run in enumerate(SOUND, 1)]
+    ("seed", "name", "form", "speculation"), [case(n, *run, full=n > 2 * len(FAMILIES)) for n, run in enumerate(SOUND, 1)]
 )
 def test_a_sound_run_passes_every_check(seed, name, form, speculation):
     folder = small(name, form, seed=seed)
@@ -45,7 +58,7 @@ def test_a_sound_run_passes_every_check(seed, name, form, speculation):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.shared] * ("-" in f.model)) for name, f in FAULTS.items()]
+    "name", [case(name, full=name in SLOW, shared="-" in f.model) for name, f in FAULTS.items()]
 )
 def test_a_seeded_fault_fails_and_is_placed(name, monkeypatch):
     fault = FAULTS[name]
