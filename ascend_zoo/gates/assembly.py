@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from ascend_zoo.gates.cache import round_through_int8
 from ascend_zoo.gates.linear import UNREAD, Linear, integer_linear, unpack_int4
@@ -39,11 +40,19 @@ class Experts(nn.ModuleList):
         return y
 
 
+def config_class(config: dict[str, Any]) -> Any:
+    """Not through AutoConfig, in which vLLM may have put another class, such as V3's for V3.2."""
+    if (kind := config.get("model_type")) not in CONFIG_MAPPING_NAMES:
+        raise ValueError(f"transformers has no model_type {kind!r}: check config.json, or upgrade it")
+    return getattr(transformers, CONFIG_MAPPING_NAMES[kind])
+
+
 def skeleton(config: dict[str, Any]) -> Any:
     """The causal model for a config.json, without weights. Its state_dict has the published names."""
-    settings = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
+    unread = ("model_type", "quantization_config", "auto_map")
+    settings = copy.deepcopy({key: value for key, value in config.items() if key not in unread})
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(settings)))
+        model = transformers.AutoModelForCausalLM.from_config(config_class(config)(**settings))
         for name, module in list(model.named_modules()):
             if name.endswith(".experts"):
                 count, hidden, width = module.down_proj.shape

@@ -17,7 +17,7 @@ from ascend_zoo.gates.workload import SHORT
 PATIENCE = 1800  # seconds, for one answer
 MOST_SEATS = 64
 # A checkpoint's generation_config.json may set any of these.
-NEUTRAL = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+NEUTRAL: dict[str, Any] = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 
 
 class Client:
@@ -41,7 +41,7 @@ class Client:
     def traits(self) -> Traits:
         settings = self.call_workers("gate_settings")[0] if self.settings is None else self.settings
         cache = next((sample.labels for sample in self.metrics("cache_config_info")), {})
-        published = {
+        published: dict[str, Any] = {
             "block_size": int(cache["block_size"]) if cache.get("block_size", "").isdigit() else 128,
             "prefix_caching": cache.get("enable_prefix_caching") != "False",
         }

@@ -86,7 +86,7 @@ def parity_checks(compared: Comparison, regimes: dict[str, Tensor], limit: float
         return lambda rows: statistic(compared.error[rows]) / statistic(compared.floor[rows])
 
     worst = max(compared.stretches(), key=compared.stretch_score)
-    first, every = compared.observations[worst[0]], torch.arange(len(compared.error))
+    first, every = compared.observations[int(worst[0])], torch.arange(len(compared.error))
     where = f"{first.phase} from position {first.position}"
     return [
         *(judge(name, rows, compared.score, limit) for name, rows in regimes.items()),

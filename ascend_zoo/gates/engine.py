@@ -47,7 +47,8 @@ Trace = dict[int, list[list[float]]]
 
 
 class Engine(Protocol):
-    traits: Traits
+    @property
+    def traits(self) -> Traits: ...
 
     def generate(self, requests: Sequence[Request]) -> list[Answer]:
         """All at once, so that they share batches."""

@@ -15,7 +15,7 @@ def locate(name: str | Path, *, weights: bool = True, **options: str | None) -> 
     if os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true"):
         from modelscope import snapshot_download
     else:
-        from huggingface_hub import snapshot_download  # type: ignore[no-redef]
+        from huggingface_hub import snapshot_download
 
     patterns = ["*.json", "*.safetensors"] if weights else ["*.json"]
     try:

@@ -91,7 +91,7 @@ def run_reference(folder: Path, config: dict[str, Any], sequences: Sequence[Sequ
             each.advance(number, read(prefix))
     for each in passes:
         fill(each.model, read("lm_head." if "lm_head.weight" in names else EMBEDDING), each.dtype, "lm_head")
-    truths = [_truth(*passes, index) for index in range(len(sequences))]
+    truths = [_truth(passes[0], passes[1], index) for index in range(len(sequences))]
     if not all(truth.floor.isfinite().all() for truth in truths):
         raise ValueError(f"The reference's own log-probabilities are not finite: check {folder}")
     return truths

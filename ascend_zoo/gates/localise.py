@@ -16,7 +16,8 @@ NAME = "first layer that parts"
 def localise(engine: Engine, expected: Expected, compared: Comparison, rows: Tensor, limit: float) -> Check:
     """Repeats the request that did worst among `rows`. Its prompt's tokens and decoded ones count apart."""
     by_request = [rows[compared.requests[rows] == number] for number in compared.requests[rows].unique()]
-    worst = compared.observations[max(by_request, key=lambda own: compared.score(own) * len(own) ** 0.5)[0]]
+    rows = max(by_request, key=lambda own: compared.score(own) * len(own) ** 0.5)
+    worst = compared.observations[int(rows[0])]
     case, truth = expected.cases[worst.case], expected.truths[worst.case]
     first = len(case.tokens) - 1 - truth.streams.shape[1]
     request = case.request(worst.start, scores_prompt=worst.phase != "prefix hits")

@@ -14,7 +14,7 @@ Method = Literal["mtp", "eagle3", "ngram"]
 Count = Annotated[int, Field(gt=0)]
 
 
-class Section(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+class Section(BaseModel, extra="forbid", allow_inf_nan=False):
     pass
 
 

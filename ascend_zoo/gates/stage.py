@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
+from ascend_zoo.gates.assembly import config_class
 from ascend_zoo.gates.compare import Comparison, distance_checks, parity_checks
 from ascend_zoo.gates.engine import Engine
 from ascend_zoo.gates.expected import Expected, Origin
@@ -38,6 +39,7 @@ class ParityStage:
             self.origin = self.reference.origin
         else:
             config = read_config(self.reference)
+            config_class(config)
             tensor_names(self.reference)
             self.origin = Origin(
                 name=str(self.reference),

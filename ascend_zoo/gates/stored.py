@@ -26,7 +26,7 @@ class Stored:
 
         FP8 comes back as float32: W[i, j] = fp8[i, j] * weight_scale_inv[i // rows, j // columns].
         """
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file, names in tensor_names(folder).items():
             if wanted := [name for name in names if name.startswith(prefixes)]:
                 with safe_open(file, "pt") as opened:

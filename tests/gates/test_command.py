@@ -18,6 +18,7 @@ from tests.support.server import free_port
         ("{tmp}", "no config.json"),
         ("{bare}", "no tokenizer: give --tokenizer, or --parity-only"),
         ("{bare} --parity-only", "no *.safetensors"),
+        ("{model} --parity-only --reference {tmp}/unknown", "no model_type 'llama9'"),
         ("{model} --limit 0", "above 0"),
         ("{model} --as Qwen/Qwen3-8B", "has only"),
         ("{model} --gate {model}/config.json", "parity: Field required"),
@@ -37,6 +38,8 @@ from tests.support.server import free_port
 def test_unusable_input_exits_with_2_and_its_cause(tmp_path, capsys, arguments, message):
     (tmp_path / "bare").mkdir()
     shutil.copy(small("llama") / "config.json", tmp_path / "bare")
+    unknown = shutil.copytree(tmp_path / "bare", tmp_path / "unknown") / "config.json"
+    unknown.write_text(unknown.read_text().replace('"llama"', '"llama9"'))
     paths = {"tmp": tmp_path, "bare": tmp_path / "bare", "model": small("llama")}
     assert run_command(*arguments.format(**paths, closed=f"http://127.0.0.1:{free_port()}").split()) == 2
     assert message in capsys.readouterr().err

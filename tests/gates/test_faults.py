@@ -45,7 +45,8 @@ def summary(checks):
 
 
 @pytest.mark.parametrize(
-    ("seed", "name", "form", "speculation"), [case(n, *run, full=n > 2 * len(FAMILIES)) for n, run in enumerate(SOUND, 1)]
+    ("seed", "name", "form", "speculation"),
+    [case(n, *run, full=n > 2 * len(FAMILIES)) for n, run in enumerate(SOUND, 1)],
 )
 def test_a_sound_run_passes_every_check(seed, name, form, speculation):
     folder = small(name, form, seed=seed)

@@ -15,7 +15,7 @@ UNUSABLE_FLAGS = ("--uds", "--headless", "--worker-extension-cls", "--ssl-keyfil
 
 class Inputs(NamedTuple):
     folder: Path  # it may lack the weights yet
-    hub: dict[str, str | None]  # how to fetch them
+    hub: dict[str, Any]  # how to fetch them
     gate_file: Path
     gate: Gate
     checkpoint: Checkpoint | None
