@@ -6,7 +6,7 @@ Start two servers. They take turns at the same stream of requests:
         --max-num-seqs 16 --max-num-batched-tokens 256 --no-enable-prefix-caching"
     $serve --port 8000 &
     $serve --port 8001 --additional-config '{"ascend_scheduler_config": {"enabled": true}}' &
-    python benchmarks/prefill_first.py [--requests 12] [--interval 1.0] [--rounds 2]
+    python benchmarks/prefill_first.py [--requests 8] [--interval 2.0] [--rounds 2]
 """
 
 import argparse
@@ -49,8 +49,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--default-url", default="http://127.0.0.1:8000")
     parser.add_argument("--prefill-first-url", default="http://127.0.0.1:8001")
-    parser.add_argument("--requests", type=int, default=12)
-    parser.add_argument("--interval", type=float, default=1.0, help="seconds between arrivals")
+    parser.add_argument("--requests", type=int, default=8)
+    parser.add_argument("--interval", type=float, default=2.0, help="seconds between arrivals")
     parser.add_argument("--rounds", type=int, default=2)
     given = parser.parse_args()
     urls = {"default": given.default_url, "prefill first": given.prefill_first_url}

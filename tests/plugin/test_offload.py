@@ -2,7 +2,10 @@
 
 import random
 import shutil
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -86,6 +89,18 @@ def test_a_draft_cache_is_not_reloaded_for_another_next_token():
         wipe_device(core)
         core.generate([[*PREFIX[:256], PREFIX[256] ^ 1, 5]], 1)
         assert core.host_hits == 128
+
+
+def test_a_recurrent_state_is_never_loaded_for_a_whole_prompt():
+    """The last token must be computed, and a state cannot go back by one."""
+    folder, *flags = MODELS["next-sync"]()
+    with Core(folder, *flags) as core:
+        for length in (130, 270):
+            core.generate([PREFIX[:length]], 1)
+        wipe_device(core)
+        (answer,) = core.generate([PREFIX[:256]])
+        assert core.host_hits == 128
+    assert_parity(folder, reloaded=[answer.sample])
 
 
 def test_a_load_may_begin_inside_a_chunk_and_may_cover_the_whole_prompt():
@@ -175,6 +190,18 @@ def test_the_order_of_events_at_each_hand_over_between_the_steps_and_the_copies(
         assert core.steps[-1] == {other.id: 1, answer.id: 2}
         core.drain()
     assert_parity(folder, reloaded=[answer.sample])
+
+
+def test_a_store_whose_block_changes_owner_in_the_same_step_comes_before_a_load_into_it():
+    """vLLM orders a finished request's last store a step late."""
+    from ascend_zoo.plugin.offload import Connector
+
+    device = SimpleNamespace(block_ids=np.array([3]), group_sizes=[1], block_indices=[0])
+    host, cache = SimpleNamespace(block_ids=np.array([0])), Mock()
+    store, load = Mock(src_spec=device, dst_spec=host), Mock(src_spec=host, dst_spec=device)
+    Connector(cache, 1).before_step(Mock(store_jobs={1: store}, load_jobs={2: load}, jobs_to_flush={1}))
+    assert [name for name, *_ in cache.method_calls] == ["store", "hold_steps", "load"]
+    cache.hold_steps.assert_called_with(cache.store.return_value)
 
 
 @pytest.mark.parametrize(
