@@ -1,5 +1,7 @@
 """A draft model: a small network that guesses token t + 2 from the target's state at t and token t + 1."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from ascend_zoo.layers.base import Layer
@@ -7,6 +9,8 @@ from ascend_zoo.layers.batch import Batch
 
 
 class Draft(Layer):
+    head: Callable[..., Tensor]  # a `Vocabulary.logits`, or the target's `compute_logits`
+
     def adapt(self, features: Tensor) -> Tensor:
         """The target's features as this draft's first states."""
         return features
@@ -18,7 +22,7 @@ class Draft(Layer):
         raise NotImplementedError
 
     def compute_logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
-        raise NotImplementedError
+        return self.head(hidden, captured=captured)
 
     def guess(self, hidden: Tensor, captured: bool) -> Tensor:
         """The likeliest token of each row, as an id of the target's vocabulary."""

@@ -44,6 +44,3 @@ class DeepseekMTP(Draft):
         x = self.eh_proj(torch.cat([self.enorm(self.embed(tokens)), self.hnorm(states)], -1))
         hidden, _ = self.norm(*self.block(x, None, self.rope(positions), batch))
         return hidden, hidden
-
-    def compute_logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
-        return self.head(hidden, captured)

@@ -105,6 +105,7 @@ class Eagle3(Draft):
         self.midlayer = Midlayer(own, settings["norm_before_residual"])
         self.norm = AddRMSNorm(own.hidden_size, own.rms_norm_eps)
         self.lm_head = Vocabulary(settings.get("draft_vocab_size", own.vocab_size), own.hidden_size)
+        self.head = self.lm_head.logits  # its column i is the target's token `target_ids[i]`
 
     def load(self, weights: Weights) -> None:
         (target,) = self.borrowed
@@ -135,10 +136,6 @@ class Eagle3(Draft):
     ) -> tuple[Tensor, Tensor]:
         """Unlike MTP, the next depth takes the state from before the final norm."""
         return self.norm(*self.midlayer(self.embed(tokens), states, self.rope(positions), batch))
-
-    def compute_logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
-        """Over the draft's own vocabulary: column i is the target's token `target_ids[i]`."""
-        return self.lm_head.logits(hidden, captured)
 
     def guess(self, hidden: Tensor, captured: bool) -> Tensor:
         return self.target_ids.index_select(0, super().guess(hidden, captured))

@@ -135,9 +135,6 @@ class Qwen3NextMTP(Draft):
         hidden, _ = self.norm(*block(self.fc(joined), None, self.rope(positions), batch))
         return hidden, hidden
 
-    def compute_logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
-        return self.head(hidden, captured=captured)
-
 
 class Qwen3NextForCausalLM(CausalLM):
     config_class = Qwen3NextConfig
