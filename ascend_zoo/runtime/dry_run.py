@@ -166,17 +166,12 @@ class DryRun:
     def __init__(self, model: CausalLM, proposer: Proposer | None, options: Options) -> None:
         with recording({}) as buffers:
             self.runner = runner = Runner(model, proposer, options, NoDevice())
-            meta = runner.device.torch
-            if model.model.stage.start:
-                runner.step.received = model.make_empty_intermediate_tensors(
-                    options.max_tokens, model.dtype, meta
-                )
         self.buffer_bytes = buffers.live_bytes  # the runner's own, beside weights and caches
         self.options, self.layers = options, model.find(Layer)
         for draft in networks(model, proposer)[1:]:
             self.layers |= {f"draft.{name}".rstrip("."): layer for name, layer in draft.find(Layer).items()}
         blocks = options.max_requests * blocks_for(options.positions, runner.caches.block_size)
-        runner.caches.allocate(1 + blocks, options.max_tokens, meta)
+        runner.caches.allocate(1 + blocks, options.max_tokens, runner.device.torch)
 
     def record(self, function: Callable[[], object]) -> Trace:
         """The trace of any function that uses `runner`."""

@@ -1,4 +1,4 @@
-"""The device's work in one step. It never waits and never branches on a value, so it can be captured."""
+"""The device's work in one step. A decode never waits or branches on a value, so it can be captured."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
