@@ -28,6 +28,7 @@ class Arrived(NamedTuple):
     scale: Tensor | None  # if the rows are int8
     counts: Tensor  # int64 [this rank's experts]
     way_back: tuple[Tensor, Tensor]  # opaque
+    active: Tensor
 
 
 def dispatch_capacity(
@@ -52,9 +53,19 @@ def align(size: int, unit: int) -> int:
 
 
 def send_to_experts(
-    x: Tensor, ids: Tensor, experts: int, ranks: Communicator, hardware: Hardware, *, quantize: bool
+    x: Tensor,
+    ids: Tensor,
+    active: Tensor,
+    experts: int,
+    ranks: Communicator,
+    hardware: Hardware,
+    *,
+    quantize: bool,
 ) -> Arrived:
-    """x [T, H] goes to experts `ids` [T, k], of which each rank has an equal run. T is alike on all ranks."""
+    """x [T, H] goes to experts `ids` [T, k], of which each rank has an equal run. T is alike on all ranks.
+
+    Only the leading tokens that are `active` travel; the others' results will be undefined.
+    """
     rows, scale, assist, counts, senders, *_ = ops.npu_moe_distribute_dispatch_v2(
         x,
         ids,
@@ -62,10 +73,11 @@ def send_to_experts(
         ranks.size,
         ranks.rank,
         experts,
+        x_active_mask=active,
         quant_mode=2 if quantize else 0,
         comm_alg=DISPATCH[hardware].algorithm,
     )
-    return Arrived(rows, scale if quantize else None, counts, (assist, senders))
+    return Arrived(rows, scale if quantize else None, counts, (assist, senders), active)
 
 
 def collect_from_experts(
@@ -81,6 +93,7 @@ def collect_from_experts(
         ranks.size,
         ranks.rank,
         ranks.size * len(arrived.counts),
+        x_active_mask=arrived.active,
         comm_alg=DISPATCH[hardware].algorithm,
     )
 

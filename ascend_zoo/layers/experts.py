@@ -64,6 +64,8 @@ class Experts(Layer):
         self.capacity = kernels.dispatch_capacity(
             mesh.layout.hardware, self.owners.size, self.slots, self.k, self.hidden, mesh.buffer_mib
         )
+        if self.exchange(1, captured=True) == "fused":
+            self.active = weights.put(torch.arange(2 * self.capacity) < self.capacity)
 
         part = sharers.part(self.width, what="channels of each expert (without --enable-expert-parallel)")
         whole = slice(0, self.hidden)
@@ -103,16 +105,17 @@ class Experts(Layer):
         combine = kernels.combine if self.owners.size == 1 else kernels.combine_held
         return replicas.reduce_scatter(combine(self.method(rows, scale, counts), order, weights))[: len(x)]
 
-    def sent(self, x: Tensor, route: Route, agreed_tokens: int, exchange: Exchange) -> Tensor:
-        """Rows that only this rank has go to their experts and back. The result is complete."""
+    def sent(self, x: Tensor, real: int, route: Route, agreed_tokens: int, exchange: Exchange) -> Tensor:
+        """Rows that only this rank has go to their experts and back. The first `real` are complete then."""
         if exchange == "all_to_all":
             return self.all_to_all(x, *self.choices(x, route))
         padded = pad(x, self.mesh.tp.rows_each(agreed_tokens))
         weights, slots = self.choices(padded, route)
-        where = self.mesh.dispatch, self.mesh.layout.hardware
-        arrived = kernels.send_to_experts(padded, slots, self.slots, *where, quantize=self.method.takes_int8)
+        active = self.active[self.capacity - real :][: len(padded)]  # padding would wake experts of its own
+        where, int8 = (self.mesh.dispatch, self.mesh.layout.hardware), self.method.takes_int8
+        arrived = kernels.send_to_experts(padded, slots, active, self.slots, *where, quantize=int8)
         rows = self.method(arrived.rows, arrived.scale, arrived.counts[: len(self.held)])
-        return kernels.collect_from_experts(rows, arrived, slots, weights, *where)[: len(x)]
+        return pad(kernels.collect_from_experts(rows, arrived, slots, weights, *where)[:real], len(x))
 
     def all_to_all(self, x: Tensor, weights: Tensor, slots: Tensor) -> Tensor:
         ranks = self.owners

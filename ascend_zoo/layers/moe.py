@@ -86,7 +86,8 @@ class MoE(Layer):
             partial = routed if shared is None else routed + shared
             return sequence.reduce_scatter(partial) if sequence.size > 1 else ranks.all_reduce(partial)
 
-        routed = self.experts.sent(x if sequence.size > 1 else ranks.take(x), self.gate, agreed, exchange)
+        mine = x if sequence.size > 1 else ranks.take(x)
+        routed = self.experts.sent(mine, len(ranks.own_rows(batch.slots)), self.gate, agreed, exchange)
         shared = self.shared(sequence.all_gather(x, tokens)) if self.has_shared else None
         if sequence.size > 1:
             return routed if shared is None else routed + sequence.reduce_scatter(shared)

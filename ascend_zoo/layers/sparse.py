@@ -1,10 +1,13 @@
 """DeepSeek sparse attention: a light indexer picks the keys that latent attention then reads."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
+from ascend_zoo.checkpoint import Weights
+from ascend_zoo.kernels.host.limits import MLA_HEADS
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache
@@ -12,13 +15,57 @@ from ascend_zoo.layers.linear import Linear
 from ascend_zoo.layers.mla import LatentAttention, Queries
 from ascend_zoo.layers.norm import LayerNorm
 from ascend_zoo.layers.rope import Rotation
+from ascend_zoo.parallel import Group, pad
+
+WORTH_TRADING = 12  # reading this many queries' keys takes as long as the two exchanges
+
+
+class Share(NamedTuple):
+    """The queries that this rank attends for, which are `ranks.own_rows`, as a batch of their own.
+
+    All heads read the same keys, so ranks that split the heads would each score and gather all of them.
+    Given enough queries, they trade their heads of every query for every head of their own queries.
+    A request with no query here has no keys either, which is the form that vllm-ascend runs.
+    """
+
+    ranks: Group
+    where: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, batch: Batch, ranks: Group) -> "Share":
+        tokens, ends, lengths = len(batch.slots), batch.query_ends, batch.kv_lengths
+        each = ranks.rows_each(tokens)
+        if tokens - each < WORTH_TRADING or each * (ranks.size - 1) >= tokens:  # no rank may be left without
+            ranks = Group()
+        else:
+            first = ranks.rank * each
+            later, ends = (ends - (first + each)).clamp(min=0), (ends - first).clamp(0, each)
+            lengths = (lengths - later) * (ends > torch.cat([ends.new_zeros(1), ends[:-1]]))
+        return cls(ranks, {"block_table": batch.block_table, "query_ends": ends, "kv_lengths": lengths})
+
+    def by_query(self, *parts: Tensor) -> tuple[Tensor, ...]:
+        """Each [T, heads, size] to [own rows, ranks * heads, size]."""
+        ranks, rows = self.ranks, len(self.ranks.own_rows(parts[0]))
+        if ranks.size == 1:
+            return parts
+        arrived = ranks.all_to_all(ranks.padded(torch.cat(parts, -1))).unflatten(0, (ranks.size, -1))
+        parts = arrived.transpose(0, 1)[:rows].split([part.shape[-1] for part in parts], -1)
+        return tuple(part.flatten(1, 2) for part in parts)
+
+    def by_head(self, x: Tensor, tokens: int) -> Tensor:
+        """The inverse, for one tensor."""
+        ranks = self.ranks
+        if ranks.size == 1:
+            return x
+        x = pad(x, ranks.rows_each(tokens)).unflatten(1, (ranks.size, -1)).transpose(0, 1)
+        return ranks.all_to_all(x.contiguous().flatten(0, 1))[:tokens]
 
 
 class Indexer(Layer):
     """Token t attends to the `index_topk` positions s ≤ t with the highest Σₕ w[t,h]·relu(q[t,h]·k[s]).
 
     The paper's positive factors on that sum change no ranking, so they are left out.
-    Every rank holds all of it, since all must choose the same positions.
+    Every rank holds all of it, and caches every key.
     """
 
     def __init__(self, config: Any, *, interleaved: bool) -> None:
@@ -30,21 +77,16 @@ class Indexer(Layer):
         self.k_norm = LayerNorm(size, 1e-6)
         self.keys = PagedCache(1, size)
 
-    def forward(self, x: Tensor, compressed_query: Tensor, rope: Rotation, batch: Batch) -> Tensor:
-        """Positions [T, 1, index_topk], padded with -1."""
+    def forward(
+        self, x: Tensor, compressed_query: Tensor, rope: Rotation, batch: Batch, share: Share
+    ) -> Tensor:
+        """Positions [own rows, 1, index_topk], padded with -1."""
         q = self.wq_b(compressed_query).unflatten(-1, (self.heads, -1))
         k, w = self.wk_weights.parts(x)
         q, k = rope(q, self.k_norm(k)[:, None], interleaved=self.interleaved)
         kernels.write_rows(self.keys.pages, k[:, 0], batch.slots)
-        return kernels.select_positions(
-            q,
-            self.keys.pages,
-            w,
-            block_table=batch.block_table,
-            query_ends=batch.query_ends,
-            kv_lengths=batch.kv_lengths,
-            count=self.count,
-        )
+        q, w = map(share.ranks.own_rows, (q, w))
+        return kernels.select_positions(q, self.keys.pages, w, count=self.count, **share.where)
 
 
 class SparseAttention(LatentAttention):
@@ -54,18 +96,18 @@ class SparseAttention(LatentAttention):
         super().__init__(config)
         self.indexer, self.follows_earlier_layer = indexer, indexer is None
 
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        ranks = weights.mesh.tp
+        self.ranks = ranks if ranks.size * len(self.latents.w_k) in MLA_HEADS else Group()
+
     def attend(self, x: Tensor, queries: Queries, rope: Rotation, batch: Batch) -> Tensor:
+        if Share not in batch.memo:
+            batch.memo[Share] = Share.of(batch, self.ranks)
+        share, caches = batch.memo[Share], (self.latents.content.pages, self.latents.rotary.pages)
         if self.indexer is not None:
-            batch.chosen = self.indexer(x, queries.compressed, rope, batch)
+            batch.chosen = self.indexer(x, queries.compressed, rope, batch, share)
         assert batch.chosen is not None
-        return kernels.sparse_attention(
-            queries.latent,
-            queries.rope,
-            self.latents.content.pages,
-            self.latents.rotary.pages,
-            batch.chosen,
-            block_table=batch.block_table,
-            query_ends=batch.query_ends,
-            kv_lengths=batch.kv_lengths,
-            scale=self.scale,
-        )
+        q, q_rope = share.by_query(queries.latent, queries.rope)
+        attended = kernels.sparse_attention(q, q_rope, *caches, batch.chosen, scale=self.scale, **share.where)
+        return share.by_head(attended, len(x))

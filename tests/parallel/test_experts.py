@@ -56,8 +56,20 @@ def test_the_fused_operators_at_a2s_limit(ranks):
         torch.rand(2, 256, 3, generator=generator),
     )
     ids = torch.rand(2, 256, 4, generator=generator).topk(3).indices.int()
-    results = torch.stack(ranks.run(A2, work.round_trip, x, ids, weights, "a2"))
-    torch.testing.assert_close(results.float(), x * (weights * (ids + 1)).sum(2, True), rtol=2e-3, atol=1e-4)
+    active = torch.arange(256) < torch.tensor([[256], [200]])
+    results, served = zip(*ranks.run(A2, work.round_trip, x, ids, weights, active, "a2"), strict=True)
+    expected = x * (weights * (ids + 1)).sum(2, True)
+    torch.testing.assert_close(torch.stack(results).float()[active], expected[active], rtol=2e-3, atol=1e-4)
+    assert sum(served) == 3 * (256 + 200)
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_padding_for_ranks_reaches_no_expert(ranks, sequence_parallel):
+    folder, layout = miniature("qwen3_moe", **WIDE), replace(A3, dp=2, sequence_parallel=sequence_parallel)
+    served = ranks.run(
+        layout, work.rows_served, folder, [torch.ones(count, 1024).bfloat16() for count in (1, 7)]
+    )
+    assert sum(served) == (1 + 7) * reference(folder).config["num_experts_per_tok"]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +85,9 @@ def test_the_fused_operators_at_a2s_limit(ranks):
 def test_the_fused_operators_refuse_more(hardware, tokens, hidden, experts, message):
     x, ids = torch.ones(tokens, hidden).half(), torch.zeros(tokens, 1).int()
     with pytest.raises(LimitError, match=message):
-        kernels.send_to_experts(x, ids, experts, Group(0, 2), hardware, quantize=False)
+        kernels.send_to_experts(
+            x, ids, torch.ones(tokens, dtype=torch.bool), experts, Group(0, 2), hardware, quantize=False
+        )
 
 
 def test_ranks_with_different_buffers_agree_on_the_smallest(ranks):

@@ -12,7 +12,7 @@ import torch
 
 from ascend_zoo import kernels, registry
 from ascend_zoo.checkpoint import Files, Format
-from ascend_zoo.layers import Batch, Linear, MoE, PagedCache, experts
+from ascend_zoo.layers import Batch, Linear, MoE, PagedCache, experts, sparse
 from ascend_zoo.models.llama.eagle3 import Eagle3
 from ascend_zoo.parallel import Group
 from ascend_zoo.runtime.loading import Loader
@@ -32,10 +32,12 @@ def exchanges():
         yield seen
 
 
-def generate(mesh, device, folder, lengths=(1, 38, 91), wanted=8, **settings):
-    """Chunked prompts arrive while others decode in graphs."""
+def generate(
+    mesh, device, folder, lengths=(1, 2, 3, 5, 38, 91), wanted=8, trade_from=sparse.WORTH_TRADING, **settings
+):
+    """Chunked prompts arrive while others decode in graphs. With fewer decodes their bf16 floor is luck."""
     model, _ = load(folder, device, mesh=mesh, **settings)
-    with exchanges() as seen:
+    with exchanges() as seen, patch.object(sparse, "WORTH_TRADING", trade_from):
         engine = Engine(model, device=device, max_tokens=63)
         prompts = [random_tokens(length, length) for length in lengths]
         jobs = engine.generate(prompts, wanted, scored(temperature=100.0, seed=0))
@@ -113,13 +115,24 @@ def buffer_size(mesh, device, sizes):
         return mesh.of(mesh.layout, mesh.ep.rank, "gloo").buffer_mib
 
 
-def round_trip(mesh, device, x, ids, weights, hardware):
+def round_trip(mesh, device, x, ids, weights, active, hardware):
     """Through the fused operators, to 4 experts of which number e multiplies by e + 1."""
-    x, ids, weights = (each[mesh.ep.rank].to(device.torch) for each in (x, ids, weights))
-    arrived = kernels.send_to_experts(x, ids, 4, mesh.dispatch, hardware, quantize=False)
+    x, ids, weights, active = (each[mesh.ep.rank].to(device.torch) for each in (x, ids, weights, active))
+    arrived = kernels.send_to_experts(x, ids, active, 4, mesh.dispatch, hardware, quantize=False)
     expert = kernels.group_of_rows(arrived.counts.cumsum(0), len(arrived.rows)) + 2 * mesh.ep.rank
     rows = arrived.rows * (expert[:, None] + 1).to(x.dtype)
-    return kernels.collect_from_experts(rows, arrived, ids, weights, mesh.dispatch, hardware).cpu()
+    sums = kernels.collect_from_experts(rows, arrived, ids, weights, mesh.dispatch, hardware)
+    return sums.cpu(), int(arrived.counts.sum())
+
+
+def rows_served(mesh, device, folder, inputs):
+    """How many rows this rank's experts get in a fused exchange."""
+    arrivals, send = [], kernels.send_to_experts
+    with patch.object(
+        kernels, "send_to_experts", lambda *a, **k: arrivals.append(send(*a, **k)) or arrivals[0]
+    ):
+        moe_layer(mesh, device, folder, [(inputs, False)])
+    return int(arrivals[0].counts.sum())
 
 
 @torch.inference_mode()

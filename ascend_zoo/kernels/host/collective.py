@@ -46,9 +46,13 @@ def _scattered_sum(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     return mine
 
 
-def _check_exchange(ids: Tensor, hidden: int, ranks: int, rank: int, experts: int, algorithm: str) -> int:
+def _check_exchange(
+    ids: Tensor, active: Tensor | None, hidden: int, ranks: int, rank: int, experts: int, algorithm: str
+) -> int:
     """Returns how many rows a rank may receive."""
     tokens, k = operand("expert_ids", ids, (None, None), torch.int32, strided=True).shape
+    implemented(active is not None, "x_active_mask must be given")
+    operand("x_active_mask", active, (tokens,), torch.bool, strided=True)
     limits = next((each for each in DISPATCH.values() if each.algorithm == algorithm), None)
     implemented(limits, "comm_alg must be 'fullmesh' for A2 or '' for A3")
     assert limits
@@ -67,15 +71,17 @@ def _dispatch(
     ep_world_size: int,
     ep_rank_id: int,
     moe_expert_num: int,
+    x_active_mask: Tensor,
     quant_mode: int,
 ) -> tuple[Tensor | None, ...]:
     group, local, k = _group(group_ep, ep_world_size), moe_expert_num // ep_world_size, expert_ids.shape[1]
     documented(group.rank() == ep_rank_id, "ep_rank_id must be the rank in the group")
-    x, ids = _gathered(x, group), _gathered(expert_ids, group)
+    documented((x_active_mask[:-1] >= x_active_mask[1:]).all(), "active tokens must come first")
+    x, ids, active = (_gathered(each, group) for each in (x, expert_ids, x_active_mask))
     documented(ids.min() >= 0 and ids.max() < moe_expert_num, "expert ids must be below moe_expert_num")
     documented(ids.sort().values.diff().all(), "a token's experts must be distinct")
     experts, pairs = ids.flatten().sort(stable=True)
-    mine = experts // local == ep_rank_id
+    mine = (experts // local == ep_rank_id) & active[pairs // k]
     experts, pairs = experts[mine] % local, pairs[mine]
 
     rows = x.new_full((len(x) * min(local, k), x.shape[1]), torch.nan)
@@ -97,7 +103,7 @@ def npu_moe_distribute_dispatch_v2(
     moe_expert_num: int,
     *,
     scales: Unused = None,
-    x_active_mask: Unused = None,
+    x_active_mask: Tensor | None = None,
     expert_scales: Unused = None,
     elastic_info: Unused = None,
     performance_info: Unused = None,
@@ -119,7 +125,9 @@ def npu_moe_distribute_dispatch_v2(
     scales_dtype: Unused = None,
 ) -> Results:
     hidden = operand("x", x, (len(expert_ids), None), *HALF, strided=True).shape[1]
-    rows = _check_exchange(expert_ids, hidden, ep_world_size, ep_rank_id, moe_expert_num, comm_alg)
+    rows = _check_exchange(
+        expert_ids, x_active_mask, hidden, ep_world_size, ep_rank_id, moe_expert_num, comm_alg
+    )
     documented(quant_mode in (0, 2), "quant_mode must be 0 or 2")
     return (
         Result((rows, hidden), torch.int8 if quant_mode else x.dtype),
@@ -139,12 +147,14 @@ def _combine(
     expert_scales: Tensor,
     group_ep: str,
     ep_world_size: int,
+    x_active_mask: Tensor,
 ) -> Tensor:
     count = int(ep_send_counts[-1])
     pairs = torch.zeros(ep_world_size * expert_scales.numel(), expand_x.shape[1])
     pairs[assist_info_for_combine[:count]] = expand_x[:count].float()
     mine = _scattered_sum(pairs, _group(group_ep, ep_world_size))
-    return (expert_scales[:, None] @ mine.unflatten(0, expert_scales.shape))[:, 0]
+    sums = (expert_scales[:, None] @ mine.unflatten(0, expert_scales.shape))[:, 0]
+    return sums.where(x_active_mask[:, None], torch.nan)
 
 
 @twin(_combine)
@@ -160,7 +170,7 @@ def npu_moe_distribute_combine_v2(
     moe_expert_num: int,
     *,
     tp_send_counts: Tensor | None = None,
-    x_active_mask: Unused = None,
+    x_active_mask: Tensor | None = None,
     expand_scales: Unused = None,
     shared_expert_x: Unused = None,
     elastic_info: Unused = None,
@@ -183,7 +193,9 @@ def npu_moe_distribute_combine_v2(
     const_expert_num: Unused = 0,
 ) -> Results:
     hidden = expand_x.shape[-1]
-    rows = _check_exchange(expert_ids, hidden, ep_world_size, ep_rank_id, moe_expert_num, comm_alg)
+    rows = _check_exchange(
+        expert_ids, x_active_mask, hidden, ep_world_size, ep_rank_id, moe_expert_num, comm_alg
+    )
     operand("expand_x", expand_x, (rows, hidden), *HALF)
     operand("assist_info_for_combine", assist_info_for_combine, (rows * 128,), torch.int32)
     operand("ep_send_counts", ep_send_counts, (moe_expert_num,), torch.int32)
