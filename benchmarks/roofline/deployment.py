@@ -1,6 +1,7 @@
 """One rank of a full-size model, from its config.json alone."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,12 +14,14 @@ from ascend_zoo.checkpoint import Format, detect_format
 from ascend_zoo.cli.quantize.recipe import Recipe, catalogue
 from ascend_zoo.layers import Layer
 from ascend_zoo.parallel import Layout, Mesh
-from ascend_zoo.runtime.drafting import ModelProposer
+from ascend_zoo.runtime.drafting import ModelProposer, NgramProposer
 from ascend_zoo.runtime.dry_run import DryRun, Trace
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.types import Options
 from benchmarks.roofline.least import Least
 from benchmarks.roofline.prices import Cost, Prices
+
+MEMORY = 0.9 * 64 * 2**30
 
 
 class ByRecipe(Format):
@@ -37,25 +40,25 @@ class Deployment:
     scheme: str = "bf16"  # or one of `ascend-zoo quantize`, or "stored" for what config.json says
     layout: Layout = field(default_factory=Layout)
     drafts: int = 0
-    eagle: str | None = None  # the draft's folder. Without one, drafts come from the MTP layer
+    eagle: str | None = None  # the draft's folder. Without one, drafts come from MTP, or else from n-grams
+    requests: int = 16  # --max-num-seqs
+    tokens: int = 4096  # --max-num-batched-tokens
+    length: int | None = None  # --max-model-len
     buffer_mib: int = 1024  # HCCL_BUFFSIZE
 
 
+def experts(tp: int = 1, dp: int = 1) -> Layout:
+    """Expert parallelism on A3."""
+    return Layout(tp=tp, dp=dp, expert_parallel=True, hardware="a3")
+
+
 class Rank:
-    def __init__(
-        self,
-        configs: Path,
-        deployment: Deployment,
-        *,
-        requests: int,
-        tokens: int = 8192,
-        length: int | None = None,
-        rank: int = 0,
-    ) -> None:
-        """The limits are vLLM's --max-num-seqs, --max-num-batched-tokens and --max-model-len."""
+    def __init__(self, configs: Path, deployment: Deployment, rank: int = 0, **overrides: object) -> None:
         self.folder, self.deployment = configs / deployment.model, deployment
-        self.config = config = AutoConfig.from_pretrained(self.folder)
-        self.options = Options(requests, tokens, length or config.max_position_embeddings, deployment.drafts)
+        self.settings = json.loads((self.folder / "config.json").read_text()) | overrides
+        self.config = config = AutoConfig.for_model(**self.settings)
+        length = deployment.length or config.max_position_embeddings
+        self.options = Options(deployment.requests, deployment.tokens, length, deployment.drafts)
         self.mesh = replace(Mesh.of(deployment.layout, rank), buffer_mib=deployment.buffer_mib)
         model = registry.load_class(registry.MODELS[config.architectures[0]])(config)
         draft = None
@@ -67,7 +70,7 @@ class Rank:
         model.model.lends_embedding |= draft is not None
         self.format = format = self.stored_as()
         self.weight_bytes = self.plan(model, format)
-        proposer = None
+        proposer = NgramProposer(2, 5) if deployment.drafts else None
         if draft and self.mesh.is_last_stage:
             self.weight_bytes += self.plan(draft, Format() if deployment.eagle else format)
             proposer = ModelProposer(draft)
@@ -84,21 +87,26 @@ class Rank:
     def plan(self, network: Layer, format: Format) -> int:
         return Loader([network], format, torch.bfloat16, self.options.positions, self.mesh).device_bytes
 
-    def price(self, trace: Trace, context: int) -> list[Cost]:
-        experts = getattr(self.config, "n_routed_experts", 0) or getattr(self.config, "num_experts", 0)
-        return Prices(self.mesh, context, experts)(trace)
+    def holds(self, context: int) -> int:
+        """How many requests fit beside the weights."""
+        return int((MEMORY - self.weight_bytes) // self.run.runner.caches.bytes_for(context))
 
-    def decode(self, requests: int, context: int, *, greedy: bool = True) -> list[Cost]:
-        return self.price(self.run.decode(requests, context, greedy=greedy), context)
+    def price(self, trace: Trace, context: int) -> list[Cost]:
+        count = getattr(self.config, "n_routed_experts", 0) or getattr(self.config, "num_experts", 0)
+        return Prices(self.mesh, context, count)(trace)
+
+    def decode(self, requests: int, context: int) -> list[Cost]:
+        """A greedy step, with `requests` on each replica."""
+        return self.price(self.run.decode(requests, context), context)
 
     def prefill(self, tokens: int, cached: int = 0) -> list[Cost]:
         return self.price(self.run.prefill(tokens, cached), cached + tokens)
 
     def least_bytes(self, requests: int, context: int) -> float:
-        config = SimpleNamespace(**json.loads((self.folder / "config.json").read_text()))
+        """Drafts count as the MTP layer's."""
         layout, scheme = self.mesh.layout, self.format.scheme
         return Least(
-            config,
+            SimpleNamespace(**self.settings),
             requests,
             context,
             layout.tp,
@@ -106,3 +114,11 @@ class Rank:
             self.options.drafts,
             lambda name: scheme(name) != "FLOAT",
         ).bytes()
+
+
+def seconds(costs: Iterable[Cost]) -> float:
+    return sum(cost.seconds for cost in costs)
+
+
+def moved(costs: Iterable[Cost]) -> float:
+    return sum(cost.moved for cost in costs)

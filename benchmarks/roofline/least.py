@@ -1,9 +1,11 @@
 """The least that a device must read in a decode step: each weight used and each cache row needed, once.
 
 It is worked out from config.json and the papers' formulas, and imports nothing of the package.
-Norms, scales, biases and activations count as nothing.
+A weight that the layout repeats on each device counts on each. Norms, scales, biases and activations
+count as nothing.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -63,11 +65,13 @@ class Least:
         )
         yield "self_attn.kv_b_proj", c.kv_lora_rank * heads * (c.qk_nope_head_dim + c.v_head_dim)
         yield "self_attn.o_proj", c.hidden_size * heads * c.v_head_dim
-        yield "cache", self.requests * min(self.context, getattr(c, "index_topk", self.context)) * latent
-        if hasattr(c, "index_topk"):
-            yield "self_attn.indexer.wq_b", c.q_lora_rank * c.index_n_heads * c.index_head_dim
-            yield "self_attn.indexer.wk", c.hidden_size * (c.index_head_dim + c.index_n_heads)
-            yield "cache", self.requests * self.context * c.index_head_dim
+        if not hasattr(c, "index_topk"):
+            yield "cache", self.requests * self.context * latent
+            return
+        yield "self_attn.indexer.wq_b", c.q_lora_rank * c.index_n_heads * c.index_head_dim
+        yield "self_attn.indexer.wk", c.hidden_size * (c.index_head_dim + c.index_n_heads)
+        requests = math.ceil(self.requests / self.tp)  # one rank can attend for a whole request
+        yield "cache", requests * (self.context * c.index_head_dim + min(self.context, c.index_topk) * latent)
 
     def delta_rule(self, tokens: int) -> Parts:
         c = self.config

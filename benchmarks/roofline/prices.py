@@ -54,7 +54,7 @@ def multiplying(products: float, dtype: torch.dtype) -> float:
 
 
 def is_cache(name: str) -> bool:
-    return name in ("key", "value", "key_rope", "key_dequant_scale") or name.endswith("_cache")
+    return name in ("key", "value", "key_rope") or name.endswith("_cache")
 
 
 def paged(call: Call, rows: float) -> float:
@@ -74,11 +74,8 @@ class Prices:
     mesh: Mesh
     context: int  # of every request, this step's tokens included
     experts: int = 0
-    routed: tuple[int, int, int] = (
-        0,
-        0,
-        0,
-    )  # of the latest routing: tokens, k, and the experts that it serves
+    tokens: int = 0  # of each replica, in the latest pass
+    routed: tuple[int, int, int] = (0, 0, 0)  # of the latest routing: tokens, k, and the experts it serves
 
     def __call__(self, trace: Trace) -> list[Cost]:
         return [self.price(call) for call in trace.calls]
@@ -88,6 +85,8 @@ class Prices:
         if call.kind == "collective":
             whole = max(size(given), size(call.results)) * (2 if name == "all_reduce" else 1)
             return Cost(call, size(given, call.results), transfer=self.spread(whole, call.arguments["ranks"]))
+        if name == "embedding":
+            self.tokens = call.results[0].shape[0]
         if name in GATHERS:
             return Cost(call, size(given[1:]) + 2 * size(call.results))
         if name in SCATTERS:
@@ -145,23 +144,20 @@ class Prices:
         return Cost(call, paged(call, keys.sum()), multiplying(products, query.dtype))
 
     def visible(self, call: Call) -> np.ndarray:
-        """The keys before each query of a request."""
-        queries = call.arguments["query"].shape[0] // call.arguments["block_table"].shape[0]
-        return self.context - np.arange(queries)
+        """The keys before each query. Where ranks split the queries, the last has the most, and all wait."""
+        width = self.tokens // call.arguments["block_table"].shape[0]
+        return self.context - np.arange(call.arguments["query"].shape[0]) % width
 
     def indexer(self, call: Call) -> Cost:
-        query, requests = call.arguments["query"], call.arguments["block_table"].shape[0]
-        products = requests * self.visible(call).sum() * math.prod(query.shape[1:])
-        return Cost(call, paged(call, requests * self.context), multiplying(products, query.dtype))
+        query, visible = call.arguments["query"], self.visible(call)
+        products, keys = visible.sum() * math.prod(query.shape[1:]), visible[visible == self.context].sum()
+        return Cost(call, paged(call, keys), multiplying(products, query.dtype))
 
     def sparse_attention(self, call: Call) -> Cost:
         """Each query gathers its own rows, though neighbours choose much the same."""
         given = call.arguments
-        rows = (
-            given["block_table"].shape[0]
-            * self.visible(call).clip(max=given["sparse_indices"].shape[2]).sum()
-        )
-        widths = operands(given["query"], given.get("query_rope"), call.results[0])
+        rows = self.visible(call).clip(max=given["sparse_indices"].shape[2]).sum()
+        widths = operands(given["query"], given["query_rope"], call.results[0])
         products = rows * sum(math.prod(x.shape[1:]) for x in widths)
         return Cost(call, paged(call, rows), multiplying(products, given["query"].dtype))
 
@@ -190,8 +186,9 @@ class Prices:
         return Cost(call, size(others, call.results) + filled(rows, self.rows_for(self.routed[2])))
 
     def dispatch(self, call: Call) -> Cost:
-        (tokens, k), ranks = call.arguments["expert_ids"].shape, self.mesh.dispatch
-        self.routed = (tokens * ranks.size, k, call.arguments["moe_expert_num"] // ranks.size)
+        """The mask keeps padding at home."""
+        k, held = call.arguments["expert_ids"].shape[1], call.arguments["moe_expert_num"] // self.mesh.ep.size
+        self.routed = (self.tokens * self.mesh.dp.size, k, held)
         return self.exchange(call, call.arguments["x"], call.results[0])
 
     def combine(self, call: Call) -> Cost:
@@ -231,9 +228,7 @@ RULES = {
     "npu_mla_prolog_v3": Prices.prolog,
     "npu_fused_infer_attention_score": Prices.dense_attention,
     "npu_lightning_indexer": Prices.indexer,
-    "npu_quant_lightning_indexer": Prices.indexer,
     "npu_sparse_flash_attention": Prices.sparse_attention,
-    "npu_kv_quant_sparse_flash_attention": Prices.sparse_attention,
     "npu_recurrent_gated_delta_rule": Prices.delta_rule,
     "npu_moe_init_routing_v2": Prices.sort_by_expert,
     "npu_moe_token_unpermute": Prices.sum_by_token,

@@ -1,0 +1,134 @@
+"""The tables of docs/modelled-speed.md. Each function yields rows, of which the first is the heading."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from unittest.mock import patch
+
+from ascend_zoo.layers import embedding, sparse
+from ascend_zoo.parallel import Layout
+from benchmarks.roofline.deployment import Deployment, Rank, experts, moved, seconds
+from benchmarks.roofline.prices import MATRIX_CALL, Cost
+from benchmarks.roofline.usual import QWEN3_30B, QWEN3_32B, QWEN3_235B, R1, USUAL, V32
+
+Ranks = Callable[[Deployment], Rank]
+Rows = Iterator[tuple[str, ...]]
+K = 1024
+PROMPT, ANSWER = 3500, 1500
+YIELD = {0: 1.0, 1: 1.7, 3: 2.44}  # tokens a step, by drafts: what cann-recipes-infer assumes
+
+# vllm-ascend's nightly tests: the requests that decode on each replica, and output tokens/s in all
+NIGHTLY = [
+    (QWEN3_30B, 45, "812"),
+    (QWEN3_32B, 72, "1,065"),
+    (replace(QWEN3_32B, layout=Layout(tp=4, hardware="a3")), 76, "1,249"),
+    (R1, 16, "657"),
+    (V32, 2, "192"),
+    (QWEN3_235B, 32, "2,210"),
+    (replace(V32, layout=experts(tp=8, dp=8)), 4, "983, split P/D"),
+]
+
+
+def wide(deployment: Deployment, devices: int) -> Deployment:
+    return replace(
+        deployment, scheme="w8a8-dynamic", layout=experts(dp=devices), requests=48, buffer_mib=2048
+    )
+
+
+# Decode alone: requests on each device, context, and tokens/s for a chip of two devices
+WIDE = [
+    (wide(R1, 32), 24, 4 * K, ""),
+    (wide(R1, 64), 48, 4 * K, ""),
+    (wide(R1, 128), 48, 4 * K, "2,138"),
+    (wide(R1, 320), 48, 4 * K, "1,943"),
+    (wide(R1, 320), 4, 4 * K, "538"),
+    (wide(R1, 384), 48, 4 * K, ""),
+    (wide(V32, 128), 4, 64 * K, "351"),
+    (wide(V32, 128), 4, 128 * K, "310"),
+    (wide(V32, 384), 4, 64 * K, ""),
+]
+
+
+def name(deployment: Deployment) -> str:
+    layout = deployment.layout
+    sizes = [f"{axis} {size}" for axis, size in (("DP", layout.dp), ("TP", layout.tp)) if size > 1]
+    return f"{deployment.model.removeprefix('DeepSeek-')}, {' x '.join(sizes) or 'one device'}"
+
+
+def tokens_a_second(rank: Rank, requests: int, context: int) -> float:
+    """Of one replica, decoding."""
+    return requests * YIELD[rank.options.drafts] / seconds(rank.decode(requests, context))
+
+
+def served(ranks: Ranks) -> Rows:
+    yield "Deployment", "Weights", "Hardware", "Drafts", "Requests a replica", "Modelled", "vllm-ascend"
+    for deployment, requests, published in NIGHTLY:
+        rank, layout = ranks(deployment), deployment.layout
+        each = seconds(rank.prefill(PROMPT)) + ANSWER / tokens_a_second(rank, requests, PROMPT + ANSWER // 2)
+        hardware = f"{layout.ranks} {layout.hardware.upper()}" if layout.ranks > 1 else "1"
+        settings = deployment.scheme, hardware, str(deployment.drafts), str(requests)
+        yield name(deployment), *settings, f"{layout.dp * ANSWER / each:,.0f}", published
+
+
+def at_scale(ranks: Ranks) -> Rows:
+    yield "Deployment", "Requests a device", "Context", "Modelled", "Published", "Bytes over the least"
+    for deployment, requests, context, published in WIDE:
+        rank = ranks(deployment)
+        costs, fits = rank.decode(requests, context), rank.holds(context) >= requests
+        speed = 2 * requests * YIELD[deployment.drafts] / seconds(costs)
+        modelled = f"{speed:,.0f}" + ("" if fits else ", but the cache does not fit")
+        excess = moved(costs) / rank.least_bytes(requests, context)
+        yield name(deployment), str(requests), f"{context // K}K", modelled, published, f"{excess:.2f}"
+    speed = 2 * 4 * K / seconds(ranks(wide(R1, 32)).prefill(4 * K))
+    yield name(wide(R1, 32)), "1 prompt", "4K", f"{speed:,.0f}", "6,688", ""
+
+
+def excess_bytes(ranks: Ranks) -> Rows:
+    yield "Deployment", "Weights", "1 request, 4K", "Full batch, 4K", "Longest that fits, to 128K"
+    for deployment in USUAL:
+        rank = ranks(deployment)
+        sizes = (size * K for size in (32, 64, 128) if size * K <= rank.options.max_length)
+        longest = max(filter(rank.holds, sizes))
+        cases = [(min(rank.holds(context), deployment.requests), context) for context in (4 * K, longest)]
+        ratios = (moved(rank.decode(*case)) / rank.least_bytes(*case) for case in [(1, 4 * K), *cases])
+        yield name(deployment), deployment.scheme, *(f"{ratio:.2f}" for ratio in ratios)
+
+
+def hidden_shared_expert(costs: list[Cost]) -> float:
+    """On a second stream it could run while tokens travel, when the memory is idle."""
+    shared = seconds(cost for cost in costs if "shared_expert" in cost.call.layer)
+    return min(shared, seconds(cost for cost in costs if "moe_distribute" in cost.call.name))
+
+
+def halved_attention(costs: list[Cost]) -> float:
+    """With an int8 cache, if all its bytes and products halved, and quantizing were free."""
+    reads = ("npu_lightning_indexer", "npu_sparse_flash_attention", "npu_fused_infer_attention_score")
+    return sum(cost.seconds - MATRIX_CALL for cost in costs if cost.call.name in reads) / 2
+
+
+def savings(ranks: Ranks) -> Rows:
+    yield "Step", "ms", "Head split", "Query split", "Shared expert overlapped", "int8 cache"
+    for deployment, requests, context in [
+        (V32, 16, 4 * K),
+        (V32, 2, 64 * K),
+        (V32, 0, 4 * K),
+        (V32, 0, 64 * K),
+        (R1, 16, 4 * K),
+        (R1, 6, 32 * K),
+        (wide(V32, 128), 4, 64 * K),
+        (wide(R1, 128), 48, 4 * K),
+    ]:
+        rank = ranks(deployment)
+        run, size = (
+            (rank.decode, (requests, context)) if requests else (rank.prefill, (4 * K, context - 4 * K))
+        )
+        costs, done = run(*size), []
+        for module, setting, off in ((embedding, "SPLIT_ROWS", 0), (sparse, "WORTH_TRADING", 2**30)):
+            with patch.object(module, setting, off):
+                done.append(1 - seconds(costs) / seconds(run(*size)))
+        possible = (saving(costs) / seconds(costs) for saving in (hidden_shared_expert, halved_attention))
+        work = f"{requests} decodes" if requests else "4K of a prompt"
+        step = f"{name(deployment)}: {work} at {context // K}K"
+        yield step, f"{1e3 * seconds(costs):,.0f}", *(f"{share:.0%}" for share in (*done, *possible))
+
+
+TABLES = {table.__name__: table for table in (served, at_scale, excess_bytes, savings)}
