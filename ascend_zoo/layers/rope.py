@@ -86,6 +86,9 @@ class Rope(Layer):
             raise CheckpointError(
                 f"rope_type {parameters['rope_type']!r} is not supported; use one of {', '.join(SCALINGS)}"
             )
+        for key in ("rope_theta", "factor") if parameters["rope_type"] != "default" else ("rope_theta",):
+            if not (isinstance(value := parameters.get(key), int | float) and 0 < value < math.inf):
+                raise CheckpointError(f"config.json has rotary {key} = {value!r}; make it a positive number")
         plain = parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size)
         self.frequencies = SCALINGS[parameters["rope_type"]](plain, parameters)
         self.amplitude = amplitude(parameters)

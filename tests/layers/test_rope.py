@@ -33,3 +33,10 @@ def test_frequencies_and_amplitude_match_transformers(scaling):
 def test_an_unknown_scaling_is_refused_by_name():
     with pytest.raises(CheckpointError, match="longrope"):
         Rope(64, {"rope_type": "longrope", "rope_theta": 1e4})
+
+
+@pytest.mark.parametrize("key", ["rope_theta", "factor"])
+@pytest.mark.parametrize("value", [None, "n/a", 0, float("nan"), float("inf")])
+def test_a_setting_that_is_no_positive_number_is_refused_by_name(key, value):
+    with pytest.raises(CheckpointError, match=key):
+        Rope(64, {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0, key: value})
