@@ -36,6 +36,11 @@ class Options:
         return 1 + self.drafts
 
     @property
+    def most_decodes(self) -> int:
+        """The largest batch that can decode."""
+        return min(self.max_requests, self.max_tokens // self.width)
+
+    @property
     def positions(self) -> int:
         """Drafting runs past a request's last token."""
         return self.max_length + 2 * self.width
