@@ -56,6 +56,12 @@ def fetch(config: VllmConfig, model: ModelConfig, pattern: str) -> Path:
     )
 
 
+def fetch_weights(config: VllmConfig, model: ModelConfig) -> Path:
+    folder = fetch(config, model, "*.safetensors")
+    wants_pickle = model.trust_remote_code and not any(folder.glob("*.safetensors"))
+    return fetch(config, model, PICKLE) if wants_pickle else folder
+
+
 def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], options: Options, mesh: Mesh) -> Loader:
     stored = getattr(model.hf_config, "quantization_config", None)
     assumed = planned.assumed_format(model) if (planned := planning.get()) else None
@@ -135,11 +141,11 @@ def load(config: VllmConfig, options: Options, mesh: Mesh, device: Device, budge
         raise MemoryError(shortfall)
     if isinstance(models.target.format, BlockFp8) and mesh.tp.rank == mesh.pp.rank == 0:
         logger.info("%s", models.target.format)
-    for source, loader in models.loaders:
-        with naming_mtp(models.target):
-            folder = fetch(config, source, "*.safetensors")
-            if source.trust_remote_code and not any(folder.glob("*.safetensors")):
-                folder = fetch(config, source, PICKLE)
-            progress = config.load_config.use_tqdm_on_load and mesh.tp.rank == 0
+    progress = config.load_config.use_tqdm_on_load and mesh.tp.rank == 0
+    with naming_mtp(models.target):
+        for source, loader in models.loaders[1:]:  # a bad draft must not wait for the target to load
+            loader.open(fetch_weights(config, source), pickle=source.trust_remote_code)
+        for source, loader in models.loaders:
+            folder = fetch_weights(config, source)
             loader.load(folder, device.torch, progress=progress, pickle=source.trust_remote_code)
     return models

@@ -1,6 +1,7 @@
 """vLLM's scheduler output into the runtime's types, and the runtime's result back."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -106,9 +107,8 @@ class AsyncOutput(AsyncModelRunnerOutput):
 
     def get_output(self) -> ModelRunnerOutput:
         result, width = self.pending.result(), self.pending.width
-        output = compat.runner_output(result.ids, result.tokens)
-        if self.refused:
-            output = compat.runner_output(result.ids, result.tokens, RefusingOutput, refused=self.refused)
+        kind = partial(RefusingOutput, refused=self.refused) if self.refused else ModelRunnerOutput
+        output = compat.runner_output(result.ids, result.tokens, kind)
         output.kv_connector_output = self.transfers
         output.num_nans_in_logits = dict.fromkeys(result.spoiled, 1)
         if result.scores:

@@ -1,14 +1,14 @@
 """The vLLM worker: each call that the engine makes, handed on to the runtime."""
 
 import time
-from typing import Any
+from functools import wraps
+from typing import Any, cast
 
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.kernels.table import use_plain
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.log import logger
@@ -24,6 +24,22 @@ from ascend_zoo.runtime.pipeline import Stage
 from ascend_zoo.runtime.runner import Runner
 
 LOG_SECONDS = 10
+
+
+def refusable(method: ranks.Method) -> ranks.Method:
+    """For a call that all ranks refuse alike. Only the last raises, since vLLM reads their replies until
+    one fails, and would take the rest for the next call's."""
+
+    @wraps(method)
+    def guarded(worker: "Worker", *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(worker, *args, **kwargs)
+        except ValueError:
+            if worker.rank == worker.parallel_config.world_size - 1:
+                raise
+            return False
+
+    return cast(ranks.Method, guarded)
 
 
 class Worker(compat.OlderCalls, WorkerBase):
@@ -134,25 +150,24 @@ class Worker(compat.OlderCalls, WorkerBase):
             raise ValueError("LoRA adapters need --enable-lora")
         return self.runner.adapters
 
+    @refusable
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        try:
-            self.adapters.add(translate.adapter(lora_request))
-        except CheckpointError:
-            # vLLM reads the ranks' replies until one fails, and would take the rest for the next call's.
-            if self.ranks.peers.rank == self.ranks.peers.size - 1:
-                raise
-            return False
+        self.adapters.add(translate.adapter(lora_request))
         return True
 
+    @refusable
     def remove_lora(self, lora_id: int) -> bool:
         return self.adapters.remove(lora_id)
 
+    @refusable
     def pin_lora(self, lora_id: int) -> bool:
         return self.adapters.pin(lora_id)
 
+    @refusable
     def list_loras(self) -> set[int]:
         return self.adapters.listed()
 
+    @refusable
     def profile(
         self,
         is_start: bool = True,
@@ -162,8 +177,8 @@ class Worker(compat.OlderCalls, WorkerBase):
         max_iterations: int | None = None,
         profiler_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        if profiler_kwargs:  # an error would leave the ranks' replies out of step, as in `add_lora`
-            logger.warning("Ignoring profiler_kwargs; give the profiler's settings in --profiler-config")
+        if profiler_kwargs:
+            raise ValueError("ascend-zoo does not support profiler_kwargs; use --profiler-config.")
         self.profiler.command(
             is_start, profile_prefix, delay_iterations=delay_iterations, max_iterations=max_iterations
         )

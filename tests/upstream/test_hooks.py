@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from types import SimpleNamespace
 
 import pytest
 import vllm
@@ -61,6 +62,26 @@ def test_each_refused_setting_exists_in_some_release():
     members = {name.rpartition(".")[2] for name in RECORD.names if "Config." in name}
     paths = [path for path, _ in refusals.FLAGS.values()] + list(refusals.SPECULATION)
     assert not [path for path in paths if not members.issuperset(path.split(".")[:2])]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda worker: worker.add_lora(None),
+        lambda worker: worker.remove_lora(1),
+        lambda worker: worker.pin_lora(1),
+        lambda worker: worker.list_loras(),
+        lambda worker: worker.profile(profiler_kwargs={"with_stack": True}),
+    ],
+)
+def test_only_the_last_rank_raises_a_refusal(call):
+    worker = object.__new__(Worker)
+    worker.runner, worker.parallel_config = SimpleNamespace(adapters=None), SimpleNamespace(world_size=2)
+    worker.rank = 0
+    assert not call(worker)
+    worker.rank = 1
+    with pytest.raises(ValueError, match=r"--enable-lora|profiler_kwargs"):
+        call(worker)
 
 
 @pytest.fixture
