@@ -45,8 +45,8 @@ class Client:
             "block_size": int(cache["block_size"]) if cache.get("block_size", "").isdigit() else 128,
             "prefix_caching": cache.get("enable_prefix_caching") != "False",
         }
-        seats = min(settings["seats"] * len(self.replicas), MOST_SEATS)
-        return Traits(max_length=self.max_length, **published | settings | {"seats": seats})
+        published |= settings | {"seats": min(settings["seats"] * len(self.replicas), MOST_SEATS)}
+        return Traits(max_length=self.max_length, **published)
 
     @cached_property
     def replicas(self) -> list[str]:

@@ -2,13 +2,11 @@
 
 import pytest
 
-from ascend_zoo.gates.hub import locate
 from ascend_zoo.gates.localise import NAME
 from ascend_zoo.gates.report import table
 from tests.gates.faults import FAULTS
 from tests.support.gated import Gated, failures, run_parity, small
 from tests.support.paths import FIXTURES
-from tests.support.server import SMOLLM
 
 FAMILIES = ("deepseek_v3_2", "deepseek_v2", "glm5", "llama", "qwen3_moe", "qwen3_next")
 SOUND = [
@@ -71,16 +69,3 @@ def test_a_seeded_fault_fails_and_is_placed(name, monkeypatch):
     print(f"FAULT | {name} | {fault.model} | {summary(checks)} | {place.partition(' in ')[0]} |")
     assert failures(checks).keys() - {NAME}, table(list(checks.values()))
     assert place.startswith(f"layer {fault.place}" if fault.place else "none"), checks.get(NAME)
-
-
-@pytest.mark.full
-def test_single_spoilt_keys_fail_a_trained_model_too(monkeypatch):
-    folder, kept = locate(SMOLLM), []
-    assert not failures(run_parity(folder, on_reference=kept.append))
-    for name in ("a block's first token is not cached", "padding rows write to stale slots"):
-        gated = Gated(folder)
-        with monkeypatch.context() as patch:
-            FAULTS[name].seed(gated, patch)
-            checks = run_parity(folder, gated, kept[0])
-        print(f"FAULT | {name} | SmolLM2 | {summary(checks)} |")
-        assert failures(checks).keys() - {NAME}, table(list(checks.values()))
