@@ -58,8 +58,9 @@ def require_npu() -> None:
         torch_npu: Any = importlib.import_module("torch_npu")
     except Exception as error:
         raise RuntimeError(
-            f"An Ascend NPU is wanted, but torch_npu does not import ({error}). Install it with "
-            f"`make setup NPU=1`, and source CANN's set_env.sh first. {way_out}"
+            f"An Ascend NPU is wanted, but torch_npu does not import ({error}). Install the `npu` extra "
+            f"beside a CPU build of torch, as `make setup NPU=1` does, and source CANN's set_env.sh first. "
+            f"{way_out}"
         ) from error
     if not torch_npu.npu.device_count():
         raise RuntimeError(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ascend_zoo.kernels.collective import MIB
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.parallel.mesh import BUFFER_MIB
@@ -17,8 +18,6 @@ from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.sampler import PICKS
 from ascend_zoo.runtime.step import Outputs
 from ascend_zoo.runtime.types import Options
-
-MIB = 1 << 20
 
 
 @dataclass
@@ -80,7 +79,7 @@ class Footprint:
 def largest_decodes(runner: Runner) -> list[Outputs]:
     """The graphs of the largest batch, each run while the earlier ones' results are kept."""
     options, sizes = runner.options, runner.graphs.sizes
-    rows = max(sizes, default=min(options.max_requests, options.max_tokens // options.width))
+    rows = max(sizes, default=options.most_decodes)
     plan = Plan.of((), runner.table, [options.width] * rows)
     lengths = Lengths(plan.count, options.width, captured=True)
     lengths.ends = np.full(rows, options.max_length)

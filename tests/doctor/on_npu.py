@@ -79,14 +79,14 @@ def measure(words):
     with torch.inference_mode():
         loaded, weights, _ = taken(lambda: models.load(config, options, Mesh(), device, 1 << 40))
         runner, tables, _ = taken(lambda: Runner(loaded.target, loaded.proposer, options, device))
-        _, spare, _ = taken(lambda: runner.caches.allocate(1, runner.spare_slots, device.torch))
-        _, hundred, _ = taken(lambda: runner.caches.allocate(101, runner.spare_slots, device.torch))
-        runner.caches.allocate(101, options.max_tokens, device.torch)
+        _, spare, _ = taken(lambda: runner.caches.allocate(10, runner.spare_slots, device.torch))
+        _, hundred, _ = taken(lambda: runner.caches.allocate(110, runner.spare_slots, device.torch))
+        runner.caches.allocate(110, options.max_tokens, device.torch)
         _, _, activations = taken(lambda: largest_step(runner))
         _, _, graphs = taken(runner.graphs.capture)
     return {
         "weights": weights,
-        "buffers": tables + spare - hundred // 100,
+        "buffers": tables + spare - hundred // 10,
         "activations": activations,
         "graphs": graphs,
         "bytes_a_token": hundred / 100 / runner.caches.block_size,

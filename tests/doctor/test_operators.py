@@ -23,7 +23,8 @@ EXPERTS = ("-tp", "2", "--enable-expert-parallel", "--additional-config", '{"ena
 
 
 def assert_all_tried(report):
-    assert not found(report, "failure", "warning")
+    assert not failures(report), failures(report)
+    assert found(report, "warning").keys() <= {"chat"}  # ModelSlim's fixtures have no template
     assert {"graph replay", "collective"} < found(report, "ok").keys()
 
 
@@ -43,7 +44,7 @@ def test_v3_2s_operators_pass_on_two_ranks_with_the_unproven_ones_first(on_npu):
         (("deepseek_v2", "bf16"), ()),
         (("deepseek_v3", "fp8"), speculate("mtp", 3)),
         (("glm5", "bf16"), ("-dp", "2", "--enable-expert-parallel")),
-        (("qwen3_next", "bf16"), (*speculate("mtp", 2), "--max-model-len", "4096")),
+        (("qwen3_next", "bf16"), (*speculate("mtp", 2), "--max-model-len", "2048")),
         (("qwen3_moe", "w8a8"), (*EXPERTS, *speculate("ngram", 2))),
         (("llama", "bf16"), ("--enable-lora", "-pp", "2")),
         (("qwen", "bf16"), "eagle3"),
@@ -56,7 +57,9 @@ def test_v3_2s_operators_pass_on_two_ranks_with_the_unproven_ones_first(on_npu):
 )
 def test_every_family_and_scheme_passes(on_npu, model, flags):
     folder = FIXTURES / model if isinstance(model, str) else miniature(*model)
-    flags = speculate("eagle3", 2, model=miniature("qwen_eagle3")) if flags == "eagle3" else flags
+    if flags == "eagle3":
+        folder = miniature(*model, num_hidden_layers=8)
+        flags = speculate("eagle3", 2, model=miniature("qwen_eagle3"))
     assert_all_tried(on_npu("examine", folder, *BRIEF, *flags))
 
 
@@ -126,7 +129,6 @@ def test_other_faults_of_the_device_are_named(on_npu, fault, flags, subject, wor
 def test_the_figures_are_within_two_percent_of_what_the_devices_allocator_counts(on_npu, plan, model, flags):
     words = miniature(*model), *BRIEF, *flags
     real, planned = on_npu("measure", *words), plan(*words)["memory"]
-    print(model, real, planned)
     for part in ("weights", "buffers", "activations", "graphs"):
         assert planned[part] == pytest.approx(real[part], rel=0.02), part
     if model[0] != "qwen3_next":  # whose states take blocks too
@@ -134,15 +136,16 @@ def test_the_figures_are_within_two_percent_of_what_the_devices_allocator_counts
 
 
 @full
-def test_a_real_checkpoints_cache_is_within_two_percent_of_what_start_up_measures(on_npu, plan):
-    """Start-up counts the allocator's whole segments, on a device that this model fills to a seventh."""
+def test_what_start_up_measures_beyond_the_figures_is_within_doctors_margin(on_npu, plan):
+    """Start-up counts the allocator's whole segments, and doctor only what is asked of it."""
     sizes = "--max-num-seqs", "64", "--max-num-batched-tokens", "128", "--max-model-len", "2048"
     words = snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors"]), *sizes
     words += "--compilation-config", '{"cudagraph_capture_sizes": [8, 64]}'
     real, planned = on_npu("start_up", *words), plan(*words)["memory"]
     taken = planned["budget"] - planned["cache"]
-    print("START-UP", real, taken, planned)
-    assert real["budget"] - taken == pytest.approx(real["cache"], rel=0.02)
+    from ascend_zoo.cli.doctor.fit import MARGIN
+
+    assert taken <= real["budget"] - real["cache"] <= taken + MARGIN
 
 
 def rows(*values):
@@ -161,10 +164,18 @@ def test_what_the_vendor_leaves_open_does_not_count():
     assert difference("", [values.index_fill(0, rows(3), 7), scale], [values, scale]) == 0
     assert difference("", [values.index_fill(0, rows(2), 7), scale], [values, scale]) > TOLERANCE
 
-    gating, scores = "npu_moe_gating_top_k", torch.full((1, 8), torch.nan)
-    expected = [rows([0.7, 0.3]), rows([5, 2]).int(), scores]
-    assert difference(gating, [rows([0.3, 0.7]), rows([2, 5]).int(), scores], expected) == 0
-    assert difference(gating, [rows([0.7, 0.3]), rows([2, 5]).int(), scores], expected) > TOLERANCE
+    def routed(weights, ids, *, among=1):
+        """The error of a router that differs from its twin in one of `among` tokens."""
+        logits = rows([0, 1, 2, 2, 0, 3.0]).repeat(among, 1)
+        expected = [rows([0.7, 0.3]).repeat(among, 1), rows([5, 2]).int().repeat(among, 1), logits * math.nan]
+        actual = [each.clone() for each in expected]
+        actual[0][0], actual[1][0] = rows(*weights), rows(*ids)
+        return difference("npu_moe_gating_top_k", actual, expected, logits)
+
+    assert (
+        routed((0.3, 0.7), (2, 5)) == routed((0.7, 0.3), (5, 3)) == routed((0.7, 0.3), (5, 1), among=200) == 0
+    )
+    assert min(routed((0.7, 0.3), ids) for ids in ((2, 5), (5, 1), (5, 9))) > TOLERANCE
 
     indexer, chosen = "npu_lightning_indexer", [rows([[4, 1, -1]]).int()]
     assert difference(indexer, [rows([[1, 4, -1]]).int()], chosen) == 0

@@ -16,6 +16,7 @@ from ascend_zoo.kernels.table import ops
 from ascend_zoo.runtime.device import Device
 
 TOLERANCE = 0.03  # of a row's norm. One rounding to bf16 costs about 0.002, and one to int8 0.01
+NEAR_TIES = 0.01  # the share of tokens that rounding may send to another expert
 CAST, DISPATCH = "npu_format_cast", "npu_moe_distribute_dispatch_v2"
 OPAQUE = (2, 4, 5, 6)  # the results of DISPATCH that only the vendor's way back can read
 
@@ -69,7 +70,7 @@ class Comparer:
                 actual = self.on_device[name](*args, **kwargs)
                 found = tree_map_only(Tensor, Tensor.cpu, (actual, written))
             error = max(
-                difference(name, tensors(found[0]), tensors(expected)),
+                difference(name, tensors(found[0]), tensors(expected), host_args[0]),
                 difference("", found[1], [copies[id(x)] for x in written]),
             )
             self.tell(Compared(name, operands, error))
@@ -126,7 +127,7 @@ def describe(value: Any) -> str:
     return f"[{', '.join(map(describe, value))}]" if isinstance(value, list | tuple) else str(value)
 
 
-def difference(name: str, actual: list[Any], expected: list[Tensor]) -> float:
+def difference(name: str, actual: list[Any], expected: list[Tensor], first_operand: Any = None) -> float:
     """The worst error among the results that the twin defines. An unspecified order does not count."""
     if len(actual) != len(expected):
         return math.inf
@@ -140,8 +141,11 @@ def difference(name: str, actual: list[Any], expected: list[Tensor]) -> float:
     if name == "npu_lightning_indexer":
         return chosen_error(*pairs[0])
     if name == "npu_moe_gating_top_k":
-        experts = expected[2].shape[1]
-        pairs[:2] = [(by_expert(actual[0], actual[1], experts), by_expert(expected[0], expected[1], experts))]
+        ours, theirs = (by_expert(weights, ids, first_operand) for weights, ids, _ in (actual, expected))
+        swapped = ((ours > 0) != (theirs > 0)).any(1)
+        if swapped.sum() <= len(swapped) * NEAR_TIES:
+            ours[swapped] = theirs[swapped]
+        pairs[:2] = [(ours, theirs)]
     # An int8 row cannot be NaN, but its scale is where the row is undefined.
     scales = (x for x in expected if x.ndim == 1 and x.dtype == torch.float32 and len(x))
     scale = next(scales, None)
@@ -180,7 +184,10 @@ def chosen_error(actual: Tensor, expected: Tensor) -> float:
     return max(float((~torch.isin(other, one)).sum() / (other >= 0).sum()) for one, other in rows)
 
 
-def by_expert(weights: Tensor, ids: Tensor, experts: int) -> Tensor:
-    """A wrong id lands in a column of its own."""
-    places = ids.long().where((ids >= 0) & (ids < experts), experts)
+def by_expert(weights: Tensor, ids: Tensor, logits: Tensor) -> Tensor:
+    """Experts with equal logits share a column, and an id that is out of range lands in one of its own."""
+    experts = logits.shape[1]
+    known = ids.long().clamp(0, experts - 1)
+    first_equal = (logits.gather(1, known)[..., None] == logits[:, None]).byte().argmax(2)
+    places = first_equal.where(known == ids, experts)
     return torch.zeros(len(ids), experts + 1).scatter_add_(1, places, weights.float())

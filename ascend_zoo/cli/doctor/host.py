@@ -27,7 +27,7 @@ DRIVER = Path("/usr/local/Ascend/driver/version.info")
 SHARED_MEMORY = Path("/dev/shm")
 PROBE_SECONDS = 300
 SET_ENV = "source /usr/local/Ascend/ascend-toolkit/set_env.sh"
-REINSTALL = "Run `make setup NPU=1`, which installs the releases that belong together (docs/install.md)."
+REINSTALL = "Install ascend-zoo[npu] afresh beside a CPU build of torch, as `make setup NPU=1` does."
 OPERATORS_REMEDY = "Install CANN's operator package for this chip, of the same release as the toolkit."
 DRIVER_REMEDY = (
     "Check the driver with `npu-smi info`, that this user may open /dev/davinci*, and that a container is "
@@ -236,7 +236,7 @@ def explain_probe(report: Report, facts: dict[str, Any], device: str) -> None:
         remedies.append(f"Install CANN, and run `{SET_ENV}`.{unneeded}")
     if is_cuda_build():
         causes.append("This torch is PyPI's CUDA build, beside which torch_npu aborts.")
-        remedies.append("Run `make setup NPU=1`, which installs a CPU build of torch (docs/install.md).")
+        remedies.append(REINSTALL)
     text = " ".join([f"`{step}` fails.", *causes, f"The error: {error}"])
     report.fail("host", "torch-npu", text, " ".join(remedies) or REINSTALL)
 

@@ -10,6 +10,7 @@ from ascend_zoo.checkpoint import Listing
 from ascend_zoo.checkpoint.sources import TYPES, Index, Wanted
 
 INT8_SPREAD = 74  # the root mean square of uniform int8 values
+USUAL_INPUTS = 4096  # for a layer whose scales are read before its matrix
 STEP = 1 / 32  # of a static quantizer
 
 
@@ -32,7 +33,7 @@ class RandomWeights(Listing):
             return torch.full(shape, STEP)
         values = torch.randn(shape, generator=generator)
         if kind in ("weight_scale", "deq_scale"):
-            scale = (values / 8).exp() / (INT8_SPREAD * self.inputs[layer] ** 0.5)
+            scale = (values / 8).exp() / (INT8_SPREAD * self.inputs.get(layer, USUAL_INPUTS) ** 0.5)
             return scale * STEP if kind == "deq_scale" else scale
         if len(wanted.shape) > 1:
             return values.div_(wanted.shape[-1] ** 0.5)

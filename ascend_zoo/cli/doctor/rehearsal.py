@@ -131,7 +131,7 @@ class Rank:
     def steps(self, models: Models, *, graphs: bool) -> Tensor:
         """Prefill a new prompt and the end of a long one, then decode both. Returns the decodes' logits."""
         options = self.rehearsal.options
-        rows = min(2, options.max_requests, options.max_tokens // options.width)
+        rows = min(2, options.most_decodes)
         options = replace(options, max_requests=rows, graph_sizes=[rows] * graphs, prefix_caching=False)
         runner = Runner(models.target, models.proposer, options, self.device)
         prefill, blocks = prefill_of(runner, models.target.config.vocab_size)
