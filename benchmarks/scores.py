@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument("models", nargs="+", help="the float model, then any quantized copies")
     parser.add_argument("--data", type=Path, help="as for `ascend-zoo gate`")
     parser.add_argument("--items", type=int, nargs=4, default=[None] * 4, metavar=tuple(SETTINGS))
+    parser.add_argument("--dtype", default="auto", help="the server's")
     options = parser.parse_args()
     tasks = [
         Task.model_construct(task=name, items=items, context=CONTEXT, **settings)
@@ -63,7 +64,9 @@ def main() -> None:
         truth = truths[task.task] = evaluate(task, load_task(task, options.data), "hf", arguments, None)
         print("SCORE hf float32:", describe(task, truth, truth), flush=True)
     for model in options.models:
-        with serving(model, FLAGS, Path(tempfile.mkdtemp(), "server.log")) as url:
+        with serving(
+            model, (*FLAGS, "--dtype", options.dtype), Path(tempfile.mkdtemp(), "server.log")
+        ) as url:
             for task in tasks:
                 scored = through_server(task, load_task(task, options.data), Client(url), source, None)
                 print(f"SCORE {model}:", describe(task, scored, truths[task.task]), flush=True)

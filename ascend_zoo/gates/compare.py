@@ -36,6 +36,7 @@ class Comparison:
         # A token that the reference did not keep is at most as likely as the last that it did.
         self.true = torch.where(self.known, logprobs.gather(1, place), logprobs[:, -1:])
         self.error = (self.given - self.true).abs().mean(1).nan_to_num(torch.inf, torch.inf)
+        self.best, self.has_best = logprobs[:, 0], (tokens == likeliest[:, :1]).any(1)
         self.same_first = ((tokens == likeliest[:, :1]) & (self.given == self.given[:, :1])).any(1)
 
     def phase(self, name: str) -> Tensor:
@@ -48,7 +49,7 @@ class Comparison:
         """A median sees only a fault in most of its tokens, so each place where faults live has its own."""
         regimes = {name: self.phase(name) for name in phases}
         regimes["block edges"] = ((self.positions + 2) % PAGE < 4) & (self.positions > 2)
-        for what, first in thresholds(config).items():
+        for what, first in thresholds(config, int(self.positions.max())).items():
             late = self.positions >= first
             regimes |= {
                 f"{name} past {what}": regimes[name] & late for name in phases if name != "full batch"
@@ -69,9 +70,19 @@ class Comparison:
         return float(self.error[rows].median() / self.floor[rows].median().maximum(self.floor.median()))
 
     def divergence(self) -> Tensor:
-        """KL(reference ‖ engine) with the unreported tokens as one outcome: a lower bound on the whole."""
-        true, given = (torch.where(self.known, x.double().exp(), 0) for x in (self.true, self.given))
-        p, q = (torch.cat([x, 1 - x.sum(1, keepdim=True)], 1).clamp(min=1e-6) for x in (true, given))
+        """KL(reference ‖ engine) over the engine's tokens, the reference's best, and the rest as one.
+
+        Where one side did not report a token, it gets the nearest probability that its ranking allows.
+        """
+        true = torch.where(self.known, self.true, self.true.minimum(self.given))
+        missed = [
+            x.double().exp() * ~self.has_best for x in (self.best, self.best.minimum(self.given[:, -1]))
+        ]
+        p, q = (
+            torch.cat([x.double().exp(), own[:, None]], 1)
+            for x, own in zip((true, self.given), missed, strict=True)
+        )
+        p, q = (torch.cat([x, 1 - x.sum(1, keepdim=True)], 1).clamp(min=1e-6) for x in (p, q))
         return torch.where(self.error.isfinite(), (p * (p / q).log()).sum(1), torch.inf)
 
 
@@ -100,8 +111,12 @@ def parity_checks(compared: Comparison, regimes: dict[str, Tensor], limit: float
 
 def distance_checks(compared: Comparison, regimes: dict[str, Tensor], limits: Scheme) -> list[Check]:
     """A quantized model against its float source."""
-    kl, agreement = compared.divergence(), float(compared.same_first.float().mean())
-    return [
-        *(judge(f"KL, {name}", rows, lambda r: kl[r].mean(), limits.kl)[0] for name, rows in regimes.items()),
-        Check.of("parity", "top-1 agreement", agreement, limits.top1, None, count=len(kl)),
+    kl, differs = compared.divergence(), 1 - compared.same_first.float()
+    checks = [
+        Check.of("parity", "top-1 agreement", 1 - float(differs.mean()), limits.top1, None, count=len(kl))
     ]
+    for name, rows in regimes.items():
+        checks.append(judge(f"KL, {name}", rows, lambda own: kl[own].mean(), limits.kl)[0])
+        most = ALLOWANCE * (1 - limits.top1)
+        checks.append(judge(f"top-1 differs, {name}", rows, lambda own: differs[own].mean(), most)[0])
+    return checks

@@ -12,10 +12,17 @@ FLOAT_PERPLEXITY_RISE = 0.005
 def judge_share(
     name: str, share: float, items: int, expected: float, allowance: float, false_alarm: float, **details: Any
 ) -> Check:
-    """An exact one-sided binomial test. A sound model answers each item at `expected` less `allowance`."""
-    from scipy.stats import beta, binom
+    """An exact one-sided test. A sound model answers each item at `expected` less `allowance`.
 
-    fewest = int(binom.ppf(false_alarm, items, max(expected - allowance, 0)))
+    It is binomial, or Fisher's if `expected` is itself a share of as many `control` items.
+    """
+    from scipy.stats import beta, binom, hypergeom
+
+    sound = max(expected - allowance, 0)
+    fewest = int(binom.ppf(false_alarm, items, sound))
+    if details.get("control"):
+        right = round(sound * items)
+        fewest = sum(int(hypergeom.cdf(n, 2 * items, right + n, items) <= false_alarm) for n in range(right))
     details |= {"expected": expected, "allowance": allowance, "false_alarm": false_alarm}
     if fewest <= 0:
         note = f"so few items could not fail, at an expected {expected:.3f}"
@@ -30,7 +37,7 @@ def judge_share(
 def judge_task(
     task: Task, metrics: dict[str, Any], items: int, scheme: Scheme | None, false_alarm: float
 ) -> Check:
-    """`scheme` is None for a float model."""
+    """`scheme` is None if the model gets no allowance."""
     name, value = f"{task.task} {task.metric}", float(metrics[f"{task.metric},{task.filter}"])
     details = {"settings": task.model_dump(exclude_none=True), "metrics": metrics}
     if not task.is_perplexity:

@@ -21,8 +21,8 @@ class Section(BaseModel, extra="forbid", allow_inf_nan=False):
 class Limits(Section):
     """In units of the reference's own bf16 rounding."""
 
-    limit: Positive
-    fp8_as_int8_limit: Positive
+    limit: Positive = 2.5
+    fp8_as_int8_limit: Positive = 6
 
 
 class Scheme(Section):
@@ -53,13 +53,14 @@ class Generation(Section):
 
 
 class Task(Section):
-    """One lm-eval task, and the score that the float model is known to reach."""
+    """One lm-eval task, and the score that the model is known to reach."""
 
     task: str
     metric: str
     filter: str = "none"
     score: Positive
     source: str
+    source_scheme: Literal["float", "w8a16", "w8a8", "w4a8"] = "float"  # of the model that scored it
     slack: Share = 0  # allowed for a source whose prompts were not these
     items: Count | None = None  # the first so many
     shots: Annotated[int, Field(ge=0)] = 0
@@ -107,8 +108,8 @@ class Retrieval(Section):
 
 class Gate(Section):
     architectures: list[str]
-    parity: Limits
-    false_alarm: Annotated[float, Field(gt=0, lt=0.5)]
+    parity: Limits = Limits()
+    false_alarm: Annotated[float, Field(gt=0, lt=0.5)] = 0.01
     schemes: dict[Literal["w8a16", "w8a8", "w4a8"], Scheme] = {}
     retrieval: Retrieval | None = None
     checkpoints: list[Checkpoint] = []

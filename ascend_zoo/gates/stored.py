@@ -1,7 +1,9 @@
 """A checkpoint's tensors, read the plain way: each whole."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +64,21 @@ def draft_prefixes(config: dict[str, Any]) -> list[str]:
     return ["mtp.", "rot.", *(f"model.layers.{first + index}." for index in range(count))]
 
 
+def shards(folder: Path) -> list[Path]:
+    """Those of the index. Converters also copy their source's index, whose files are not there."""
+    for index in sorted(folder.glob("[!.]*.safetensors.index.json"), reverse=True):
+        try:
+            files = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"{index} is damaged ({error!r}): fetch it again") from None
+        if all(file.exists() for file in files):
+            return sorted(files)
+    return sorted(folder.glob("[!.]*.safetensors"))
+
+
 def tensor_names(folder: Path) -> dict[Path, list[str]]:
     names = {}
-    for file in sorted(folder.glob("*.safetensors")):
+    for file in shards(folder):
         try:
             with safe_open(file, "pt") as opened:
                 names[file] = opened.keys()
@@ -72,6 +86,9 @@ def tensor_names(folder: Path) -> dict[Path, list[str]]:
             raise ValueError(f"{file} is damaged ({error}): fetch it again") from None
     if not names:
         raise FileNotFoundError(f"{folder} holds no *.safetensors file")
+    ((name, count),) = Counter(chain(*names.values())).most_common(1) or [("", 0)]
+    if count > 1:
+        raise ValueError(f"{name} is in {count} files of {folder}: remove the stale one")
     return names
 
 

@@ -13,7 +13,7 @@ from ascend_zoo.gates.harness import Scored, evaluate, load_task
 from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.retrieval import check_retrieval
 from ascend_zoo.gates.scores import judge_task
-from ascend_zoo.gates.spec import Checkpoint, Gate, Task
+from ascend_zoo.gates.spec import Checkpoint, Gate, Scheme, Task
 
 
 @dataclass
@@ -37,7 +37,6 @@ class TaskStage:
 
     def run(self, client: Client) -> Iterator[Check]:
         false_alarm = self.gate.false_alarm / max(len(self.tasks) + bool(self.gate.retrieval), 1)
-        scheme = None if self.scheme == "float" else self.gate.scheme(self.scheme)
         if not self.tasks:
             note = "gate.yaml has no score for this checkpoint; see --as and --gate"
             yield Check("tasks", "published scores", "not checked", note=note)
@@ -48,10 +47,17 @@ class TaskStage:
             else:
                 self.say(f"tasks: {task.task}")
                 scored = through_server(task, loaded, client, self.tokenizer, self.limit)
-                yield judge_task(task, scored.metrics, scored.items, scheme, false_alarm)
+                whole = task.model_copy(update={"items": task.items or len(loaded.eval_docs)})
+                yield judge_task(whole, scored.metrics, scored.items, self.allowed(task), false_alarm)
         if self.gate.retrieval:
             self.say("tasks: retrieval")
             yield check_retrieval(client, self.gate.retrieval, self.limit, self.seed, false_alarm)
+
+    def allowed(self, task: Task) -> Scheme | None:
+        """A model that is no coarser than the one that set the score gets no allowance."""
+        order = ["float", "w8a16", "w8a8", "w4a8"]
+        coarser = order.index(self.scheme.replace("fp8", "w8a8")) > order.index(task.source_scheme)
+        return self.gate.scheme(self.scheme) if coarser else None
 
 
 def through_server(task: Task, loaded: Any, client: Client, tokenizer: str, limit: int | None) -> Scored:

@@ -14,6 +14,7 @@ from ascend_zoo.gates.engine import Answer, Engine, EngineFailure, Request, Row,
 
 PAGE = 128  # the tokens in a page of the vendor's attention operators
 LONGEST_ANSWER = 32
+LONG = 4096 + PAGE
 SHORT = 64  # a prompt below this is short
 FEWEST = 12  # tokens, for a median to mean something
 
@@ -41,14 +42,24 @@ class Observation(NamedTuple):
     row: Row
 
 
-def thresholds(config: dict[str, Any]) -> dict[str, int]:
+def thresholds(config: dict[str, Any], longest: int) -> dict[str, int]:
     """The positions from which the model works differently. At twice index_topk it drops half its keys."""
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope, topk = (
+        config.get("rope_scaling") or config.get("rope_parameters") or {},
+        config.get("index_topk", 0),
+    )
     found = {
-        "2 x index_topk": 2 * config.get("index_topk", 0),
+        "index_topk": topk if longest < 2 * topk + PAGE else 0,
+        "2 x index_topk": 2 * topk,
         "RoPE's original length": rope.get("original_max_position_embeddings"),
+        "position 2048": 2048 if is_large(config) else 0,
     }
     return {name: position for name, position in found.items() if position}
+
+
+def is_large(config: dict[str, Any]) -> bool:
+    """Qwen3-0.6B is. Smaller models are gated on a CPU, where a long prompt takes minutes."""
+    return config["hidden_size"] * config["num_hidden_layers"] > 24000
 
 
 def text(length: int, vocabulary: int, generator: random.Random) -> list[int]:
@@ -78,9 +89,10 @@ def first_requests(config: dict[str, Any], traits: Traits, seed: int) -> list[Re
     shapes = [(4, 2), (2, 4), (40, 24), (3, 16), (1, 20)]
     shapes += [(PAGE - 1, 6), (PAGE, 12), (PAGE + 1, 8), (block - 10, 24)]
     shapes.append((2 * block + 14, LONGEST_ANSWER))  # with drafts, vLLM recomputes a hit's last block
-    reachable = [position + PAGE for position in thresholds(config).values() if position < room]
-    if max(reachable, default=0) > shapes[-1][0]:
-        shapes.append((max(reachable), LONGEST_ANSWER))
+    ends = [position + PAGE for position in thresholds(config, room).values() if position < room]
+    ends += [room] if config.get("index_topk", room) < room <= 2 * config.get("index_topk", 0) else []
+    if (longest := max([LONG * is_large(config), *ends])) > shapes[-1][0]:
+        shapes.append((longest, LONGEST_ANSWER))
     generator, requests = random.Random(seed), []
     for length, wanted in shapes:
         prompt = text(min(length, room), config["vocab_size"], generator)

@@ -1,8 +1,11 @@
 """`ascend-zoo gate` with an engine that it starts itself. test_llama.py has --url and the tasks."""
 
 import json
+import os
 import shutil
 import subprocess
+from contextlib import suppress
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -19,9 +22,13 @@ LIMITS = ("--max-model-len", "320", "--max-num-seqs", "12", "--max-num-batched-t
 
 def gate(folder, *arguments):
     """The exit status, the report and its checks by name. No process may outlive the command."""
-    before = set(psutil.Process().children(recursive=True))
-    status = run_command(*arguments, *LIMITS, "--output", folder / "report.json")
-    assert set(psutil.Process().children(recursive=True)) <= before
+    with patch.object(os, "killpg", wraps=os.killpg) as kill:
+        status = run_command(*arguments, *LIMITS, "--output", folder / "report.json")
+    session = []  # an orphan has a new parent, but keeps its session
+    for process in psutil.process_iter():
+        with suppress(ProcessLookupError):
+            session += [process] * (os.getsid(process.pid) == kill.call_args.args[0])
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(session, 10)[1])
     report = json.loads((folder / "report.json").read_text())
     return status, report, {check["name"]: check for check in report["checks"]}
 
@@ -61,13 +68,10 @@ def test_replicas_that_share_experts_pass_and_serve_lm_eval(tmp_path):
     folder = small("qwen3_moe")
     with Server(folder, "-dp", "2", "--enable-expert-parallel", "--api-server-count", "1", *SMALL) as server:
         flags = ("--url", server.client.base_url, "--max-num-seqs", 6)
-        assert (
-            run_command(folder, *flags, "--parity-only", "--strict", "--save-reference", tmp_path / "saved")
-            == 0
-        )
-        assert (
-            run_command(folder, *flags, "--reference", tmp_path / "saved", "--strict") == 1
-        )  # it has no score
+        saved, report = tmp_path / "saved", tmp_path / "report.json"
+        assert run_command(folder, *flags, "--parity-only", "--strict", "--save-reference", saved) == 0
+        assert run_command(folder, *flags, "--reference", saved, "--strict", "--output", report) == 1
+        assert json.loads(report.read_text())["verdict"] == "partly checked"  # it has no score
         for backend in ("local-completions", "local-chat-completions"):
             (tmp_path / backend).mkdir()
             before = server.metric("request_success_total")

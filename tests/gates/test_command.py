@@ -3,10 +3,12 @@
 import json
 import shutil
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from ascend_zoo.gates.report import Check
 from tests.support.gated import run_command, small
 from tests.support.server import free_port
 
@@ -21,7 +23,7 @@ from tests.support.server import free_port
         ("{model} --parity-only --reference {tmp}/unknown", "no model_type 'llama9'"),
         ("{model} --limit 0", "above 0"),
         ("{model} --as Qwen/Qwen3-8B", "has only"),
-        ("{model} --gate {model}/config.json", "parity: Field required"),
+        ("{model} --gate {model}/config.json", "vocab_size: Extra inputs"),
         ("{model} --gate {tmp}/absent.yaml", "absent.yaml"),
         ("{model} --data {tmp}/absent", "is not a folder"),
         ("{model} --data {tmp} --as SmolLM2-135M-Instruct", "needs one file named"),
@@ -63,14 +65,35 @@ class Broken(BaseHTTPRequestHandler):
         self.wfile.write(text.encode())
 
 
-@pytest.mark.parametrize(("status", "exit_status"), [(500, 1), (400, 2)])
-def test_a_server_that_breaks_fails_and_one_that_refuses_is_unusable(tmp_path, capsys, status, exit_status):
+@contextmanager
+def broken_server(status):
     with ThreadingHTTPServer(("127.0.0.1", 0), Broken) as server:
-        server.status, report = status, tmp_path / "report.json"
+        server.status = status
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        flags = ("--url", f"http://127.0.0.1:{server.server_port}/v1", "--hf-token", "secret")
-        found = run_command(small("llama"), *flags, "--parity-only", "--output", report)
+        yield f"http://user:secret@127.0.0.1:{server.server_port}/v1"
         server.shutdown()
+
+
+@pytest.mark.parametrize(("status", "exit_status", "key"), [(500, 1, "--api-key"), (400, 2, "--api_key")])
+def test_a_server_that_breaks_fails_and_one_that_refuses_is_unusable(
+    tmp_path, capsys, status, exit_status, key
+):
+    report, secrets = tmp_path / "report.json", ("--hf-token", "secret", key, "secret", "secret")
+    with broken_server(status) as url:
+        found = run_command(small("llama"), "--url", url, *secrets, "--parity-only", "--output", report)
     assert found == exit_status and "the engine is dead" in "".join(capsys.readouterr())
-    if exit_status == 1:
-        assert json.loads(report.read_text())["verdict"] == "failed" and "secret" not in report.read_text()
+    assert "secret" not in report.read_text()
+    assert json.loads(report.read_text())["verdict"] == ("failed" if exit_status == 1 else "partly checked")
+
+
+@pytest.mark.parametrize(("first", "exit_status"), [("failed", 1), ("passed", 2)])
+def test_a_later_error_keeps_the_report_and_an_earlier_failure(tmp_path, monkeypatch, first, exit_status):
+    def stages(*_):
+        yield Check("parity", "prefill", first)
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr("ascend_zoo.cli.gate.run.stages", stages)
+    with broken_server(500) as url:
+        found = run_command(small("llama"), "--url", url, "--parity-only", "--output", tmp_path / "report")
+    statuses = [check["status"] for check in json.loads((tmp_path / "report").read_text())["checks"]]
+    assert (found, statuses) == (exit_status, [first, "not checked"])

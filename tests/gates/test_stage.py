@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import json
 import math
 import re
 import shutil
@@ -13,15 +14,16 @@ import pytest
 import torch
 
 from ascend_zoo.gates.compare import Comparison
-from ascend_zoo.gates.engine import TOP, EngineFailure
+from ascend_zoo.gates.engine import TOP, EngineFailure, Traits
 from ascend_zoo.gates.expected import KEPT, Expected, Truth
 from ascend_zoo.gates.hub import read_config
 from ascend_zoo.gates.layerwise import run_reference
 from ascend_zoo.gates.localise import NAME
 from ascend_zoo.gates.reference import Reference
 from ascend_zoo.gates.report import verdict
-from ascend_zoo.gates.workload import Observation
-from tests.gates.faults import shorten_decodes, wrap
+from ascend_zoo.gates.stored import tensor_names
+from ascend_zoo.gates.workload import Observation, first_requests
+from tests.gates.faults import FAULTS, shorten_decodes, wrap
 from tests.support.engine import random_tokens
 from tests.support.gated import Gated, altered, failures, run_parity, small
 from tests.support.miniatures import reference
@@ -143,12 +145,38 @@ def test_an_unsuitable_reference_is_refused_before_any_request(served, other, me
         run_parity(small(*served.split()), object(), small(*other.split()))
 
 
-def test_what_a_short_context_cannot_reach_is_not_checked():
-    gated = Gated(small("llama"))
-    gated.traits = replace(gated.traits, overrides={"index_topk": 300})
-    checks = run_parity(small("llama"), gated)
+def test_a_wrong_indexer_fails_where_twice_index_topk_is_out_of_reach(monkeypatch):
+    folder = small("deepseek_v3_2", index_topk=320)
+    gated = Gated(folder)
+    FAULTS["indexer RoPE interleaved"].seed(gated, monkeypatch)
+    checks = run_parity(folder, gated)
     assert checks["decode past 2 x index_topk"].status == "not checked"
-    assert verdict(list(checks.values())) == "partly checked"
+    assert "prefill past index_topk" in failures(checks)
+
+
+@pytest.mark.parametrize(("max_length", "longest"), [(32768, 4224), (4096, 4063)])
+def test_a_full_size_model_always_gets_a_long_prompt(max_length, longest):
+    config = {"hidden_size": 1024, "num_hidden_layers": 28, "vocab_size": 151936}
+    requests = first_requests(config, Traits(max_length, 128, 8, True, "npu"), 0)
+    assert len(requests[-1].prompt) == longest
+
+
+def test_an_engine_sure_of_tokens_that_the_reference_never_kept_is_far_from_it():
+    logprobs = torch.arange(0.0, -KEPT, -1).log_softmax(0)
+    row = dict(enumerate(logprobs[:TOP].tolist(), 100))
+    truth = Truth(torch.arange(KEPT).int()[None], logprobs[None], torch.ones(1), None, None)
+    assert Comparison([Observation(0, 0, "decode", 0, 1, row)], [truth]).divergence() > 5
+
+
+def test_only_the_indexs_shards_are_read(tmp_path):
+    folder = shutil.copytree(small("llama"), tmp_path / "copy", ignore=shutil.ignore_patterns("*index.json"))
+    (file,) = folder.glob("*.safetensors")
+    (folder / f"._{file.name}").write_text("from a Mac")
+    shutil.copy(file, folder / "stale.safetensors")
+    with pytest.raises(ValueError, match="is in 2 files"):
+        tensor_names(folder)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"any": file.name}}))
+    assert list(tensor_names(folder)) == [file]
 
 
 def test_one_nan_fails(expected, monkeypatch):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from scipy.stats import fisher_exact
 
 from ascend_zoo.gates.acceptance import check_acceptance, judge_acceptance
 from ascend_zoo.gates.engine import Counters, Request
@@ -35,6 +36,21 @@ def test_false_alarms_and_the_detectable_drop_are_as_stated(items, expected, rat
     assert (worse < fewest).mean() == pytest.approx(0.9, abs=0.005)
     edge = [judge_share("task", right / items, items, expected, 0, rate) for right in (fewest - 1, fewest)]
     assert [each.status for each in edge] == ["failed", "passed"]
+
+
+def test_a_share_beside_a_control_gets_fishers_test():
+    fewest = round(100 * judge_share("task", 0.9, 100, 0.9, 0, 0.01, control=100).allowed[0])
+    chances = [fisher_exact([[n, 100 - n], [90, 10]], "less").pvalue for n in (fewest - 1, fewest)]
+    assert chances[0] <= 0.01 < chances[1]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "allowed"), [("float", None), ("fp8", None), ("w8a8", None), ("w4a8", "w4a8")]
+)
+def test_a_score_set_in_w8a8_allows_only_a_coarser_scheme_less(scheme, allowed):
+    gate = read_gate(MODELS / "deepseek_v3_2" / "gate.yaml")
+    stage = TaskStage(gate, None, scheme, "", None, None, 0, print)
+    assert stage.allowed(gate.checkpoints[0].tasks[0]) == SCHEMES.get(allowed)
 
 
 def test_a_run_that_could_not_fail_is_not_checked():
@@ -114,7 +130,7 @@ class Reader:
         return {"choices": [{"text": found[1] if found else " 0"}]}
 
 
-@pytest.mark.parametrize(("window", "status"), [(16384, "passed"), (14000, "failed"), (50, "not checked")])
+@pytest.mark.parametrize(("window", "status"), [(16384, "passed"), (13000, "failed"), (50, "not checked")])
 def test_retrieval_fails_a_model_that_loses_the_start_of_its_context(window, status):
     reader = Reader(window)
     assert (

@@ -1,7 +1,6 @@
 """`ascend-zoo gate`: holds a served model to transformers, to known scores and to its draft acceptance."""
 
 import argparse
-import os
 import signal
 import sys
 from pathlib import Path
@@ -23,7 +22,7 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a checkpoint: a folder or a hub name")
     add("--url", help="test this running server, and start none")
-    add("--api-key", metavar="KEY", default=os.environ.get("VLLM_API_KEY"), help="that server's key")
+    add("--api-key", metavar="KEY", nargs="+", help="that server's key (default: $VLLM_API_KEY)")
     add("--parity-only", action="store_true", help="stop after parity, which needs no tokenizer")
     add("--reference", metavar="PATH", help="another checkpoint, or a saved reference (default: MODEL)")
     add("--save-reference", metavar="FILE", type=Path, help="keep the reference's results in a new file")

@@ -27,6 +27,10 @@ class Inputs(NamedTuple):
 def read_inputs(options: argparse.Namespace) -> Inputs:
     check_paths(options)
     flags = [dashed(word) for word in options.flags]
+    keys = argparse.ArgumentParser(prog="ascend-zoo gate", add_help=False, allow_abbrev=False)
+    keys.add_argument("--api-key", nargs="+")  # as --api_key, which the gate's own parser leaves here
+    found, flags = keys.parse_known_args(flags)
+    options.api_key = (options.api_key or found.api_key or [os.environ.get("VLLM_API_KEY")])[0]
     peeked = peek(flags, "--revision", "--download-dir", "--tokenizer")
     hub = {"revision": peeked.revision, "cache_dir": peeked.download_dir}
     folder = locate(options.model, weights=False, **hub)

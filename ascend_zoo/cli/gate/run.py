@@ -2,9 +2,11 @@
 
 import argparse
 import platform
+import re
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -15,6 +17,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from ascend_zoo.cli.doctor.report import without_secrets
 from ascend_zoo.cli.gate.inputs import Inputs
 from ascend_zoo.gates import report
 from ascend_zoo.gates.acceptance import check_acceptance
@@ -38,7 +41,7 @@ def say(message: str) -> None:
 
 def run_gate(options: argparse.Namespace, inputs: Inputs) -> str:
     """The verdict. Whatever was checked is shown, even if a later stage cannot run."""
-    started, checks = datetime.now(UTC), []
+    started, checks, stop = datetime.now(UTC), [], None
     with ExitStack() as stack:
         client = Client(options.url, options.api_key, inputs.settings) if options.url else None
         parity, tasks = prepare(options, inputs)
@@ -54,10 +57,9 @@ def run_gate(options: argparse.Namespace, inputs: Inputs) -> str:
                 checks.append(check)
         except EngineFailure as error:
             checks.append(Check("engine", "answers every request", "failed", note=str(error)))
-        except BaseException:
-            if checks:
-                print(report.table([*checks, Check("engine", "the rest", "not checked", note="stopped")]))
-            raise
+        except (Exception, KeyboardInterrupt) as error:
+            stop = error
+            checks.append(Check("engine", "the rest", "not checked", note=f"stopped by {error!r}"))
     print(report.table(checks))
     if options.output:
         content = {"format": report.FORMAT, "verdict": report.verdict(checks), "started": started} | facts
@@ -65,6 +67,12 @@ def run_gate(options: argparse.Namespace, inputs: Inputs) -> str:
         content |= {"seeds": {"parity": parity.origin.seed, "retrieval": options.seed, "lm-eval": TASK_SEEDS}}
         content |= {"seconds": (datetime.now(UTC) - started).seconds, "checks": checks}
         write_whole(options.output, to_json(content, indent=2, inf_nan_mode="strings", fallback=str) + b"\n")
+    if isinstance(stop, KeyboardInterrupt):
+        raise stop
+    if stop and report.verdict(checks) != "failed":  # an earlier failure stands
+        if not isinstance(stop, ValueError | OSError):
+            traceback.print_exception(stop)
+        raise ValueError(f"The gate could not finish: {stop}")
     return report.verdict(checks)
 
 
@@ -102,17 +110,11 @@ def describe(options: argparse.Namespace, inputs: Inputs, client: Client) -> dic
     for package in PACKAGES:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
-    chosen = ("url", "parity_only", "reference", "data", "limit", "name", "strict")
+    chosen = ("parity_only", "reference", "data", "limit", "name", "strict")
     settings = {key: getattr(options, key) for key in chosen} | {"flags": without_secrets(inputs.flags)}
+    settings["url"] = options.url and re.sub(r"//[^/]*@", "//", options.url)
     settings |= {"gate_file": inputs.gate_file, "gate": inputs.gate.model_dump(exclude={"checkpoints"})}
     return {"model": options.model, "served_as": client.model, "versions": versions, "settings": settings}
-
-
-def without_secrets(flags: list[str]) -> list[str]:
-    hidden = [
-        "***" if before == "--hf-token" else word for before, word in zip(["", *flags], flags, strict=False)
-    ]
-    return ["--hf-token=***" if word.startswith("--hf-token=") else word for word in hidden]
 
 
 def write_whole(file: Path, content: bytes) -> None:

@@ -65,4 +65,5 @@ checkpoints:
         score: 0.95
         slack: 0.02
         source: vllm-ascend's nightly baseline for the W8A8 model; AISBench, gsm8k-lite, 0-shot chat
+        source_scheme: w8a8
     acceptance: *mtp

@@ -14,6 +14,7 @@ checkpoints:
         score: 0.95
         slack: 0.02
         source: vllm-ascend's nightly baseline for DeepSeek-V3.2-W8A8; AISBench, gsm8k-lite, 0-shot chat
+        source_scheme: w8a8
     acceptance:
       mtp:
         ranges: [[0.75, 0.98]]
