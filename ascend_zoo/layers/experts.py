@@ -56,8 +56,8 @@ class Experts(Layer):
         self.slots = self.owners.size * self.run
         slot_of: dict[int, int] = {}
         for rank, own in enumerate(table):
-            for at, expert in enumerate(own):
-                slot_of.setdefault(expert, rank * self.run + at)
+            for at, number in enumerate(own):
+                slot_of.setdefault(number, rank * self.run + at)
         places = [slot_of[expert] for expert in range(self.count)]
         in_order = places == list(range(self.count))
         self.places = None if in_order else weights.put(torch.tensor(places, dtype=torch.int32))

@@ -16,7 +16,7 @@ wire = SimpleNamespace(
     all_reduce=lambda ranks, result, x: dist.all_reduce(x, group=ranks.handle),
     all_gather=lambda ranks, result, x: dist.all_gather_single(result, x, group=ranks.handle),
     reduce_scatter=lambda ranks, result, x: dist.reduce_scatter_single(result, x, group=ranks.handle),
-    all_to_all=lambda ranks, result, x, *sizes: dist.all_to_all_single(result, x, *sizes, group=ranks.handle),
+    all_to_all=lambda ranks, result, x, got, sent: dist.all_to_all_single(result, x, got, sent, ranks.handle),
 )
 
 

@@ -95,19 +95,18 @@ def moe_layer(mesh, device, folder, passes, buffer_mib=200, table=None):
 
 def bytes_read(mesh, device, folder):
     """The bytes kept of each tensor, and all that were asked of the system."""
-    sizes, asked, read = {}, 0, Files.read
+    sizes, read = {}, Files.read
+    load(folder, mesh=mesh)  # what a first load imports is no part of the checkpoint
 
     def counted(files, name, *args):
-        nonlocal asked
-        before = psutil.Process().io_counters().read_chars
         tensor = read(files, name, *args)
-        asked += psutil.Process().io_counters().read_chars - before
         sizes[name] = sizes.get(name, 0) + tensor.nbytes
         return tensor
 
+    before = psutil.Process().io_counters().read_chars
     with patch.object(Files, "read", counted):
         load(folder, mesh=mesh)
-    return sizes, asked
+    return sizes, psutil.Process().io_counters().read_chars - before
 
 
 def buffer_size(mesh, device, sizes):
