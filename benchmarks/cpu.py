@@ -166,6 +166,7 @@ def main() -> None:
         server(folder, Path(scratch)) as ours,
         llama_cpp(given.python, folder, Path(scratch)) as engines,
     ):
+        print(f"The first answer, which packs the weights, took {ours([text[:32]], 3)[0]:.1f} s")
         engines |= {f"transformers {dtype}": transformers(folder, dtype) for dtype in ("float32", "bfloat16")}
         peers = {name: engine for name, engine in engines.items() if re.search(given.peers, name)}
         for number in given.rows:
