@@ -40,14 +40,15 @@ class Graphs:
     def capture(self, *, warm_up: bool = False) -> None:
         """Largest first, so that the smaller ones fit in the memory that it leaves in the pool."""
         table, width = self.step.table, self.options.width
+        picks: tuple[Pick, ...] = PICKS if self.step.model.model.is_last else ("greedy",)  # no sampler there
         for size in reversed(self.sizes):
             plan = Plan.of((), table, padding=[width] * size)
             inputs, lengths = self.staging.views(plan), Lengths(plan.count, width, captured=True)
             self.staging.send(plan)
             if warm_up:  # CANN loads a kernel on its first use, which a capture may not do
-                for pick in PICKS:
+                for pick in picks:
                     self.step(inputs, lengths, pick)
-            graphs = {pick: table.device.capture(partial(self.step, inputs, lengths, pick)) for pick in PICKS}
+            graphs = {pick: table.device.capture(partial(self.step, inputs, lengths, pick)) for pick in picks}
             self.captured[size] = Captured(inputs, lengths, graphs)
 
     def find(self, rows: int) -> Captured | None:
