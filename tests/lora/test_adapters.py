@@ -147,7 +147,7 @@ def test_an_adapter_that_overflows_spoils_no_other_request(tmp_path):
     expected = answer(engine)
     spoilt = engine.add(PROMPT, 6, HOT, Adapter(1, str(huge)))
     assert answer(engine) == pytest.approx(expected, abs=0.05)
-    assert not torch.tensor(spoilt.logprobs).isfinite().any()
+    assert spoilt.spoiled and not spoilt.output
 
 
 class Calls(TorchDispatchMode):

@@ -76,6 +76,7 @@ class Job:
     prefill: int = 0
     hit: int = 0
     admissions: int = 0
+    spoiled: bool = False  # it ended on NaN
 
     @property
     def tokens(self):
@@ -233,6 +234,9 @@ class Engine:
         result = pending.result()
         for row, (name, tokens) in enumerate(zip(result.ids, result.tokens, strict=True)):
             job, admissions, work = scheduled[name]
+            if job.admissions == admissions and name in result.spoiled:
+                job.spoiled = True
+                self.release(job)
             if job.admissions != admissions or not tokens:
                 continue
             job.prompt_scores = result.prompt_scores.get(name, job.prompt_scores)
