@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ascend_zoo.checkpoint.errors import CheckpointError, first_bytes, read_json, some
+from ascend_zoo.checkpoint.errors import CheckpointError, read_json, some
+from ascend_zoo.checkpoint.folder import open_weights
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
@@ -80,13 +80,8 @@ def read_adapter(path: str, most_rank: int) -> dict[str, Factors]:
     folder = locate(path)
     settings = read_json(folder / SETTINGS)
     refuse_variants(settings)
-    first_bytes(folder / TENSORS)
-    try:
-        with safe_open(folder / TENSORS, "pt", backend="pread") as file:
-            names = [name for name in file.offset_keys() if not FROZEN.fullmatch(name)]
-            tensors = {name: file.get_tensor(name) for name in names}
-    except (SafetensorError, OSError) as error:
-        raise CheckpointError(f"{TENSORS} is truncated or damaged ({error}); copy it again") from error
+    with open_weights(folder / TENSORS) as file:
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys() if not FROZEN.fullmatch(name)}
 
     pairs: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():

@@ -29,7 +29,12 @@ def apply_defaults(config: VllmConfig) -> None:
     compilation.mode = CompilationMode.NONE
     if config.model_config is None:
         return
-    for name in {config.model_config.model, config.model_config.tokenizer}:
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    for name in {
+        config.model_config.model,
+        config.model_config.tokenizer,
+        (draft or config.model_config).model,
+    }:
         check_folder(Path(name))
     accept_offloading(config)
     if not wants_graphs(config):
@@ -72,7 +77,7 @@ def review(config: VllmConfig) -> list[Note]:
 def warn_of_eager_batches(config: VllmConfig, options: Options) -> None:
     """Capture sizes count tokens, so with drafts a list easily stops short of the largest batch."""
     covered = max(options.graph_sizes or [0])
-    most = min(options.max_requests, options.max_tokens // options.width)
+    most = options.most_decodes
     if wants_graphs(config) and covered < most:
         logger.warning(
             "Decode batches of more than %d requests have no graph and will be slow; "
@@ -89,6 +94,9 @@ def check_and_update(config: VllmConfig) -> None:
         return
     registry.model_class(config.model_config.architectures)
     notes = review(config)
+    # vLLM calls again with the same configuration, and each of several API servers builds its own.
+    repeated = config.parallel_config._api_process_count > 1 and parent_process() is not None
+    settled = repeated or config.scheduler_config.scheduler_cls is not None
     choose_scheduler(config)
     settings = Settings.read(config.additional_config)
     config.additional_config = settings.model_dump()  # so that workers need none of this host's variables
@@ -96,7 +104,7 @@ def check_and_update(config: VllmConfig) -> None:
     # vLLM calls again in the engine's process, once a hybrid model's larger block size is set.
     if config.cache_config.num_gpu_blocks is None:
         config.cache_config.block_size = BLOCK_SIZE
-    if parent_process() is None:
+    if not settled:
         for note in notes:
             logger.log(logging.WARNING if note.verdict == "costly" else logging.INFO, "%s", note.text)
         settle_layout(config, runtime_options(config))
@@ -109,7 +117,7 @@ def graph_requests(config: VllmConfig) -> list[int]:
     scheduler = config.scheduler_config
     width = 1 + config.num_speculative_tokens
     torchair = Settings.read(config.additional_config).torchair_graph_config
-    if torchair.graph_batch_sizes and wants_graphs(config):
+    if torchair.enabled and torchair.graph_batch_sizes and wants_graphs(config):
         most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // width)
         return sorted({size for size in torchair.graph_batch_sizes if size < most} | {most})
     return compat.graph_sizes(config)

@@ -13,7 +13,7 @@
   text: Prefills go first, in steps of their own.
   keys: [ascend_scheduler_config.enabled]
 - verdict: honoured
-  text: Decode graphs, for these numbers of requests and for the largest batch.
+  text: Decode graphs, for these numbers of requests and for the largest batch, in place of `cudagraph_capture_sizes`.
   keys: [torchair_graph_config.enabled, torchair_graph_config.graph_batch_sizes]
 
 - verdict: ignored

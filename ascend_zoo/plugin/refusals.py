@@ -140,6 +140,9 @@ def refuse_request(params: Any) -> None:
     for name in ("prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids"):
         if getattr(params, name) is not None:
             raise VLLMValidationError(f"ascend-zoo does not support {name}; leave it out.", parameter=name)
+    for name in ("kv_transfer_params", "ec_transfer_params"):
+        if not isinstance((params.extra_args or {}).get(name), dict | None):
+            raise VLLMValidationError(f"{name} must be a JSON object.", parameter=name)
     if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
         raise VLLMValidationError(
             "prompt_logprobs needs the whole prompt computed; leave skip_reading_prefix_cache unset.",

@@ -2,8 +2,10 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from ascend_zoo.checkpoint.formats import Fp8Weights
@@ -54,4 +56,9 @@ class Settings(Section):
 
 def on_command_line(flag: str) -> bool:
     """vLLM's configuration cannot tell a default from the same value given by the user."""
-    return any(word.replace("_", "-").partition("=")[0] == flag for word in sys.argv)
+    words = [part for word in sys.argv for part in word.split("=", 1)]
+    if words[1:2] == ["serve"] and "--config" in words:  # vLLM has already read this file
+        words += [
+            f"--{key}" for key in yaml.safe_load(Path(words[words.index("--config") + 1]).read_bytes()) or ()
+        ]
+    return any(word.replace("_", "-") == flag for word in words)

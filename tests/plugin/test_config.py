@@ -66,7 +66,7 @@ def test_the_registered_class_is_the_one_that_runs():
             (["--max-num-seqs", "3", "--compilation-config", json.dumps({"cudagraph_mode": mode})], [1, 2, 3])
             for mode in ("PIECEWISE", "FULL", "FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
         ),
-        (["--max-num-seqs", "3", *torchair(enabled=False)], [1, 2, 3]),
+        (["--max-num-seqs", "3", *torchair(enabled=False, graph_batch_sizes=[2])], [1, 2, 3]),
         (["--max-num-seqs", "3", *torchair(enabled="true"), "-cc.cudagraph_mode=NONE"], [1, 2, 3]),
         (  # these sizes count requests, and vllm-ascend adds the largest batch
             [
@@ -136,6 +136,22 @@ def test_a_parameter_that_is_not_honoured_is_the_clients_error(fields):
 
     with pytest.raises(VLLMValidationError, match=list(fields)[-1]):
         current_platform.validate_request(None, SamplingParams(**fields))
+
+
+def test_transfer_parameters_must_be_an_object():
+    from vllm import SamplingParams
+    from vllm.exceptions import VLLMValidationError
+    from vllm.platforms import current_platform
+
+    with pytest.raises(VLLMValidationError, match="kv_transfer_params must be a JSON object"):
+        current_platform.validate_request(None, SamplingParams(extra_args={"kv_transfer_params": "text"}))
+
+
+def test_a_flag_in_a_config_file_counts_as_given(tmp_path, monkeypatch):
+    (tmp_path / "flags.yaml").write_text("moe_backend: triton\n")
+    monkeypatch.setattr(sys, "argv", ["vllm", "serve", "--config", str(tmp_path / "flags.yaml")])
+    with pytest.raises(ValueError, match="--moe-backend"):
+        options()
 
 
 @pytest.mark.full  # vLLM first inspects its own class, in a new process

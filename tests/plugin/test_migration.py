@@ -79,6 +79,14 @@ def test_ignored_settings_get_one_line_each_even_from_a_strict_vllm(log, monkeyp
     assert Settings.read(config.additional_config).torchair_graph_config.enabled
 
 
+def test_a_launch_is_settled_once_in_whichever_process_builds_it(log, monkeypatch):
+    from ascend_zoo.plugin import config
+
+    monkeypatch.setattr(config, "parent_process", object)
+    config.check_and_update(launch(weight_nz_mode=2))
+    assert log("weight_nz_mode") == ["INFO"]
+
+
 def test_one_error_lists_all_that_must_change(monkeypatch):
     monkeypatch.setenv("PROMPT_DEVICE_ID", "0")
     with pytest.raises(ValueError) as error:
