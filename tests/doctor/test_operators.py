@@ -110,7 +110,8 @@ def test_plain_ops_take_v3_2_off_nz_and_off_the_fused_exchange(on_npu):
     ],
 )
 def test_other_faults_of_the_device_are_named(on_npu, fault, flags, subject, words):
-    faults = failures(on_npu("examine", miniature("llama"), *BRIEF, *flags, fault=fault))
+    model = "qwen" if fault == "stale_graph" else "llama"  # which takes Qwen3's fused prolog through doctor
+    faults = failures(on_npu("examine", miniature(model), *BRIEF, *flags, fault=fault))
     assert faults.keys() == {subject} and words in faults[subject]
 
 

@@ -147,7 +147,7 @@ def difference(name: str, actual: list[Any], expected: list[Tensor], first_opera
             ours[swapped] = theirs[swapped]
         pairs[:2] = [(ours, theirs)]
     # An int8 row cannot be NaN, but its scale is where the row is undefined.
-    scales = (x for x in expected if x.ndim == 1 and x.dtype == torch.float32 and len(x))
+    scales = (x for x in expected if x is not None and x.ndim == 1 and x.dtype == torch.float32 and len(x))
     scale = next(scales, None)
     errors = [0.0]
     for one, other in pairs:
@@ -158,7 +158,9 @@ def difference(name: str, actual: list[Any], expected: list[Tensor], first_opera
     return max(errors)
 
 
-def is_defined(result: Tensor) -> bool:
+def is_defined(result: Tensor | None) -> bool:
+    if result is None:
+        return False
     poison = result.isnan() if result.is_floating_point() else result == torch.iinfo(result.dtype).min
     return not poison.all()
 
