@@ -17,7 +17,6 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
 from ascend_zoo.runtime import graphs
-from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.requests import NO_DRAFT, Requests
 from ascend_zoo.runtime.types import Options
 
@@ -94,21 +93,6 @@ class OlderCalls:
 
     def get_kv_cache_spec(self: Any) -> dict[str, Any]:
         return self.get_kv_cache_layer_configs()
-
-
-def declare_caches(caches: Caches) -> dict[str, Any]:
-    """Pages of unequal widths form one group, with one block table."""
-    declared = {}
-    for name, cache in caches.paged.items():
-        _, heads, size = cache.page_shape
-        declared[name] = declare_pages(
-            block_size=caches.block_size, num_kv_heads=heads, head_size=size, head_size_v=0, dtype=cache.dtype
-        )
-    options = caches.options
-    span = caches.block_size if options.prefix_caching else options.max_length  # of one block of state
-    for group in range(caches.groups):
-        declared[f"states.{group}"] = declare_state(span, caches.block_bytes, options)
-    return declared
 
 
 def declare_pages(**fields: Any) -> Any:

@@ -15,6 +15,7 @@ from ascend_zoo.log import logger
 from ascend_zoo.plugin import compat, models, ranks, translate
 from ascend_zoo.plugin.config import runtime_options
 from ascend_zoo.plugin.offload import Connector, HostSize
+from ascend_zoo.plugin.pool import declare_caches
 from ascend_zoo.plugin.profiler import Profiler
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.runtime import host_cache, memory
@@ -79,7 +80,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         return ["LBNHC", "LBHNC"]
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        return compat.declare_caches(self.runner.caches)
+        return declare_caches(self.runner.caches)
 
     @ranks.fatal
     def determine_available_memory(self) -> int:
