@@ -1,6 +1,5 @@
 """Reads and writes the scheduler's blocks as rows of bytes, whatever they hold and however it is laid out."""
 
-import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
@@ -18,8 +17,9 @@ class Blocks:
         self.widths = [pool.shape[1] for pool in self.pools]
 
     def read(self, blocks: Tensor, rows: Tensor) -> None:
-        """Fill int8 rows [N, bytes] from blocks [N]."""
-        torch.cat([pool.index_select(0, blocks) for pool in self.pools], 1, out=rows)
+        """Fill int8 rows [N, bytes] from blocks [N]. It allocates only one pool's part at a time."""
+        for pool, part in zip(self.pools, rows.split(self.widths, 1), strict=True):
+            part.copy_(pool.index_select(0, blocks))
 
     def write(self, blocks: Tensor, rows: Tensor) -> None:
         """The blocks must be distinct."""

@@ -49,7 +49,7 @@ def staging_rows(caches: Caches, slots: int) -> int:
 
 
 def device_bytes(caches: Caches, slots: int) -> int:
-    """The staging buffer, and as much again for its parts while they are read."""
+    """The staging buffer, and as much again as room for the parts that copies and `exchange` allocate."""
     return 2 * staging_rows(caches, slots) * caches.block_bytes
 
 

@@ -66,7 +66,6 @@ def server(request):
     blocks, folder, *flags = LAUNCHES[name]()
     flags += [*probe.FLAGS, "--num-gpu-blocks-override", blocks]
     with Server(folder, *SMALL, *flags, device=device, env=probe.ENV) as running:
-        running.name = name
         running.client.headers["X-data-parallel-rank"] = "0"  # each replica has its own host memory
         yield running
 
@@ -148,9 +147,8 @@ def test_nonsense_for_the_connector_does_not_stop_the_server(server, field):
     assert len(server.complete([5], 1)["token_ids"]) == 1
 
 
+@pytest.mark.parametrize("server", [on("npu", "qwen3")], indirect=True)
 def test_copies_cost_a_decode_step_nothing_and_the_host_no_wait(server):
-    if (server.device, server.name) != ("npu", "qwen3"):
-        return
     assert ["launch", "aclnnQkvRmsNormRopeCache"] in events(server, [5] * 9)
     assert decode_events(server, 10) == {"replay": 10, "wait": 10, "copy": 20, "launch": 20}
     prompt = random_tokens(270, 50)
