@@ -18,6 +18,8 @@ from ascend_zoo.runtime.host_cache import HostCache, Transfer
 class HostSpec(CPUOffloadingSpec):
     """vLLM's own sums know neither unequal stages nor ranks that keep one copy between them."""
 
+    cpu_info: Any
+
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.num_chunks = self.extra_config["num_cpu_blocks"]
