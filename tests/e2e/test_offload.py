@@ -140,10 +140,11 @@ def test_host_memory_stays_within_the_limit_and_the_oldest_prefix_makes_room(ser
     assert {rank["pinned"] for rank in ranks} == {server.device == "npu"}
 
 
-@pytest.mark.parametrize("field", ["kv_transfer_params", "vllm_xargs"])
-def test_nonsense_for_the_connector_does_not_stop_the_server(server, field):
+@pytest.mark.parametrize(("field", "status"), [("kv_transfer_params", 200), ("vllm_xargs", 400)])
+def test_nonsense_for_the_connector_does_not_stop_the_server(server, field, status):
     nonsense = {"max_load_tokens": -1, "max_offload_tokens": "all", "kv_transfer_params": "text"}
-    server.client.post("/v1/completions", json={"prompt": [5], "max_tokens": 1, field: nonsense})
+    response = server.client.post("/v1/completions", json={"prompt": [5], "max_tokens": 1, field: nonsense})
+    assert response.status_code == status
     assert len(server.complete([5], 1)["token_ids"]) == 1
 
 
