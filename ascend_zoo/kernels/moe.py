@@ -73,11 +73,6 @@ def dispatch(
     return Dispatched(rows, scale if quantize else None, counts, order)
 
 
-def grouped_matmul(rows: Tensor, w: Tensor, counts: Tensor) -> Tensor:
-    """Multiply each expert's rows [·, k] by its matrix in w [E, k, n]."""
-    return grouped(rows, w, counts)
-
-
 def grouped_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Encode float32 scales [E, n] for a `grouped_int8_matmul` whose result has type `dtype`."""
     return scale.to(dtype) if dtype == torch.bfloat16 else scale
@@ -87,14 +82,14 @@ def grouped_int8_matmul(
     rows: Tensor, row_scale: Tensor, w: Tensor, w_scale: Tensor, counts: Tensor, *, dtype: torch.dtype
 ) -> Tensor:
     """`grouped_matmul` of int8 operands, times row_scale [rows] and w_scale [E, n]."""
-    return grouped(rows, w, counts, scale=[w_scale], per_token_scale=[row_scale], output_dtype=dtype)
+    return grouped_matmul(rows, w, counts, scale=[w_scale], per_token_scale=[row_scale], output_dtype=dtype)
 
 
 def grouped_static_matmul(
     rows: Tensor, w: Tensor, w_scale: Tensor, bias: Tensor, counts: Tensor, *, dtype: torch.dtype
 ) -> Tensor:
     """`grouped_matmul` of int8 operands, plus int32 bias [E, n], times w_scale [E, n]."""
-    return grouped(rows, w, counts, scale=[w_scale], bias=[bias], output_dtype=dtype)
+    return grouped_matmul(rows, w, counts, scale=[w_scale], bias=[bias], output_dtype=dtype)
 
 
 def group_of_rows(ends: Tensor, rows: int) -> Tensor:
@@ -124,7 +119,8 @@ def combine_held(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
     return combine(rows, order % len(rows), weights)
 
 
-def grouped(rows: Tensor, w: Tensor, counts: Tensor, **quantization: Any) -> Tensor:
+def grouped_matmul(rows: Tensor, w: Tensor, counts: Tensor, **quantization: Any) -> Tensor:
+    """Multiply each expert's rows [·, k] by its matrix in w [E, k, n]."""
     return ops.npu_grouped_matmul(
         [rows.contiguous()],
         [w],

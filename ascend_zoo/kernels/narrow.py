@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels.matmul import matmul_scale, to_nz
-from ascend_zoo.kernels.moe import grouped
+from ascend_zoo.kernels.moe import grouped_matmul
 from ascend_zoo.kernels.table import ops
 
 
@@ -26,7 +26,7 @@ def narrow_bias_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def grouped_narrow_matmul(rows: Tensor, w: Tensor, scale: Tensor, offset: Tensor, counts: Tensor) -> Tensor:
     """`grouped_matmul` of half rows by (int8 w [E, k, n] + offset [E, n]) · scale [E, n]."""
-    return grouped(rows, w, counts, antiquant_scale=[scale], antiquant_offset=[offset])
+    return grouped_matmul(rows, w, counts, antiquant_scale=[scale], antiquant_offset=[offset])
 
 
 def int4_to_nz(pairs: Tensor) -> Tensor:
@@ -57,4 +57,4 @@ def grouped_int4_matmul(
 ) -> Tensor:
     """`grouped_int8_matmul` by int4 w [E, k, n], with w_scale [E, 1, n] and correction [E, n]."""
     operands = {"scale": [w_scale], "bias": [correction], "per_token_scale": [row_scale]}
-    return grouped(rows, w, counts, output_dtype=dtype, **operands)
+    return grouped_matmul(rows, w, counts, output_dtype=dtype, **operands)

@@ -38,7 +38,12 @@ def rewritten(folder, target, tensors):
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v3_2"])
 def test_logits_at_each_depth(name, form):
     # Single rows are judged, and in bf16 too many of them choose other keys or experts than the reference.
-    check(miniature(name, form, **NARROW), dtype=torch.float16 if form == "bf16" else torch.bfloat16)
+    check(miniature(name, form, **NARROW), dtype=torch.float16)
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("deepseek_v3", {}), ("deepseek_v3_2", {"index_topk": 256})])
+def test_w8a8_in_bf16_where_no_key_is_dropped(name, sizes):
+    check(miniature(name, "w8a8", **NARROW, **sizes))
 
 
 def test_glm5():

@@ -30,7 +30,7 @@ class Result(NamedTuple):
     nz: bool = False
 
 
-Results = Result | tuple[Result, ...] | list[Result] | None
+Results = Result | tuple[Result | None, ...] | list[Result] | None
 
 
 def like(x: Tensor) -> Result:
