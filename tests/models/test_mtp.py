@@ -34,15 +34,15 @@ def rewritten(folder, target, tensors):
     return target
 
 
-@pytest.mark.parametrize("form", ["bf16", "w8a8"])
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v3_2"])
-def test_logits_at_each_depth(name, form):
+def test_logits_at_each_depth(name):
     # Single rows are judged, and in bf16 too many of them choose other keys or experts than the reference.
-    check(miniature(name, form, **NARROW), dtype=torch.float16)
+    check(miniature(name, **NARROW), dtype=torch.float16)
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("deepseek_v3", {}), ("deepseek_v3_2", {"index_topk": 256})])
-def test_w8a8_in_bf16_where_no_key_is_dropped(name, sizes):
+def test_w8a8(name, sizes):
+    # Rounding to int8 makes one or two rows in ten choose other keys, in any type, so here none is dropped.
     check(miniature(name, "w8a8", **NARROW, **sizes))
 
 

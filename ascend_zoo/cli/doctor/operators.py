@@ -61,7 +61,7 @@ def examine(fit: Fit, report: Report) -> None:
         "operators", "rehearsal", text + " This host has too few devices for the launch's shapes." * cut
     )
     asked = Settings.read(fit.config.additional_config).plain_ops
-    plain, broken, errors = list(asked), {}, {}
+    plain, broken, errors = list(asked), dict[str, str](), dict[str, float]()
     while True:
         outcome = rehearse(fit, layout, plain)
         report.operators += records(outcome, plain)

@@ -100,7 +100,8 @@ class Rank:
 
     def collective_error(self) -> float:
         """Each of the four kinds that a step uses, on values whose sums are exact."""
-        size, group = self.rehearsal.layout.ranks, dist.new_group(backend="hccl")
+        size = self.rehearsal.layout.ranks
+        group: Any = dist.new_group(backend="hccl")
         everyone = torch.arange(size * size * 256.0).view(size, size, 256)
         mine = everyone[self.rank].to(self.device.torch)
         summed, gathered, part, swapped = (
@@ -159,7 +160,7 @@ def prefill_of(runner: Runner, vocabulary: int) -> tuple[Schedule, int]:
     context = max(min(blocks_for(CONTEXT, size), (options.max_length - chunk - later) // size), 0) * size
     unused, generator = count(1), torch.Generator().manual_seed(0)
     sampling = Sampling(allowed_tokens=[1])  # so that rounding cannot send two runs different ways
-    arrivals, work = [], []
+    arrivals, work = list[Arrival](), list[Work]()
     for start in (context, 0)[: options.max_requests]:
         name, tokens = (
             f"request-{len(work)}",
