@@ -28,6 +28,7 @@ from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.drafting import Proposer
 from ascend_zoo.runtime.inputs import Plan
 from ascend_zoo.runtime.runner import Runner, networks
+from ascend_zoo.runtime.segments import Segments
 from ascend_zoo.runtime.types import Options
 
 Kind = Literal["vendor", "torch", "collective"]
@@ -62,6 +63,7 @@ class Trace:
     calls: list[Call] = field(default_factory=list)  # views and bare allocations are left out
     peak_bytes: int = 0  # of the tensors made in the step. The vendor's workspaces are not known
     live_bytes: int = 0
+    segments: Segments = field(default_factory=Segments)  # what the allocator reserves for those tensors
 
 
 class Recorder(TorchDispatchMode):
@@ -97,6 +99,7 @@ class Recorder(TorchDispatchMode):
             self.made.add(storage)
             self.resize(storage.nbytes())
             weakref.finalize(storage, self.resize, -storage.nbytes())
+            weakref.finalize(storage, self.trace.segments.take(storage.nbytes()))
 
     def resize(self, change: int) -> None:
         self.trace.live_bytes += change
@@ -166,7 +169,7 @@ class DryRun:
     def __init__(self, model: CausalLM, proposer: Proposer | None, options: Options) -> None:
         with recording({}) as buffers:
             self.runner = runner = Runner(model, proposer, options, NoDevice())
-        self.buffer_bytes = buffers.live_bytes  # the runner's own, beside weights and caches
+        self.buffers = buffers  # the runner's own, beside weights and caches
         self.options, self.layers = options, model.find(Layer)
         for draft in networks(model, proposer)[1:]:
             self.layers |= {f"draft.{name}".rstrip("."): layer for name, layer in draft.find(Layer).items()}

@@ -16,6 +16,7 @@ from ascend_zoo.runtime.inputs import Plan
 from ascend_zoo.runtime.memory import largest_step
 from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.sampler import PICKS
+from ascend_zoo.runtime.segments import Segments
 from ascend_zoo.runtime.step import Outputs
 from ascend_zoo.runtime.types import Options
 
@@ -29,14 +30,15 @@ class Footprint:
     communication: int
     activations: int
     graphs: int
+    rounding: int  # what the allocator's segments hold beyond those
     caches: Caches
     calls: list[Call]  # of the largest step and of the largest decode
 
     @classmethod
     def of(
-        cls, model: CausalLM, proposer: Proposer | None, weights: int, options: Options, mesh: Mesh
+        cls, model: CausalLM, proposer: Proposer | None, weights: list[int], options: Options, mesh: Mesh
     ) -> "Footprint":
-        """A step that breaks an operator's limit raises LimitError."""
+        """`weights` has each tensor's bytes. A step that breaks an operator's limit raises LimitError."""
         run = DryRun(model, proposer, options)
         runner, sizes = run.runner, run.runner.graphs.sizes
         largest = run.record(lambda: largest_step(runner))
@@ -44,19 +46,26 @@ class Footprint:
         # Graphs share one pool. The smaller ones fit in what the largest leave, beside each one's result.
         kept = len(PICKS) * sum(sizes) * options.width * model.config.hidden_size * model.dtype.itemsize
         calls = largest.calls + decode.calls
+        held = Segments()
+        for size in weights:
+            held.take(size)
+        traces = [run.buffers, largest, decode] if sizes else [run.buffers, largest]
         return cls(
-            weights,
-            run.buffer_bytes + runner.caches.spare_bytes(runner.spare_slots),
+            sum(weights),
+            run.buffers.live_bytes + runner.caches.spare_bytes(runner.spare_slots),
             communication_bytes(calls, mesh),
             largest.peak_bytes,
             max(decode.peak_bytes, kept) if sizes else 0,
+            held.reserved - sum(weights) + sum(each.segments.reserved - each.peak_bytes for each in traces),
             runner.caches,
             calls,
         )
 
     @property
     def total(self) -> int:
-        return self.weights + self.buffers + self.communication + self.activations + self.graphs
+        return (
+            self.weights + self.buffers + self.communication + self.activations + self.graphs + self.rounding
+        )
 
     def least_cache(self, tokens: int) -> int:
         """With less than this, vLLM will not start for requests of `tokens`. Block 0 is never handed out."""

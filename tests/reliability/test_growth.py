@@ -43,4 +43,4 @@ def test_growth(name):
         print(f"GROWTH {name} {what}: launches x{launches:.2f}, memory x{memory:.2f}")
         scans = (name, what) == ("qwen3_next", "prompt")  # the delta rule takes one product a chunk, in turn
         assert launches <= (2 if scans else 1) and memory <= most_memory, what
-    assert max(long.buffer_bytes, wide.buffer_bytes) <= 10 * usual.buffer_bytes
+    assert max(long.buffers.live_bytes, wide.buffers.live_bytes) <= 10 * usual.buffers.live_bytes

@@ -1,6 +1,7 @@
 """Whether a launch fits its devices, by how much it misses, and what would fit."""
 
 import math
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +20,9 @@ from ascend_zoo.runtime.footprint import Footprint
 from ascend_zoo.runtime.host_cache import device_bytes
 from ascend_zoo.runtime.memory import modest_cache_bytes
 
-PARTS = ("weights", "buffers", "communication", "activations", "graphs")
+PARTS = ("weights", "buffers", "communication", "activations", "graphs", "rounding")
 MOST_UTILIZATION = 0.95
-MARGIN = GIB // 2  # an allowance for the vendor's workspaces and the allocator's rounding, which are unknown
+MARGIN = GIB // 2  # an allowance for the vendor's workspaces, which are unknown
 
 
 class Fit:
@@ -48,13 +49,16 @@ class Fit:
         if layout not in self.footprints:
             stages = []
             for stage, models in enumerate(self.judge.stages(layout)):
-                parts = models.target, models.proposer, models.need.weights, self.options
+                weights = [size for _, loader in models.loaders for size in loader.weights.allocated]
+                parts = models.target, models.proposer, weights, self.options
                 footprint = Footprint.of(*parts, Mesh.of(layout, stage * layout.tp))
                 if self.config.kv_transfer_config:
                     footprint.buffers += device_bytes(footprint.caches, HostSize.of(self.config).slots)
-                stages.append(
-                    footprint if self.machine.devices else replace(footprint, communication=0, graphs=0)
-                )
+                if not self.machine.devices:
+                    footprint = replace(footprint, communication=0, graphs=0, rounding=0)
+                if "expandable_segments:True" in os.getenv("PYTORCH_NPU_ALLOC_CONF", ""):
+                    footprint.rounding = 0  # one segment grows, page by page
+                stages.append(footprint)
             self.footprints[layout] = stages
         return self.footprints[layout]
 
