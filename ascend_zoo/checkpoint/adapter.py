@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from huggingface_hub import snapshot_download
 from torch import Tensor
 
-from ascend_zoo.checkpoint.errors import CheckpointError, read_json, some
+from ascend_zoo.checkpoint.errors import CheckpointError, some
 from ascend_zoo.checkpoint.folder import open_weights
+from ascend_zoo.checkpoint.reading import read_json
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")

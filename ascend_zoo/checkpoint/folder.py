@@ -9,7 +9,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from ascend_zoo.checkpoint.errors import CheckpointError, first_bytes, read_json, require_size, some
+from ascend_zoo.checkpoint.errors import CheckpointError, some
+from ascend_zoo.checkpoint.reading import first_bytes, read_json, require_size
 from ascend_zoo.log import logger
 
 # transformers reads these, as plain UTF-8. vLLM passes over a bad generation_config.json in silence.

@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from ascend_zoo.checkpoint.base import Format, unsupported
 from ascend_zoo.checkpoint.compressed import CompressedTensors
-from ascend_zoo.checkpoint.errors import CheckpointError, read_json
+from ascend_zoo.checkpoint.errors import CheckpointError
 from ascend_zoo.checkpoint.folder import visible
 from ascend_zoo.checkpoint.modelslim import DESCRIPTION, ModelSlim
+from ascend_zoo.checkpoint.reading import read_json
 
 __all__ = ["DESCRIPTION", "BlockFp8", "Format", "Fp8Weights", "ModelSlim", "detect_format"]
 

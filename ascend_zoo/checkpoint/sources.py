@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ascend_zoo.checkpoint import fp8
 from ascend_zoo.checkpoint.ahead import Index, Read, ReadAhead
-from ascend_zoo.checkpoint.errors import CheckpointError, first_bytes, some
+from ascend_zoo.checkpoint.errors import CheckpointError, some
 from ascend_zoo.checkpoint.folder import find_shards, open_weights, visible
+from ascend_zoo.checkpoint.reading import first_bytes
 from ascend_zoo.checkpoint.rows import RowReader
 
 FP8, FP8_SCALE = "F8_E4M3", "_scale_inv"

@@ -1,26 +1,24 @@
-"""Adjusts vLLM's configuration for this platform, and reads the runtime's options from it."""
+"""Adjusts vLLM's configuration for this platform."""
 
 import logging
 import os
 from multiprocessing import parent_process
 from pathlib import Path
 
-import torch
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint.folder import check_folder
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
-from ascend_zoo.plugin import compat
 from ascend_zoo.plugin.chat import choose_chat_format
 from ascend_zoo.plugin.migration import Note, review_keys, review_variables
 from ascend_zoo.plugin.offload_config import accept_offloading, settle_offloading
+from ascend_zoo.plugin.options import runtime_options, wants_graphs
 from ascend_zoo.plugin.refusals import flag_faults
-from ascend_zoo.plugin.scheduler_choice import choose_scheduler
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.plugin.sizing import settle_layout
-from ascend_zoo.runtime.types import Options, Reasoning
+from ascend_zoo.runtime.types import Options
 
 
 def apply_defaults(config: VllmConfig) -> None:
@@ -43,15 +41,6 @@ def apply_defaults(config: VllmConfig) -> None:
     if compilation.cudagraph_mode not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
         logger.info("cudagraph_mode %s runs as FULL_DECODE_ONLY", compilation.cudagraph_mode.name)
     compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
-
-
-def wants_graphs(config: VllmConfig) -> bool:
-    settings, mode = Settings.read(config.additional_config), config.compilation_config.cudagraph_mode
-    if settings.plain_ops or config.model_config.enforce_eager:  # plain torch may wait for the device
-        return False
-    if settings.torchair_graph_config.enabled:  # in vllm-ascend it took the place of cudagraph_mode
-        return True
-    return config.optimization_level > 0 if mode is None else mode != CUDAGraphMode.NONE
 
 
 def review(config: VllmConfig) -> list[Note]:
@@ -87,6 +76,15 @@ def warn_of_eager_batches(config: VllmConfig, options: Options) -> None:
         )
 
 
+def choose_scheduler(config: VllmConfig) -> None:
+    first = Settings.read(config.additional_config).ascend_scheduler_config.enabled
+    scheduling, name = config.scheduler_config, "PrefillFirst" if first else "Scheduler"
+    chosen = f"ascend_zoo.plugin.scheduler.{'Async' if scheduling.async_scheduling else ''}{name}"
+    if scheduling.scheduler_cls not in (None, chosen):
+        raise ValueError("ascend-zoo does not support --scheduler-cls; drop it.")
+    scheduling.scheduler_cls = chosen
+
+
 def check_and_update(config: VllmConfig) -> None:
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = "ascend_zoo.plugin.worker.Worker"
@@ -110,39 +108,3 @@ def check_and_update(config: VllmConfig) -> None:
         settle_layout(config, runtime_options(config))
         warn_of_eager_batches(config, runtime_options(config))
     settle_offloading(config, runtime_options(config))
-
-
-def graph_requests(config: VllmConfig) -> list[int]:
-    """The numbers of requests for which a decode step is captured."""
-    scheduler = config.scheduler_config
-    width = 1 + config.num_speculative_tokens
-    torchair = Settings.read(config.additional_config).torchair_graph_config
-    if torchair.enabled and torchair.graph_batch_sizes and wants_graphs(config):
-        most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // width)
-        return sorted({size for size in torchair.graph_batch_sizes if size < most} | {most})
-    return compat.graph_sizes(config)
-
-
-def runtime_options(config: VllmConfig) -> Options:
-    model, drafts, reasoning = config.model_config, config.num_speculative_tokens, None
-    if (marks := config.reasoning_config) and marks.reasoning_start_token_ids:
-        reasoning = Reasoning(
-            marks.reasoning_start_token_ids,
-            marks.natural_reasoning_end_token_ids,
-            marks.reasoning_end_token_ids,
-        )
-    return Options(
-        max_requests=config.scheduler_config.max_num_seqs,
-        max_tokens=config.scheduler_config.max_num_batched_tokens,
-        max_length=model.max_model_len,
-        drafts=drafts,
-        graph_sizes=graph_requests(config),
-        logprobs_mode=model.logprobs_mode,
-        reasoning=reasoning,
-        seed=model.seed
-        + (config.parallel_config.data_parallel_index << 32),  # replicas must not sample alike
-        state_dtype=torch.float32
-        if config.cache_config.mamba_ssm_cache_dtype == "float32"
-        else torch.bfloat16,
-        prefix_caching=config.cache_config.enable_prefix_caching,
-    )

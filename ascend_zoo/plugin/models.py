@@ -12,8 +12,8 @@ from vllm.config import ModelConfig, VllmConfig
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import CheckpointError, detect_format
 from ascend_zoo.checkpoint.adapter import LoraLimits
-from ascend_zoo.checkpoint.errors import read_json
 from ascend_zoo.checkpoint.formats import DESCRIPTION, BlockFp8, Format, recipe_changes_inputs
+from ascend_zoo.checkpoint.reading import read_json
 from ascend_zoo.checkpoint.sources import PICKLE
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import CausalLM, Layer, StateCache

@@ -1,4 +1,4 @@
-"""vLLM's schedulers, with small additions. scheduler_choice.py picks the class."""
+"""vLLM's schedulers, with small additions. config.py picks the class."""
 
 from typing import Any
 

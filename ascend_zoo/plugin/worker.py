@@ -13,8 +13,8 @@ from ascend_zoo.kernels.table import use_plain
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.log import logger
 from ascend_zoo.plugin import compat, models, ranks, translate
-from ascend_zoo.plugin.config import runtime_options
 from ascend_zoo.plugin.offload import Connector, HostSize
+from ascend_zoo.plugin.options import runtime_options
 from ascend_zoo.plugin.pool import declare_caches
 from ascend_zoo.plugin.profiler import Profiler
 from ascend_zoo.plugin.settings import Settings
@@ -91,7 +91,7 @@ class Worker(compat.OlderCalls, WorkerBase):
             if self.vllm_config.kv_transfer_config:
                 budget -= host_cache.device_bytes(self.runner.caches, HostSize.of(self.vllm_config).slots)
             return memory.measured_cache_bytes(self.runner, self.hardware, budget, self.free_at_start)
-        return min(memory.modest_cache_bytes(self.runner), self.hardware.free_bytes())
+        return min(memory.modest_cache_bytes(self.runner.caches), self.hardware.free_bytes())
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """It only ever shrinks, so the runtime's tables stay large enough."""

@@ -1,6 +1,6 @@
 """Whether a model fits, and how much memory that leaves for the cache."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -36,13 +36,8 @@ class Need(NamedTuple):
         )
 
 
-class HasCaches(Protocol):
-    caches: Caches
-
-
-def modest_cache_bytes(owner: HasCaches) -> int:
+def modest_cache_bytes(caches: Caches) -> int:
     """On a CPU: 1 GiB, but at least one request of full length and at most a full batch of them."""
-    caches = owner.caches
     one = caches.bytes_for(caches.options.positions)
     return caches.block_bytes + min(max(GIB, one), one * caches.options.max_requests)
 

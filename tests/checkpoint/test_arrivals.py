@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from ascend_zoo.checkpoint import CheckpointError, Files, detect_format
-from ascend_zoo.checkpoint.errors import MOST_BYTES
+from ascend_zoo.checkpoint.reading import MOST_BYTES
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Device
 from tests.support.engine import Engine, load, random_tokens
@@ -50,7 +50,7 @@ def answer(model):
 def served(folder, *flags):
     """The model as a worker loads it, from the config that vLLM has read."""
     from ascend_zoo.plugin import models
-    from ascend_zoo.plugin.config import runtime_options
+    from ascend_zoo.plugin.options import runtime_options
 
     config = configure(folder, *flags)
     return models.load(config, runtime_options(config), Mesh(), Device(), 1 << 30).target

@@ -61,7 +61,7 @@ def measure(words):
 
     from ascend_zoo.parallel import Mesh
     from ascend_zoo.plugin import command, models
-    from ascend_zoo.plugin.config import runtime_options
+    from ascend_zoo.plugin.options import runtime_options
     from ascend_zoo.runtime.device import Npu, npu
     from ascend_zoo.runtime.memory import largest_step
     from ascend_zoo.runtime.runner import Runner
@@ -97,7 +97,7 @@ def start_up(words):
     """What the worker would offer vLLM for the cache, if it may use the whole device."""
     from ascend_zoo.parallel import Mesh
     from ascend_zoo.plugin import command, models
-    from ascend_zoo.plugin.config import runtime_options
+    from ascend_zoo.plugin.options import runtime_options
     from ascend_zoo.runtime.device import Npu
     from ascend_zoo.runtime.memory import measured_cache_bytes
     from ascend_zoo.runtime.runner import Runner

@@ -17,7 +17,7 @@ from tests.support.vllm_config import configure
 
 
 def options(*flags):
-    from ascend_zoo.plugin.config import runtime_options
+    from ascend_zoo.plugin.options import runtime_options
 
     return runtime_options(configure(miniature("llama"), *flags))
 
@@ -28,7 +28,7 @@ def torchair(**settings):
 
 def load(folder, *flags, budget=1 << 30):
     from ascend_zoo.plugin import models
-    from ascend_zoo.plugin.config import runtime_options
+    from ascend_zoo.plugin.options import runtime_options
 
     config = configure(folder, *flags)
     return models.load(config, runtime_options(config), Mesh(), Device(), budget)

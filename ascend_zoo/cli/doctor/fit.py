@@ -10,9 +10,9 @@ from ascend_zoo.cli.doctor.host import GIB, Machine
 from ascend_zoo.cli.doctor.report import Report
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.parallel import Layout, Mesh
-from ascend_zoo.plugin.config import runtime_options
 from ascend_zoo.plugin.models import Models
 from ascend_zoo.plugin.offload import HostSize
+from ascend_zoo.plugin.options import runtime_options
 from ascend_zoo.plugin.planning import Planning
 from ascend_zoo.plugin.ranks import given_layout
 from ascend_zoo.plugin.sizing import Judge, flags
@@ -111,7 +111,8 @@ class Fit:
         caches = [self.given_cache(each) or max(budget - each.total, 0) for each in stages]
         if not self.machine.devices and not self.given_cache(stage):
             caches = [
-                min(cache, modest_cache_bytes(each)) for cache, each in zip(caches, stages, strict=True)
+                min(cache, modest_cache_bytes(each.caches))
+                for cache, each in zip(caches, stages, strict=True)
             ]
         length = self.options.max_length
         if self.any_length:

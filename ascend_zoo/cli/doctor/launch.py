@@ -12,7 +12,7 @@ import torch
 from pydantic import ValidationError
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint.errors import read_json
+from ascend_zoo.checkpoint.reading import read_json
 from ascend_zoo.cli.doctor.files import TOKENIZERS, WEIGHTS, ByRecipe, holds, local_folder, usual_w8a8
 from ascend_zoo.cli.doctor.fit import Fit
 from ascend_zoo.cli.doctor.host import Machine
