@@ -2,8 +2,8 @@
 
 import pytest
 
-from ascend_zoo.gates.parity import FP8_AS_INT8_LIMIT, LIMIT
 from tests.support.miniatures import miniature
+from tests.support.parity import FP8_AS_INT8_LIMIT, LIMIT
 from tests.support.paths import FIXTURES
 from tests.support.server import SMALL, Server, check_parity, check_prefix_hits, decode_events, on
 

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from ascend_zoo.gates.parity import Sample
 from tests.support.adapters import KINDS, adapter, altered, assert_adapted
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature
+from tests.support.parity import Sample
 from tests.support.server import SMALL, Server, decode_events, on, output_sample, prompt_sample, together
 
 TP2 = ("--tensor-parallel-size", "2")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ascend_zoo.gates.parity import FP8_AS_INT8_LIMIT
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature
+from tests.support.parity import FP8_AS_INT8_LIMIT
 from tests.support.paths import FIXTURES
 from tests.support.server import SMALL, Server, check_death, check_parity, check_prefix_hits, on, speculate
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from ascend_zoo.gates.parity import FP8_AS_INT8_LIMIT, LIMIT
 from tests.support.miniatures import miniature
+from tests.support.parity import FP8_AS_INT8_LIMIT, LIMIT
 from tests.support.server import SMALL, Server, check_parity, check_prefix_hits, on, speculate
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}

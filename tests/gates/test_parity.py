@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from ascend_zoo.gates.parity import Parity, Sample, measure
 from tests.support.miniatures import miniature, reference
+from tests.support.parity import Parity, Sample, measure
 
 TOKENS = torch.randint(512, (260,), generator=torch.Generator().manual_seed(0)).tolist()
 

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from ascend_zoo.gates.parity import Sample, measure
-from ascend_zoo.gates.reference import Reference, chosen_positions
 from tests.support.miniatures import miniature, reference
+from tests.support.parity import Sample, measure
 from tests.support.paths import FIXTURES
+from tests.support.reference import Reference, chosen_positions
 
 TOKENS = torch.randint(512, (100,), generator=torch.Generator().manual_seed(0)).tolist()
 SMALL = {"hidden_size": 256, "q_lora_rank": 128}

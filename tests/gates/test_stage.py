@@ -19,7 +19,6 @@ from ascend_zoo.gates.expected import KEPT, Expected, Truth
 from ascend_zoo.gates.hub import read_config
 from ascend_zoo.gates.layerwise import run_reference
 from ascend_zoo.gates.localise import NAME
-from ascend_zoo.gates.reference import Reference
 from ascend_zoo.gates.report import verdict
 from ascend_zoo.gates.stored import tensor_names
 from ascend_zoo.gates.workload import Observation, first_requests
@@ -27,6 +26,7 @@ from tests.gates.faults import FAULTS, shorten_decodes, wrap
 from tests.support.engine import random_tokens
 from tests.support.gated import Gated, altered, failures, run_parity, small
 from tests.support.miniatures import reference
+from tests.support.reference import Reference
 
 
 @pytest.mark.parametrize("name", ["llama w8a8", "glm5 bf16", "qwen3_next bf16", "deepseek_v3_2 fp8"])

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_zoo.gates.parity import FP8_AS_INT8_LIMIT, LIMIT, Sample, measure
-from ascend_zoo.gates.reference import chosen_positions
 from ascend_zoo.layers.mla import FusedProlog
 from ascend_zoo.layers.sparse import Indexer
 from tests.support.engine import Engine, Unrecorded, load, random_tokens, scored
 from tests.support.miniatures import miniature, reference
+from tests.support.parity import FP8_AS_INT8_LIMIT, LIMIT, Sample, measure
 from tests.support.paths import FIXTURES
+from tests.support.reference import chosen_positions
 
 NARROW = {"hidden_size": 256, "q_lora_rank": 128}
 

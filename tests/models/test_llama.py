@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from ascend_zoo.gates.parity import LIMIT, measure
 from tests.support.engine import Engine, load, random_tokens
 from tests.support.miniatures import miniature, reference
+from tests.support.parity import LIMIT, measure
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 

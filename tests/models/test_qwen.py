@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.gates.parity import LIMIT, measure
-from ascend_zoo.gates.reference import Reference
 from tests.support.engine import Engine, load, plan, random_tokens
 from tests.support.families import check_fixture, check_form, check_mixed_batches, check_prefix_hits
 from tests.support.miniatures import miniature, reference
+from tests.support.parity import LIMIT, measure
 from tests.support.paths import FIXTURES
+from tests.support.reference import Reference
 
 
 @pytest.mark.parametrize("form", ["bf16", "fp8", "w8a8"])

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_zoo.gates.parity import LIMIT, measure
 from ascend_zoo.runtime.drafting import NgramProposer
 from tests.support.drafts import mtp_logits
 from tests.support.engine import Engine, Unrecorded, load, plan, random_tokens, scored
 from tests.support.miniatures import miniature, reference
+from tests.support.parity import LIMIT, measure
 from tests.support.paths import FIXTURES
 
 HITTING = scored(prompt_logprobs=None)

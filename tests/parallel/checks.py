@@ -1,5 +1,5 @@
-from ascend_zoo.gates.parity import LIMIT, Sample
 from tests.parallel import work
+from tests.support.parity import LIMIT, Sample
 from tests.support.server import assert_parity
 
 

@@ -5,13 +5,13 @@ from itertools import product
 import pytest
 import torch
 
-from ascend_zoo.gates.parity import FP8_AS_INT8_LIMIT
 from ascend_zoo.parallel import Group, Heads, Layout, Mesh
 from tests.parallel import work
 from tests.parallel.checks import check
 from tests.support.engine import plan
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
+from tests.support.parity import FP8_AS_INT8_LIMIT
 from tests.support.paths import FIXTURES
 from tests.support.quantized import SCHEMES, Export
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_zoo.gates.parity import LIMIT, measure
 from tests.support.adapters import adapter
 from tests.support.core import Core, offloading, prefill_first
 from tests.support.engine import random_tokens
@@ -17,6 +16,7 @@ from tests.support.families import NARROW
 from tests.support.lanes import LateLane, note_calls
 from tests.support.miniatures import miniature, reference
 from tests.support.offload_probe import out_of_memory, spoil
+from tests.support.parity import LIMIT, measure
 from tests.support.paths import FIXTURES
 from tests.support.server import assert_parity, speculate
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from ascend_zoo.gates.linear import unpack_int4
-from ascend_zoo.gates.parity import Sample
 from tests.support.engine import Engine, load, random_tokens
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
+from tests.support.parity import Sample
 from tests.support.quantized import SCHEMES, Export, compress
 from tests.support.server import assert_parity
 

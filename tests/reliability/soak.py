@@ -19,8 +19,8 @@ from pathlib import Path
 
 import psutil
 
-from ascend_zoo.gates.parity import LIMIT, Parity, measure
 from tests.support.miniatures import miniature, reference
+from tests.support.parity import LIMIT, Parity, measure
 from tests.support.server import LEAN, Server, output_sample, speculate
 
 ONE_ANSWER_LIMIT = 4 * LIMIT  # a median of 16 tokens is noisy

@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ascend_zoo.gates.parity import Sample
 from tests.support.core import Answer, Core
 from tests.support.engine import random_tokens
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
+from tests.support.parity import Sample
 from tests.support.server import assert_parity, speculate
 
 POISON = 505  # no random prompt holds it, and no request may sample it

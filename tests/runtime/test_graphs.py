@@ -1,10 +1,10 @@
 import pytest
 
-from ascend_zoo.gates.parity import LIMIT, measure
 from ascend_zoo.runtime.graphs import graph_sizes
 from ascend_zoo.runtime.types import Options
 from tests.support.engine import Engine, load, random_tokens
 from tests.support.miniatures import miniature, reference
+from tests.support.parity import LIMIT, measure
 
 
 @pytest.mark.parametrize("drafts", [0, 3])

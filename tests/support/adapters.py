@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from ascend_zoo.gates.parity import LIMIT, measure
 from tests.support.miniatures import Remembering, reference
+from tests.support.parity import LIMIT, measure
 
 ATTENTION, MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
 KINDS = {

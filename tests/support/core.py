@@ -4,7 +4,7 @@ import gc
 import json
 from dataclasses import dataclass, field
 
-from ascend_zoo.gates.parity import Sample
+from tests.support.parity import Sample
 from tests.support.server import SMALL
 from tests.support.vllm_config import configure
 

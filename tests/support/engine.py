@@ -8,7 +8,6 @@ from transformers import AutoConfig
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import detect_format
-from ascend_zoo.gates.parity import Sample
 from ascend_zoo.parallel import Group, Mesh
 from ascend_zoo.runtime.caches import blocks_for
 from ascend_zoo.runtime.device import Device, Graph
@@ -16,6 +15,7 @@ from ascend_zoo.runtime.drafting import ModelProposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.types import Arrival, Options, Sampling, Schedule, Work
+from tests.support.parity import Sample
 
 POSITIONS = 1024
 SCORED = Sampling(logprobs=0, prompt_logprobs=0)

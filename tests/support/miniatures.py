@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ascend_zoo.cli.miniature import write_miniature
-from ascend_zoo.gates.reference import Reference
+from tests.support.reference import Reference
 
 
 def miniature(name, form="bf16", **overrides) -> Path:

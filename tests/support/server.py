@@ -16,10 +16,10 @@ import httpx
 import psutil
 import pytest
 
-from ascend_zoo.gates.parity import LIMIT, Sample, measure
 from tests.support.engine import random_tokens
 from tests.support.launcher import command_for, launcher
 from tests.support.miniatures import reference
+from tests.support.parity import LIMIT, Sample, measure
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEAN = ("--gpu-memory-utilization", "0.15")  # a virtual device's cache is real memory, and slow to fill

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_zoo.gates.reference import Reference
+from tests.support.reference import Reference
 
 LIMIT = 2.5
 FP8_AS_INT8_LIMIT = 6.0  # the reference keeps FP8's values, so turning them into int8 counts as error
