@@ -31,3 +31,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ValueError(f"{folder} has no config.json that names an architecture ({error!r})") from None
     return config
+
+
+def has_tokenizer(folder: Path) -> bool:
+    patterns = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+    return any(any(folder.glob(pattern)) for pattern in patterns)

@@ -11,7 +11,6 @@ from ascend_zoo.checkpoint import Format
 from ascend_zoo.cli.quantize.recipe import Recipe, catalogue
 
 WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
-TOKENIZERS = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 RELATIVES = {"GlmMoeDsaForCausalLM": "DeepseekV32ForCausalLM"}  # which have the same layers
 
 

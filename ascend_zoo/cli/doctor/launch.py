@@ -13,10 +13,11 @@ from pydantic import ValidationError
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint.reading import read_json
-from ascend_zoo.cli.doctor.files import TOKENIZERS, WEIGHTS, ByRecipe, holds, local_folder, usual_w8a8
+from ascend_zoo.cli.doctor.files import WEIGHTS, ByRecipe, holds, local_folder, usual_w8a8
 from ascend_zoo.cli.doctor.fit import Fit
 from ascend_zoo.cli.doctor.host import Machine
 from ascend_zoo.cli.doctor.report import Report
+from ascend_zoo.gates.hub import has_tokenizer
 from ascend_zoo.kernels.table import bound, has_nz_caches, ops
 from ascend_zoo.log import logger
 from ascend_zoo.plugin import command
@@ -161,7 +162,7 @@ def find_files(arguments: Namespace) -> None:
         else folder
     )
     arguments.tokenizer = str(tokenizer)
-    if not holds(tokenizer, *TOKENIZERS) and not holds(folder, *WEIGHTS):
+    if not has_tokenizer(tokenizer) and not holds(folder, *WEIGHTS):
         go_without_tokenizer(arguments)
     settings = Path(arguments.hf_config_path or folder) / "config.json"
     if not settings.is_file():

@@ -6,10 +6,9 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ascend_zoo.gates.hub import locate, read_config
+from ascend_zoo.gates.hub import has_tokenizer, locate, read_config
 from ascend_zoo.gates.spec import Checkpoint, Gate, find_gate, read_gate
 
-TOKENIZERS = ("tokenizer*", "vocab.json", "*.tiktoken")
 UNUSABLE_FLAGS = ("--uds", "--headless", "--worker-extension-cls", "--ssl-keyfile", "--ssl-certfile")
 
 
@@ -43,7 +42,7 @@ def read_inputs(options: argparse.Namespace) -> Inputs:
     if options.name and not checkpoint:
         known = ", ".join(name for each in gate.checkpoints for name in each.names)
         raise ValueError(f"--as {options.name}: {gate_file} has only {known or 'no checkpoints'}")
-    if not peeked.tokenizer and not any(any(folder.glob(pattern)) for pattern in TOKENIZERS):
+    if not peeked.tokenizer and not has_tokenizer(folder):
         if not options.parity_only:
             raise ValueError(f"{options.model} has no tokenizer: give --tokenizer, or --parity-only")
         flags.append("--skip-tokenizer-init")
