@@ -1,5 +1,6 @@
 """The little that differs between a CPU and an NPU: memory, copies, events and graph capture."""
 
+import os
 from collections.abc import Callable
 from typing import Any, Generic, Literal, TypeVar
 
@@ -13,6 +14,8 @@ from ascend_zoo.kernels.table import bind
 
 Output = TypeVar("Output")
 GIB = 1 << 30
+# As in vllm-ascend. In fixed segments a DeepSeek rank loses gigabytes.
+ALLOCATOR, EXPANDABLE = "PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True"
 
 
 class Graph(Generic[Output]):
@@ -106,6 +109,7 @@ class Npu(Device):
     pins_memory = True
 
     def __init__(self, index: int = 0) -> None:
+        os.environ.setdefault(ALLOCATOR, EXPANDABLE)
         bind("npu")
         self.torch = torch.device("npu", index)
         npu().set_device(self.torch)

@@ -1,15 +1,19 @@
 """A model of torch_npu's caching allocator, which takes whole segments from the device and keeps them."""
 
+import os
 from bisect import bisect_left, insort
 from collections.abc import Callable
 
 from ascend_zoo.kernels.collective import MIB
+from ascend_zoo.runtime.device import ALLOCATOR, EXPANDABLE
 
 
 class Segments:
     """Best fit, in one pool for sizes up to 1 MiB and in another for the rest."""
 
     def __init__(self) -> None:
+        self.expandable = EXPANDABLE in os.getenv(ALLOCATOR, EXPANDABLE)
+        self.ends = {False: 0, True: 0}  # of each pool's addresses
         self.reserved = 0
         self.pools: dict[bool, list[tuple[int, int]]] = {False: [], True: []}  # free (size, address), sorted
 
@@ -18,16 +22,22 @@ class Segments:
         size = -(-(size + 32) // 512) * 512  # the vendor pads each tensor
         small = size <= MIB
         pool = self.pools[small]
-        if (place := bisect_left(pool, (size, 0))) < len(pool):
-            room, address = pool.pop(place)
-        else:
-            room = 20 * MIB if MIB < size < 10 * MIB else size + -size % (2 * MIB)
-            address = 2 * self.reserved  # with a gap, since segments never merge
-            self.reserved += room
-        if room - size > (0 if small else MIB):
+        while (place := bisect_left(pool, (size, 0))) == len(pool):
+            self.grow(size, small)
+        room, address = pool.pop(place)
+        if room - size > (0 if small or self.expandable else MIB):
             insort(pool, (room - size, address + size))
             room = size
         return lambda: release(pool, room, address)
+
+    def grow(self, size: int, small: bool) -> None:
+        """By a page at the end of the one segment, or else by a segment apart from the others."""
+        room = 2 * MIB if small else 20 * MIB
+        if not self.expandable and size >= 10 * MIB:
+            room = size + -size % (2 * MIB)
+        release(self.pools[small], room, self.ends[small])
+        self.ends[small] += room + (not self.expandable)
+        self.reserved += room
 
 
 def release(pool: list[tuple[int, int]], size: int, address: int) -> None:

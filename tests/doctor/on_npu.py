@@ -93,20 +93,23 @@ def measure(words):
     }
 
 
-def start_up(words):
+def start_up(words, env):
     """What the worker would offer vLLM for the cache, if it may use the whole device."""
     from ascend_zoo.parallel import Mesh
     from ascend_zoo.plugin import command, models
     from ascend_zoo.plugin.options import runtime_options
-    from ascend_zoo.runtime.device import Npu
+    from ascend_zoo.runtime.device import Npu, npu
     from ascend_zoo.runtime.memory import measured_cache_bytes
     from ascend_zoo.runtime.runner import Runner
 
+    os.environ.update(env)
     device, config = Npu(), command.configure(command.parse(words))
     options, budget = runtime_options(config), device.free_bytes()
     loaded = models.load(config, options, Mesh(), device, budget)
     runner = Runner(loaded.target, loaded.proposer, options, device)
-    return {"budget": budget, "cache": measured_cache_bytes(runner, device, budget, budget)}
+    expandable = all(segment["is_expandable"] for segment in npu().memory_snapshot())
+    cache = measured_cache_bytes(runner, device, budget, budget)
+    return {"budget": budget, "cache": cache, "expandable": expandable}
 
 
 def main():

@@ -137,16 +137,19 @@ def test_the_figures_are_within_two_percent_of_what_the_devices_allocator_counts
 
 
 @full
-def test_a_real_checkpoints_cache_is_within_two_percent_of_what_start_up_measures(on_npu, plan):
+@pytest.mark.parametrize("env", [{}, {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:False"}], ids=str)
+def test_a_real_checkpoints_cache_is_within_two_percent_of_what_start_up_measures(on_npu, plan, env):
     """Start-up counts the allocator's whole segments, on a device that this model fills to a seventh."""
     sizes = "--max-num-seqs", "64", "--max-num-batched-tokens", "128", "--max-model-len", "2048"
     words = snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors"]), *sizes
     words += "--compilation-config", '{"cudagraph_capture_sizes": [8, 64]}'
-    real, planned = on_npu("start_up", *words), plan(*words)["memory"]
+    real, planned = on_npu("start_up", *words, env=env), plan(*words, env=env)["memory"]
+    assert real["expandable"] == (not env)
     taken = planned["budget"] - planned["cache"]
     print(f"START-UP took {(real['budget'] - real['cache']) >> 20} MiB, and doctor counted {taken >> 20}")
     assert real["budget"] - taken == pytest.approx(real["cache"], rel=0.02)
-    assert taken == pytest.approx(real["budget"] - real["cache"], rel=0.05)
+    # doctor rounds weights, buffers and activations to pages apart, and the device lets them share one.
+    assert 0 <= taken - (real["budget"] - real["cache"]) <= 2 * 22 << 20
 
 
 def rows(*values):

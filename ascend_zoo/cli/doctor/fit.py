@@ -1,7 +1,6 @@
 """Whether a launch fits its devices, by how much it misses, and what would fit."""
 
 import math
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -56,8 +55,6 @@ class Fit:
                     footprint.buffers += device_bytes(footprint.caches, HostSize.of(self.config).slots)
                 if not self.machine.devices:
                     footprint = replace(footprint, communication=0, graphs=0, rounding=0)
-                if "expandable_segments:True" in os.getenv("PYTORCH_NPU_ALLOC_CONF", ""):
-                    footprint.rounding = 0  # one segment grows, page by page
                 stages.append(footprint)
             self.footprints[layout] = stages
         return self.footprints[layout]
