@@ -161,7 +161,7 @@ def test_a_bad_request_fails_before_any_environment(out, capsys, name, form, fla
     [
         ("config.json", "has no config.json"),
         ("tokenizer.json", "has no tokenizer"),
-        ("model-00001-of-00001.safetensors", "download it again"),
+        ("model-00001-of-00001.safetensors", "finish the download"),
     ],
 )
 def test_an_incomplete_model_fails_before_any_environment(tmp_path, out, capsys, lost, message):

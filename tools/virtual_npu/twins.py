@@ -34,21 +34,21 @@ ATEN = {
 }
 
 
-def broken(twin: Any) -> Callable[..., Any]:
+def broken(name: str, twin: Callable[..., Any]) -> Callable[..., Any]:
     """VIRTUAL_NPU_BROKEN lists faults to play, each as OPERATOR=wrong, OPERATOR=raise or OPERATOR=abort."""
     faults = dict(each.split("=") for each in os.environ.get("VIRTUAL_NPU_BROKEN", "").split(",") if each)
 
     def faulty(*args: Any, **kwargs: Any) -> Any:
-        if faults[twin.name] == "abort":
+        if faults[name] == "abort":
             os.abort()
-        if faults[twin.name] != "wrong":
-            raise RuntimeError(f"virtual-npu: {twin.name} is broken")
+        if faults[name] != "wrong":
+            raise RuntimeError(f"virtual-npu: {name} is broken")
         results = twin(*args, **kwargs)
         for result in tree_leaves(results):
             result.copy_(result.roll(1, -1) if result.ndim else result)
         return results
 
-    return faulty if twin.name in faults else twin
+    return faulty if name in faults else twin
 
 
 def find(op: torch._ops.OpOverload) -> Callable[..., Any]:
@@ -60,7 +60,7 @@ def find(op: torch._ops.OpOverload) -> Callable[..., Any]:
     name = op.overloadpacket.__name__.removeprefix("_")
     if name not in TWINS:
         raise NotImplementedError(f"virtual-npu: {op} has no twin; add one to ascend_zoo/kernels/host")
-    twin = broken(TWINS[name])
+    twin = broken(name, TWINS[name])
     if op.name() == "npu::_npu_moe_token_unpermute":  # this inner operator also returns the rows
         return lambda rows, *args: (twin(rows, *args), rows)
     if op._overloadname == "out":
