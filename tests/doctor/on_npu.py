@@ -23,25 +23,27 @@ def mute_all_reduce():
     return patch("torch.distributed.all_reduce")
 
 
-def dropped_writes():
-    """A cache write that returns without having written."""
+def replaced(operator, function):
     from virtual_npu import twins
 
     broken = twins.broken
-    skip = {"npu_scatter_pa_kv_cache": lambda *args, **kwargs: None}
-    return patch.object(twins, "broken", lambda twin: skip.get(twin.name) or broken(twin))
+    return patch.object(
+        twins, "broken", lambda name, twin: function if name == operator else broken(name, twin)
+    )
+
+
+def dropped_writes():
+    """A cache write that returns without having written."""
+    return replaced("npu_scatter_pa_kv_cache", lambda *args, **kwargs: None)
 
 
 def hanging_swiglu():
     import time
 
-    from virtual_npu import twins
-
     from ascend_zoo.cli.doctor import operators
 
-    broken, faults = twins.broken, ExitStack()
-    hang = {"npu_swiglu": lambda *args, **kwargs: time.sleep(3600)}
-    faults.enter_context(patch.object(twins, "broken", lambda twin: hang.get(twin.name) or broken(twin)))
+    faults = ExitStack()
+    faults.enter_context(replaced("npu_swiglu", lambda *args, **kwargs: time.sleep(3600)))
     faults.enter_context(patch.object(operators, "SILENT_SECONDS", 20))
     return faults
 
