@@ -12,8 +12,9 @@ from timeit import repeat
 import torch
 
 from ascend_zoo.runtime.types import Sampling
-from tests.support.engine import Engine, load, random_tokens
+from tests.support.engine import load, random_tokens
 from tests.support.families import NARROW
+from tests.support.gated import Unpoisoned
 from tests.support.miniatures import miniature, reference
 
 FAMILIES = {
@@ -27,11 +28,10 @@ SAMPLING, WANTED = {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1}
 def seconds(folder: Path, length: int = 100, batch: int = 2) -> tuple[float, float]:
     """Ours and transformers', to prefill a batch and sample a few tokens."""
     prompts = [random_tokens(length, seed) for seed in range(batch)]
-    engine = Engine(*load(folder), max_requests=batch, max_tokens=2048, max_length=1020)
+    engine = Unpoisoned(*load(folder), max_requests=batch, max_tokens=2048, max_length=1020)
     ours = partial(engine.generate, prompts, WANTED, Sampling(**SAMPLING))
     settings = {"do_sample": True, "min_new_tokens": WANTED, "max_new_tokens": WANTED, "pad_token_id": 0}
     peer = partial(reference(folder).model().generate, torch.tensor(prompts), **settings, **SAMPLING)
-    engine.poison = lambda blocks: None
     return min(repeat(ours, number=1, repeat=3)), min(repeat(peer, number=1, repeat=3))
 
 

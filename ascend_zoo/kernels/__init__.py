@@ -18,7 +18,7 @@ from ascend_zoo.kernels.delta import Chunks, chunked_delta_rule, recurrent_delta
 from ascend_zoo.kernels.dense_mla import absorbed_attention, merge_attention, packed_attention
 from ascend_zoo.kernels.host.narrow import INT4_ALIGNMENT
 from ascend_zoo.kernels.int8_cache import CacheScale, int8_attention, quantize_heads, widen_blocks
-from ascend_zoo.kernels.matmul import head_matmul, int8_matmul, linear, matmul_scale, to_nz
+from ascend_zoo.kernels.matmul import constant, head_matmul, int8_matmul, linear, matmul_scale, to_nz
 from ascend_zoo.kernels.mla import (
     mla_prolog,
     mla_prolog_fits,

@@ -48,9 +48,7 @@ class Batch:
     host_lengths: Callable[..., HostLengths]
     decodes: int  # the leading requests that bring no more tokens than a decode does
     window: Window | None = None
-    chosen: Tensor | None = (
-        None  # the positions that the latest indexer picked, [this rank's queries, 1, count]
-    )
+    chosen: Tensor | None = None  # the latest indexer's positions, [this rank's queries, 1, count]
     memo: dict[object, Any] = field(default_factory=dict, kw_only=True)  # worked out once for all layers
     states: StateRows | None = None
     agreed_tokens: int = field(kw_only=True)  # the most that any replica has in this pass; T without DP

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint.weights import Weights, fill
-from ascend_zoo.kernels.matmul import constant
 from ascend_zoo.layers.base import Layer
 
 SPLIT_ROWS = 64  # with more, the product soon hides the reading of the head, and the logits' journey shows
@@ -25,7 +24,7 @@ class Vocabulary(Layer):
         self.first = self.ranks.rank * count
         mine = slice(self.first, min(self.first + count, self.tokens))
         rows = weights.read("weight", self.tokens, self.hidden, index=(mine, slice(0, self.hidden)))
-        self.weight = constant(weights.empty(count, self.hidden, dtype=weights.dtype))
+        self.weight = kernels.constant(weights.empty(count, self.hidden, dtype=weights.dtype))
         fill(self.weight[: len(rows)], rows)
 
     def or_stored(self, weights: Weights, *, guess: bool) -> "Vocabulary":

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from ascend_zoo import kernels
-from ascend_zoo.kernels.matmul import constant
 from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, LinearMethod, projections
 from ascend_zoo.quantization.shard import Shard, Tensors, float_bias, join, side_by_side, stack
 
 
 class FloatLinear(LinearMethod):
     def __init__(self, parts: Sequence[Shard]) -> None:
-        self.weight = constant(join(parts, (part.matrix() for part in parts), parts[0].weights.dtype))
+        self.weight = kernels.constant(join(parts, (part.matrix() for part in parts), parts[0].weights.dtype))
         self.bias = float_bias(parts)
 
     def __call__(self, x: Activation) -> Tensor:

@@ -28,6 +28,7 @@ from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.drafting import Proposer
 from ascend_zoo.runtime.inputs import Plan
 from ascend_zoo.runtime.runner import Runner, networks
+from ascend_zoo.runtime.sampler import Pick
 from ascend_zoo.runtime.segments import Segments
 from ascend_zoo.runtime.types import Options
 
@@ -182,20 +183,25 @@ class DryRun:
             function()
         return trace
 
-    def step(self, counts: Sequence[int], cached: Sequence[int], *, greedy: bool, captured: bool) -> Trace:
-        """Row i brings counts[i] tokens after cached[i]. Decodes come first, and all replicas are alike."""
+    def step(
+        self, counts: Sequence[int], cached: Sequence[int], picks: Sequence[Pick], *, captured: bool
+    ) -> Trace:
+        """Row i brings counts[i] tokens after cached[i]. Decodes come first, and all replicas are alike.
+
+        It runs once for each pick, while the earlier results are kept.
+        """
         runner = self.runner
         plan = Plan.of((), runner.table, counts)
         lengths = Lengths(plan.count, self.options.width, captured=captured)
         lengths.ends = np.array(cached) + plan.count
         inputs = runner.staging.views(plan)
-        return self.record(lambda: runner.step(inputs, lengths, "greedy" if greedy else "truncated"))
+        return self.record(lambda: [runner.step(inputs, lengths, pick) for pick in picks])
 
-    def prefill(self, tokens: int, cached: int = 0, *, greedy: bool = True) -> Trace:
+    def prefill(self, tokens: int, cached: int = 0) -> Trace:
         """One prompt's next `tokens`."""
-        return self.step([tokens], [cached], greedy=greedy, captured=False)
+        return self.step([tokens], [cached], ["greedy"], captured=False)
 
-    def decode(self, rows: int, context: int, *, greedy: bool = True) -> Trace:
+    def decode(self, rows: int, context: int, picks: Sequence[Pick] = ("greedy",)) -> Trace:
         """The graph for `rows` requests, each of which has `context` tokens with this step's."""
         width = self.options.width
-        return self.step([width] * rows, [context - width] * rows, greedy=greedy, captured=True)
+        return self.step([width] * rows, [context - width] * rows, picks, captured=True)

@@ -2,22 +2,16 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from ascend_zoo.kernels.collective import MIB
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.parallel.mesh import BUFFER_MIB
-from ascend_zoo.runtime.batches import Lengths
 from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.drafting import Proposer
 from ascend_zoo.runtime.dry_run import Call, DryRun
-from ascend_zoo.runtime.inputs import Plan
 from ascend_zoo.runtime.memory import largest_step
-from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.sampler import PICKS
 from ascend_zoo.runtime.segments import Segments
-from ascend_zoo.runtime.step import Outputs
 from ascend_zoo.runtime.types import Options
 
 
@@ -42,7 +36,8 @@ class Footprint:
         run = DryRun(model, proposer, options)
         runner, sizes = run.runner, run.runner.graphs.sizes
         largest = run.record(lambda: largest_step(runner))
-        decode = run.record(lambda: largest_decodes(runner))
+        rows = max(sizes, default=options.most_decodes)
+        decode = run.decode(rows, options.max_length, PICKS if sizes else PICKS[:1])
         # Graphs share one pool. The smaller ones fit in what the largest leave, beside each one's result.
         kept = len(PICKS) * sum(sizes) * options.width * model.config.hidden_size * model.dtype.itemsize
         calls = largest.calls + decode.calls
@@ -83,17 +78,6 @@ class Footprint:
         """As vLLM logs it: how many requests of full length fit, times that length."""
         whole = max(cache, 0) // self.caches.block_bytes * self.caches.block_bytes
         return whole * length // self.caches.bytes_for(length)
-
-
-def largest_decodes(runner: Runner) -> list[Outputs]:
-    """The graphs of the largest batch, each run while the earlier ones' results are kept."""
-    options, sizes = runner.options, runner.graphs.sizes
-    rows = max(sizes, default=options.most_decodes)
-    plan = Plan.of((), runner.table, [options.width] * rows)
-    lengths = Lengths(plan.count, options.width, captured=True)
-    lengths.ends = np.full(rows, options.max_length)
-    inputs = runner.staging.views(plan)
-    return [runner.step(inputs, lengths, pick) for pick in (PICKS if sizes else PICKS[:1])]
 
 
 def communication_bytes(calls: list[Call], mesh: Mesh) -> int:

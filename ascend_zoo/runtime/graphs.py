@@ -14,8 +14,7 @@ from ascend_zoo.runtime.types import Options
 
 def graph_sizes(options: Options) -> list[int]:
     """By default 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ... and always the largest batch that can decode."""
-    most = min(options.max_requests, options.max_tokens // options.width)
-    sizes = options.graph_sizes
+    most, sizes = options.most_decodes, options.graph_sizes
     if sizes is None:
         sizes = [1, 2, 4, 8, *(base << shift for shift in range(most.bit_length()) for base in (16, 24))]
     return sorted({min(size, most) for size in sizes} - {0})

@@ -4,7 +4,7 @@ import os
 from bisect import bisect_left, insort
 from collections.abc import Callable
 
-from ascend_zoo.kernels.collective import MIB
+from ascend_zoo.kernels.collective import MIB, align
 from ascend_zoo.runtime.device import ALLOCATOR, EXPANDABLE
 
 
@@ -19,7 +19,7 @@ class Segments:
 
     def take(self, size: int) -> Callable[[], None]:
         """Returns the function that gives it back."""
-        size = -(-(size + 32) // 512) * 512  # the vendor pads each tensor
+        size = align(size + 32, 512)  # the vendor pads each tensor
         small = size <= MIB
         pool = self.pools[small]
         while (place := bisect_left(pool, (size, 0))) == len(pool):
@@ -34,7 +34,7 @@ class Segments:
         """By a page at the end of the one segment, or else by a segment apart from the others."""
         room = 2 * MIB if small else 20 * MIB
         if not self.expandable and size >= 10 * MIB:
-            room = size + -size % (2 * MIB)
+            room = align(size, 2 * MIB)
         release(self.pools[small], room, self.ends[small])
         self.ends[small] += room + (not self.expandable)
         self.reserved += room

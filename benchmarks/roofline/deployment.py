@@ -11,7 +11,8 @@ from transformers import AutoConfig
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import Format, detect_format
-from ascend_zoo.cli.quantize.recipe import Recipe, catalogue
+from ascend_zoo.cli.doctor.files import ByRecipe
+from ascend_zoo.cli.quantize.recipe import catalogue
 from ascend_zoo.layers import Layer
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.runtime.drafting import ModelProposer, NgramProposer
@@ -22,16 +23,6 @@ from benchmarks.roofline.least import Least
 from benchmarks.roofline.prices import Cost, Prices
 
 MEMORY = 0.9 * 64 * 2**30
-
-
-class ByRecipe(Format):
-    """What `ascend-zoo quantize` would write."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-
-    def scheme(self, layer: str) -> str:
-        return self.recipe.type_of(layer)
 
 
 @dataclass(frozen=True)

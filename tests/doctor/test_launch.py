@@ -9,6 +9,7 @@ import pytest
 from ascend_zoo.cli import main
 from tests.doctor.reading import failures, found
 from tests.support.adapters import adapter
+from tests.support.core import offloading
 from tests.support.miniatures import miniature
 from tests.support.paths import SHARED
 from tests.support.server import speculate
@@ -135,13 +136,7 @@ def test_an_adapter_is_held_to_the_model(plan):
 
 
 def test_offloadings_staging_buffer_is_counted_and_this_machines_memory_is_not(plan):
-    extra = {"cpu_bytes_to_use": 1 << 42}
-    transfer = {
-        "kv_connector": "OffloadingConnector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": extra,
-    }
-    report = plan(miniature("qwen"), *BRIEF, "--kv-transfer-config", json.dumps(transfer))
+    report = plan(miniature("qwen"), *BRIEF, *offloading(1 << 42))
     assert not failures(report)
     assert report["memory"]["buffers"] > plan(miniature("qwen"), *BRIEF)["memory"]["buffers"]
 

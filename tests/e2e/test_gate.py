@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-from contextlib import suppress
 from unittest.mock import patch
 
 import psutil
@@ -15,7 +14,7 @@ from ascend_zoo.gates.localise import NAME
 from ascend_zoo.gates.spec import MODELS
 from tests.gates.scored import plain_lm_eval
 from tests.support.gated import altered, run_command, small
-from tests.support.server import LEAN, SMALL, Server, command_for, speculate
+from tests.support.server import LEAN, SMALL, Server, command_for, session, speculate
 
 LIMITS = ("--max-model-len", "320", "--max-num-seqs", "12", "--max-num-batched-tokens", "160", *LEAN)
 
@@ -24,11 +23,8 @@ def gate(folder, *arguments):
     """The exit status, the report and its checks by name. No process may outlive the command."""
     with patch.object(os, "killpg", wraps=os.killpg) as kill:
         status = run_command(*arguments, *LIMITS, "--output", folder / "report.json")
-    session = []  # an orphan has a new parent, but keeps its session
-    for process in psutil.process_iter():
-        with suppress(ProcessLookupError):
-            session += [process] * (os.getsid(process.pid) == kill.call_args.args[0])
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(session, 10)[1])
+    left = list(session(kill.call_args.args[0]))
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(left, 10)[1])
     report = json.loads((folder / "report.json").read_text())
     return status, report, {check["name"]: check for check in report["checks"]}
 

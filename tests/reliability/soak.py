@@ -7,21 +7,17 @@ A folder's model must be small enough for transformers to run on this host.
 """
 
 import argparse
-import os
 import random
 import re
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from tests.support.miniatures import miniature, reference
 from tests.support.parity import LIMIT, Parity, measure
-from tests.support.server import LEAN, Server, output_sample, speculate
+from tests.support.server import LEAN, Server, output_sample, session, speculate
 
 ONE_ANSWER_LIMIT = 4 * LIMIT  # a median of 16 tokens is noisy
 MOST_GROWTH_MIB = 16
@@ -132,21 +128,11 @@ class Soak:
 
 
 def survivors_of_sigterm(server, seconds=60):
-    """Only the first process gets the signal, as under Docker. Orphans stay in its session."""
-
-    def session():
-        for process in psutil.process_iter(["status"]):
-            with suppress(ProcessLookupError):
-                if (
-                    os.getsid(process.pid) == server.process.pid
-                    and process.info["status"] != psutil.STATUS_ZOMBIE
-                ):
-                    yield process
-
-    assert len(list(session())) > 1
+    """Only the first process gets the signal, as under Docker."""
+    assert len(list(session(server.process.pid))) > 1
     server.process.terminate()
     deadline = time.monotonic() + seconds
-    while (alive := list(session())) and time.monotonic() < deadline:
+    while (alive := list(session(server.process.pid))) and time.monotonic() < deadline:
         time.sleep(0.2)
     return alive
 

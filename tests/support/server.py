@@ -45,6 +45,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def session(leader):
+    """The living processes in a leader's session. An orphan has a new parent, but keeps its session."""
+    for process in psutil.process_iter(["status"]):
+        with suppress(ProcessLookupError):
+            if os.getsid(process.pid) == leader and process.info["status"] != psutil.STATUS_ZOMBIE:
+                yield process
+
+
 class Server:
     """Use it in a `with`. It is a fork of the launcher, unless `spawn`. `npu` holds the tool's options."""
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.core import prefill_first
 from tests.support.engine import random_tokens
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
@@ -19,7 +20,6 @@ from tests.support.server import (
 )
 
 pytestmark = pytest.mark.full
-PREFILL_FIRST = "--additional-config", '{"ascend_scheduler_config": {"enabled": true}}'
 
 
 @pytest.fixture(scope="module", params=["deepseek_v3_2", "qwen3_next"])
@@ -29,7 +29,7 @@ def server(request):
         folder, blocks, flags = miniature(request.param, **NARROW), 12, speculate("mtp", 2)
     else:
         ngram = speculate("ngram", 2, prompt_lookup_min=1, prompt_lookup_max=2)
-        folder, blocks, flags = miniature(request.param), 24, (*ngram, *PREFILL_FIRST)
+        folder, blocks, flags = miniature(request.param), 24, (*ngram, *prefill_first())
     flags = *flags, *SMALL, "--num-gpu-blocks-override", blocks, "--kv-offloading-size", 0.05
     with Server(folder, *flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as running:
         yield running
