@@ -1,4 +1,4 @@
-"""The two arguments that vLLM acts on before any other hook of ours sees them."""
+"""The arguments that vLLM acts on before any other hook of ours sees them."""
 
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
@@ -16,6 +16,8 @@ def adapt_parser(parser: ArgumentParser) -> None:
             action.type = checked_model
         elif action.dest == "hf_overrides" and callable(action.type):
             action.type = partial(with_yarn_length, action.type)
+        elif action.dest == "middleware":
+            action.default = [*action.default, "ascend_zoo.plugin.shutdown.BoundedShutdown"]
 
 
 def checked_model(name: str) -> str:

@@ -1,5 +1,6 @@
 """SIGTERM to the first process ends them all."""
 
+import socket
 import time
 
 import pytest
@@ -11,21 +12,32 @@ from tests.support.server import SMALL, Server
 TENSOR, REPLICAS = ("--tensor-parallel-size", "2"), ("--data-parallel-size", "2", "--enable-expert-parallel")
 
 
-def test_between_requests():
-    with Server(miniature("qwen3_moe"), *SMALL, *TENSOR) as server:
-        server.complete([5], 2)
-        assert not survivors_of_sigterm(server)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("flags", [TENSOR, REPLICAS], ids=["tp", "dp"])
-def test_in_the_middle_of_a_stream(flags):
-    """This sometimes fails, by the known fault in docs/reliability.md."""
-    with Server(miniature("qwen3_moe"), *SMALL, *flags) as server:
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(TENSOR, id="tp"),
+        pytest.param(REPLICAS, id="dp", marks=pytest.mark.full),
+        pytest.param(("--shutdown-timeout", "1"), id="draining", marks=pytest.mark.full),
+    ],
+)
+def test_with_a_stream_open_and_a_client_that_stalls(flags):
+    with (
+        Server(miniature("qwen3_moe"), *SMALL, *flags) as server,
+        socket.create_connection(("127.0.0.1", server.port)) as stalled,
+    ):
+        head = "POST /v1/completions HTTP/1.1", "Host: here", "Content-Type: application/json"
+        stalled.sendall("\r\n".join([*head, "Content-Length: 99", "", "{"]).encode())
         stream = server.stream("/v1/completions", prompt=[5], max_tokens=500, ignore_eos=True)
         next(stream)
         assert not survivors_of_sigterm(server)
         stream.close()
+
+
+@pytest.mark.full
+def test_between_requests():
+    with Server(miniature("qwen3_moe"), *SMALL, *TENSOR) as server:
+        server.complete([5], 2)
+        assert not survivors_of_sigterm(server)
 
 
 @pytest.mark.full
