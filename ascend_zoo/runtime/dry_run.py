@@ -84,7 +84,7 @@ class Recorder(TorchDispatchMode):
         known = self.forms.get(form)
         results = known() if known else operator(*args, **kwargs)
         given = {x.untyped_storage() for x in tensors([args, kwargs])}
-        fresh = {x.untyped_storage() for x in tensors(results)} - given
+        fresh = [x for x in tensors(results) if x.untyped_storage() not in given]
         if fresh and not known and isinstance(results, Tensor):
             layout = results.shape, results.stride()
             self.forms[form] = partial(torch.empty_strided, *layout, dtype=results.dtype, device="meta")
@@ -95,8 +95,9 @@ class Recorder(TorchDispatchMode):
             self.note("torch", name, dict(zip(names, args, strict=False), **kwargs), results)
         return results
 
-    def count(self, storages: set[torch.UntypedStorage]) -> None:
-        for storage in storages:
+    def count(self, results: list[Tensor]) -> None:
+        """In the order of the results, on which the allocator's reserve depends."""
+        for storage in dict.fromkeys(x.untyped_storage() for x in results):
             self.made.add(storage)
             self.resize(storage.nbytes())
             weakref.finalize(storage, self.resize, -storage.nbytes())
@@ -111,7 +112,7 @@ class Recorder(TorchDispatchMode):
         results = TWINS[name].shapes(*args, **kwargs)
         self.in_twin = False
         results = args[0] if name.endswith("_") else results  # such an operator works in place
-        self.count({x.untyped_storage() for x in tensors(results) if x is not args[0]})
+        self.count([x for x in tensors(results) if x is not args[0]])
         self.note("vendor", name, dict(signature(TWINS[name]).bind(*args, **kwargs).arguments), results)
         return results
 
