@@ -12,8 +12,6 @@ from ascend_zoo.checkpoint.folder import visible
 from ascend_zoo.checkpoint.modelslim import DESCRIPTION, ModelSlim
 from ascend_zoo.checkpoint.reading import read_json
 
-__all__ = ["DESCRIPTION", "BlockFp8", "Format", "Fp8Weights", "ModelSlim", "detect_format"]
-
 Fp8Weights = Literal["int8", "bf16"]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.checkpoint.adapter import read_adapter
-from ascend_zoo.checkpoint.sources import some
+from ascend_zoo.checkpoint.errors import some
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.layers.lora import LowRank
 from ascend_zoo.parallel import Group

@@ -77,7 +77,9 @@ def test_qwen3_next_keeps_its_draft_and_its_tokenizer(run_tool, tmp_path, out, c
     run_tool(export(tmp_path / "export"))
     source, files = Files(miniature("qwen3_next")), Files(out)
     drafts = [name for name in source.stored if name.startswith("mtp.")]
-    assert drafts and all(torch.equal(files.stored[name][...], source.stored[name][...]) for name in drafts)
+    assert drafts and all(
+        torch.equal(files.stored[name].read(), source.stored[name].read()) for name in drafts
+    )
     model, draft = load(out, mtp=True)
     assert draft is not None and model.format.changed_inputs == "smoothed"
     assert (out / "tokenizer_config.json").read_text() == (

@@ -38,7 +38,7 @@ def open_checkpoint(folder: Path) -> Files:
 
 def require_space(files: Files, output: Path, recipe: Recipe | None) -> None:
     bits = 4 if recipe and "W4A8_DYNAMIC" in recipe.layers.values() else 8
-    least = sum(math.prod(stored.get_shape()) for stored in files.stored.values()) * bits / 8
+    least = sum(math.prod(stored.shape) for stored in files.stored.values()) * bits / 8
     if (free := shutil.disk_usage(output).free) < least:
         raise OSError(f"The result needs over {least / 1e9:.1f} GB, and OUT's disk has {free / 1e9:.1f} GB")
 
@@ -55,7 +55,7 @@ def check_output(source: Files, output: Path, type_of: Callable[[str], str]) -> 
         if name not in files.stored or description.get(name) != kind
     ]
     for name, stored in files.stored.items():
-        if name.endswith("_scale") and not stored[...].isfinite().all():
+        if name.endswith("_scale") and not stored.read().isfinite().all():
             faults.append(f"{name} is not finite")
     counts = Counter(kind for kind in asked.values() if kind != "FLOAT")
     if faults or not counts:

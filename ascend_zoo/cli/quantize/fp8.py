@@ -21,7 +21,7 @@ def convert(source: Source, files: Files, output: Path) -> None:
     half = "float16" in (source.config.get("dtype"), source.config.get("torch_dtype"))
     names = [name for name in files.stored if not name.endswith(FP8_SCALE)]
     for name in tqdm(names, desc="Converting", unit="tensor"):
-        tensor = files.read(name, Wanted(tuple(files.stored[name].get_shape()), FLOATS), ())
+        tensor = files.read(name, Wanted(files.stored[name].shape, FLOATS), ())
         layer, _, suffix = name.rpartition(".")
         if suffix == "weight" and (kind := format.scheme(layer)) != "FLOAT":
             values, scale = round_rows(tensor)

@@ -60,7 +60,7 @@ def run(source: Source, files: Files, recipe: Recipe, texts: list[str] | None, o
         writer.description["optional"] = (writer.description.get("optional") or {}) | {"smoothed": True}
     for name in files.stored:
         if recipe.keep and name.startswith(recipe.keep):
-            writer.add(name, files.stored[name][...], "FLOAT")
+            writer.add(name, files.stored[name].read(), "FLOAT")
     writer.finish()
 
 
