@@ -1,10 +1,9 @@
 """One method a scheme, for linear layers and for experts."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.quantization import dynamic, floating, int4, mixed, static, weight_only
+from ascend_zoo.quantization import dynamic, floating, int4, static, weight_only
 from ascend_zoo.quantization.method import (
     Activation,
     Expert,
@@ -28,37 +27,29 @@ __all__ = [
     "load_linear",
 ]
 
-LINEAR: dict[str, type[LinearMethod]] = {
-    "FLOAT": floating.FloatLinear,
-    "W8A8": static.StaticLinear,
-    "W8A8_DYNAMIC": dynamic.DynamicLinear,
-    "W8A8_MIX": mixed.MixedLinear,
-    "W8A16": weight_only.WeightOnlyLinear,
-    "W4A8_DYNAMIC": int4.Int4Linear,
+Methods = tuple[type[LinearMethod], type[ExpertsMethod]]
+METHODS: dict[str, Methods] = {
+    "FLOAT": (floating.FloatLinear, floating.FloatExperts),
+    "W8A8": (static.StaticLinear, static.StaticExperts),
+    "W8A8_DYNAMIC": (dynamic.DynamicLinear, dynamic.DynamicExperts),
+    "W8A8_MIX": (dynamic.DynamicLinear, dynamic.DynamicExperts),
+    "W8A16": (weight_only.WeightOnlyLinear, weight_only.WeightOnlyExperts),
+    "W4A8_DYNAMIC": (int4.Int4Linear, int4.Int4Experts),
 }
-EXPERTS: dict[str, type[ExpertsMethod]] = {
-    "FLOAT": floating.FloatExperts,
-    "W8A8": static.StaticExperts,
-    "W8A8_DYNAMIC": dynamic.DynamicExperts,
-    "W8A8_MIX": mixed.MixedExperts,
-    "W8A16": weight_only.WeightOnlyExperts,
-    "W4A8_DYNAMIC": int4.Int4Experts,
-}
-Method = TypeVar("Method")
 
 
-def method_for(shard: Shard, methods: dict[str, Method]) -> Method:
-    if shard.scheme not in methods:
+def methods_for(shard: Shard) -> Methods:
+    if shard.scheme not in METHODS:
         raise CheckpointError(
             f"{shard.weights.name} has quantization type {shard.scheme}, which is not supported; use a "
-            f"checkpoint in which it is one of {', '.join(methods)}, or make one with `ascend-zoo quantize`"
+            f"checkpoint in which it is one of {', '.join(METHODS)}, or make one with `ascend-zoo quantize`"
         )
-    return methods[shard.scheme]
+    return METHODS[shard.scheme]
 
 
 def load_linear(parts: Sequence[Shard]) -> LinearMethod:
     """One product for parts that read the same input, unless their types or input scales differ."""
-    methods = [method_for(part, LINEAR) for part in parts]
+    methods = [methods_for(part)[0] for part in parts]
     kinds = {(method, method.input_key(part)) for method, part in zip(methods, parts, strict=True)}
     if len(kinds) == 1:
         return methods[0](parts)
@@ -75,4 +66,4 @@ def load_experts(experts: Sequence[Expert]) -> ExpertsMethod:
             )
         if shard.has_bias:
             raise CheckpointError(f"{shard.weights.name} has a bias; smooth routed experts symmetrically")
-    return method_for(first, EXPERTS)(experts)
+    return methods_for(first)[1](experts)

@@ -1,4 +1,7 @@
-"""W8A8_DYNAMIC: int8 weights with a scale a channel, int8 activations with a scale a token."""
+"""W8A8_DYNAMIC: int8 weights with a scale a channel, int8 activations with a scale a token.
+
+W8A8_MIX stores static scales beside the same tensors. It runs as this scheme, and they are left unread.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
-from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, Int8, LinearMethod, projections
+from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, Int8, LinearMethod
 from ascend_zoo.quantization.shard import Shard, float_bias, side_by_side, stack_nz
 
 
@@ -27,6 +30,9 @@ def read_int8(part: Shard) -> tuple[Tensor, Tensor]:
     """An int8 matrix [height, width] and float32 scales [height]: stored ones, or made from FP8."""
     if part.weights.format.fp8_block:
         return round_rows(part.matrix())
+    if part.scheme == "W8A8_MIX":
+        for suffix in ("input_scale", "input_offset", "deq_scale", "quant_bias"):
+            part.weights.skip(suffix)
     return part.matrix(("I8",)), part.symmetric_scale().float()
 
 
@@ -49,8 +55,7 @@ class DynamicLinear(LinearMethod):
 
     def __init__(self, parts: Sequence[Shard]) -> None:
         self.dtype = parts[0].weights.dtype
-        self.weight, scale = load_int8(parts)
-        self.scale = kernels.matmul_scale(scale, self.dtype, per_token=True)
+        self.weight, self.scale = load_int8(parts)
         self.bias = float_bias(parts)
 
     def __call__(self, x: Activation) -> Tensor:
@@ -67,17 +72,14 @@ class DynamicExperts(ExpertsMethod):
     takes_int8 = True
 
     def __init__(self, experts: Sequence[Expert]) -> None:
-        self.dtype = experts[0].gate.weights.dtype
-        gate_up, down = projections(experts)
-        self.gate_up, self.gate_up_scale = stack_nz(gate_up, read_int8)
-        self.down, down_scale = stack_nz(down, read_int8)
-        self.down_scale = kernels.grouped_scale(down_scale, self.dtype)
+        super().__init__(experts)
+        self.down = self.down[0], kernels.grouped_scale(self.down[1], self.dtype)
+
+    def load(self, layers: Sequence[Sequence[Shard]]) -> list[Tensor]:
+        return stack_nz(layers, read_int8)
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
         assert scale is not None
-        hidden, scale = kernels.grouped_int8_swiglu(
-            rows, scale, self.gate_up, self.gate_up_scale, counts, dtype=self.dtype
-        )
-        return kernels.grouped_int8_matmul(
-            hidden, scale, self.down, self.down_scale, counts, dtype=self.dtype
-        )
+        (gate_up, gate_up_scale), (down, down_scale) = self.gate_up, self.down
+        hidden = kernels.grouped_int8_swiglu(rows, scale, gate_up, gate_up_scale, counts, dtype=self.dtype)
+        return kernels.grouped_int8_matmul(*hidden, down, down_scale, counts, dtype=self.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from ascend_zoo import kernels
-from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, LinearMethod, projections
+from ascend_zoo.quantization.method import Activation, ExpertsMethod, LinearMethod
 from ascend_zoo.quantization.shard import Shard, Tensors, float_bias, join, side_by_side, stack
 
 
@@ -20,16 +20,12 @@ class FloatLinear(LinearMethod):
 
 
 class FloatExperts(ExpertsMethod):
-    takes_int8 = False
+    def load(self, layers: Sequence[Sequence[Shard]]) -> list[Tensor]:
+        return stack(layers, lambda part: (part.matrix(),), self.arrange)
 
-    def __init__(self, experts: Sequence[Expert]) -> None:
-        def arrange(parts: Iterable[Tensors]) -> Tensors:
-            return (side_by_side(parts)[0].to(experts[0].gate.weights.dtype),)
-
-        (self.gate_up,), (self.down,) = (
-            stack(layers, lambda part: (part.matrix(),), arrange) for layers in projections(experts)
-        )
+    def arrange(self, parts: Iterable[Tensors]) -> Tensors:
+        return (side_by_side(parts)[0].to(self.dtype),)
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
-        hidden = kernels.swiglu(kernels.grouped_matmul(rows, self.gate_up, counts))
-        return kernels.grouped_matmul(hidden, self.down, counts)
+        hidden = kernels.swiglu(kernels.grouped_matmul(rows, self.gate_up[0], counts))
+        return kernels.grouped_matmul(hidden, self.down[0], counts)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, LinearMethod, projections
+from ascend_zoo.quantization.method import Activation, ExpertsMethod, LinearMethod
 from ascend_zoo.quantization.shard import Shard, Tensors, float_bias, side_by_side, stack
 
 
@@ -48,10 +48,6 @@ class Int4Linear(LinearMethod):
 
 class Int4Experts(ExpertsMethod):
     takes_int8 = True
-
-    def __init__(self, experts: Sequence[Expert]) -> None:
-        self.dtype = experts[0].gate.weights.dtype
-        self.gate_up, self.down = map(self.load, projections(experts))
 
     def load(self, layers: Sequence[Sequence[Shard]]) -> Tensors:
         pairs, *values = stack(layers, read_int4, self.arrange)

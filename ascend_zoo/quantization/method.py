@@ -67,18 +67,19 @@ class Expert(NamedTuple):
     down: Shard
 
 
-def projections(experts: Sequence[Expert]) -> tuple[list[Sequence[Shard]], list[Sequence[Shard]]]:
-    """The parts of each expert's first product, and those of its second."""
-    return [(gate, up) for gate, up, _ in experts], [(down,) for _, _, down in experts]
-
-
 class ExpertsMethod(ABC):
     """down(silu(gate(x)) * up(x)) for rows that are sorted by expert. Rows may outnumber the counts."""
 
-    takes_int8: bool
+    takes_int8 = False
+
+    def __init__(self, experts: Sequence[Expert]) -> None:
+        self.dtype = experts[0].gate.weights.dtype
+        self.gate_up = self.load([(gate, up) for gate, up, _ in experts])
+        self.down = self.load([(down,) for _, _, down in experts])
 
     @abstractmethod
-    def __init__(self, experts: Sequence[Expert]) -> None: ...
+    def load(self, layers: Sequence[Sequence[Shard]]) -> Sequence[Tensor]:
+        """The operands of one grouped product, from each expert's parts of it."""
 
     @abstractmethod
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor: ...

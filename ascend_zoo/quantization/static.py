@@ -9,14 +9,7 @@ from torch import Tensor
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.checkpoint.compressed import CompressedTensors
-from ascend_zoo.quantization.method import (
-    Activation,
-    Expert,
-    ExpertsMethod,
-    Int8,
-    LinearMethod,
-    projections,
-)
+from ascend_zoo.quantization.method import Activation, ExpertsMethod, Int8, LinearMethod
 from ascend_zoo.quantization.shard import Shard, side_by_side, stack_nz
 
 
@@ -89,12 +82,6 @@ class StaticLinear(LinearMethod):
 
 class StaticExperts(ExpertsMethod):
     """Each expert has its own input scales, so rows are quantized once they are sorted."""
-
-    takes_int8 = False
-
-    def __init__(self, experts: Sequence[Expert]) -> None:
-        self.dtype = experts[0].gate.weights.dtype
-        self.gate_up, self.down = map(self.load, projections(experts))
 
     def load(self, layers: Sequence[Sequence[Shard]]) -> tuple[Tensor, ...]:
         rules = []

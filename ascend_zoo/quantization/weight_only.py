@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ascend_zoo import kernels
-from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, LinearMethod, projections
+from ascend_zoo.quantization.method import Activation, ExpertsMethod, LinearMethod
 from ascend_zoo.quantization.shard import Shard, float_bias, side_by_side, stack
 
 
@@ -32,10 +32,8 @@ class WeightOnlyLinear(LinearMethod):
 
 
 class WeightOnlyExperts(ExpertsMethod):
-    takes_int8 = False
-
-    def __init__(self, experts: Sequence[Expert]) -> None:
-        self.gate_up, self.down = (stack(layers, read_part) for layers in projections(experts))
+    def load(self, layers: Sequence[Sequence[Shard]]) -> list[Tensor]:
+        return stack(layers, read_part)
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
         def product(x: Tensor, matrices: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
