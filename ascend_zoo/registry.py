@@ -7,29 +7,29 @@ from pkgutil import resolve_name
 from ascend_zoo.layers import CausalLM
 
 MODELS = {
-    "DeepseekV2ForCausalLM": "deepseek_v2:DeepseekV2ForCausalLM",
-    "DeepseekV3ForCausalLM": "deepseek_v2:DeepseekV3ForCausalLM",
-    "DeepseekV32ForCausalLM": "deepseek_v3_2:DeepseekV32ForCausalLM",
-    "GlmMoeDsaForCausalLM": "glm5:GlmMoeDsaForCausalLM",
-    "LlamaForCausalLM": "llama:LlamaForCausalLM",
-    "Qwen2ForCausalLM": "qwen:Qwen2ForCausalLM",
-    "Qwen3ForCausalLM": "qwen:Qwen3ForCausalLM",
-    "Qwen3MoeForCausalLM": "qwen:Qwen3MoeForCausalLM",
-    "Qwen3NextForCausalLM": "qwen3_next:Qwen3NextForCausalLM",
+    "DeepseekV2ForCausalLM": "models.deepseek_v2.model:DeepseekV2ForCausalLM",
+    "DeepseekV3ForCausalLM": "models.deepseek_v2.model:DeepseekV3ForCausalLM",
+    "DeepseekV32ForCausalLM": "models.deepseek_v3_2.model:DeepseekV32ForCausalLM",
+    "GlmMoeDsaForCausalLM": "models.glm5.model:GlmMoeDsaForCausalLM",
+    "LlamaForCausalLM": "models.llama.model:LlamaForCausalLM",
+    "Qwen2ForCausalLM": "models.qwen.model:Qwen2ForCausalLM",
+    "Qwen3ForCausalLM": "models.qwen.model:Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM": "models.qwen.model:Qwen3MoeForCausalLM",
+    "Qwen3NextForCausalLM": "models.qwen3_next.model:Qwen3NextForCausalLM",
 }
 # The names that vLLM gives to drafts
 DRAFTS = {
-    "DeepSeekMTPModel": "deepseek_v3_2:DeepseekMTP",
-    "DeepseekV32MTPModel": "deepseek_v3_2:DeepseekMTP",
-    "Eagle3LlamaForCausalLM": "llama.eagle3:Eagle3",
-    "LlamaForCausalLMEagle3": "llama.eagle3:Eagle3",
-    "Qwen3NextMTP": "qwen3_next:Qwen3NextMTP",
+    "DeepSeekMTPModel": "layers.mtp:DeepseekMTP",
+    "DeepseekV32MTPModel": "layers.mtp:DeepseekMTP",
+    "Eagle3LlamaForCausalLM": "models.llama.eagle3:Eagle3",
+    "LlamaForCausalLMEagle3": "models.llama.eagle3:Eagle3",
+    "Qwen3NextMTP": "models.qwen3_next.model:Qwen3NextMTP",
 }
 OTHER_FAMILIES = "ascend_zoo.families"  # the entry-point group in which other packages name theirs
 
 
 def load_class(entry: str) -> type:
-    return resolve_name(f"ascend_zoo.models.{entry}")
+    return resolve_name(f"ascend_zoo.{entry}")
 
 
 def register() -> None:

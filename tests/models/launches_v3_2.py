@@ -12,7 +12,7 @@ from transformers import DeepseekV32Config
 
 from ascend_zoo.checkpoint import Format, Listing, Weights
 from ascend_zoo.cli.quantize.recipe import catalogue
-from ascend_zoo.models.deepseek_v3_2 import DeepseekV32ForCausalLM
+from ascend_zoo.models.deepseek_v3_2.model import DeepseekV32ForCausalLM
 from ascend_zoo.runtime.device import Npu
 from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.types import Options

@@ -9,7 +9,8 @@ from transformers import PreTrainedConfig
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError, Format
 from ascend_zoo.layers.mla import FusedProlog
-from ascend_zoo.models.deepseek_v2 import DeepseekV3ForCausalLM, context
+from ascend_zoo.models.deepseek_v2 import context
+from ascend_zoo.models.deepseek_v2.model import DeepseekV3ForCausalLM
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.loading import Loader
 from tests.support.engine import POSITIONS, Engine, load, plan, random_tokens, scored

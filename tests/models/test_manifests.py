@@ -12,8 +12,8 @@ from transformers import GlmMoeDsaConfig
 from ascend_zoo.checkpoint import Format
 from ascend_zoo.checkpoint.modelslim import ModelSlim
 from ascend_zoo.checkpoint.sources import FP8, FP8_SCALE
-from ascend_zoo.models.glm5 import GlmMoeDsaForCausalLM
-from ascend_zoo.models.llama import Eagle3
+from ascend_zoo.models.glm5.model import GlmMoeDsaForCausalLM
+from ascend_zoo.models.llama.eagle3 import Eagle3
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.loading import Loader
 from tests.support.engine import POSITIONS, plan

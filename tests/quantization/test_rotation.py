@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from ascend_zoo.checkpoint import CheckpointError, Format
-from ascend_zoo.models.llama import Eagle3
+from ascend_zoo.models.llama.eagle3 import Eagle3
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.drafting import ModelProposer
 from ascend_zoo.runtime.loading import Loader
