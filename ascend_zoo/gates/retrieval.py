@@ -48,9 +48,7 @@ def check_retrieval(
     most = spec.tokens // 8  # no tokenizer is so thrifty, and numbers are as long as they will be
     per_entry = client.post("/tokenize", prompt=register(most, 0, generator)[0])["count"] / most
     entries = int(0.97 * (spec.tokens - 64) / per_entry)
-    found, details = (
-        share_found(client, entries, items, generator),
-        {"short": short, "control": items, "entries": entries},
-    )
+    found = share_found(client, entries, items, generator)
+    details = {"short": short, "control": items, "entries": entries}
     name = f"{NAME} in {spec.tokens} tokens"
     return judge_share(name, found, items, short * spec.score, 0, false_alarm, **details)

@@ -51,12 +51,6 @@ class Stored:
             tensors[name] = weight * scale[: weight.shape[0], : weight.shape[1]]
         return cls(tensors, {})
 
-    def renamed(self, prefixes: dict[str, str | None]) -> "Stored":
-        def under_new_names(items: dict[str, Any]) -> dict[str, Any]:
-            return {new: value for name, value in items.items() if (new := rename(name, prefixes))}
-
-        return Stored(under_new_names(self.tensors), under_new_names(self.kinds), self.packs_int4)
-
 
 def draft_prefixes(config: dict[str, Any]) -> list[str]:
     """The tensors that only a draft reads."""
@@ -118,11 +112,3 @@ def as_modelslim(tensors: dict[str, Tensor]) -> dict[str, str]:
             tensors.setdefault(f"{layer}.input_zero_point", torch.zeros(1))
         kinds[f"{layer}.weight"] = UNFOLDED if static else "W8A8_DYNAMIC"
     return kinds
-
-
-def rename(name: str, prefixes: dict[str, str | None]) -> str | None:
-    """Replace the first of `prefixes` that the name starts with. One that maps to None drops the name."""
-    for old, new in prefixes.items():
-        if name.startswith(old):
-            return None if new is None else new + name.removeprefix(old)
-    return name

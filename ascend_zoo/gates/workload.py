@@ -44,10 +44,8 @@ class Observation(NamedTuple):
 
 def thresholds(config: dict[str, Any], longest: int) -> dict[str, int]:
     """The positions from which the model works differently. At twice index_topk it drops half its keys."""
-    rope, topk = (
-        config.get("rope_scaling") or config.get("rope_parameters") or {},
-        config.get("index_topk", 0),
-    )
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    topk = config.get("index_topk", 0)
     found = {
         "index_topk": topk if longest < 2 * topk + PAGE else 0,
         "2 x index_topk": 2 * topk,

@@ -10,6 +10,7 @@ from transformers.models.llama import modeling_llama as llama
 from ascend_zoo.gates.assembly import skeleton
 from tests.support.drafts import eagle3_logits, mtp_logits
 from tests.support.miniatures import miniature, reference
+from tests.support.reference import renamed
 
 TOKENS = torch.randint(512, (90,), generator=torch.Generator().manual_seed(0)).tolist()
 DRAFTS = [7, 300]
@@ -43,7 +44,7 @@ def test_mtp_matches_transformers_layer_at_every_depth(name, overrides, names):
     folder = miniature(name, **overrides)
     target = reference(folder).model().model
     tensors = {
-        key: t.float() for key, t in reference(folder).stored.renamed(names | {"": None}).tensors.items()
+        key: t.float() for key, t in renamed(reference(folder).stored, names | {"": None}).tensors.items()
     }
     head, embedding = tensors.pop("head.weight"), tensors.pop("embedding.weight")
     block = skeleton(reference(folder).config).model.layers[-1]

@@ -13,6 +13,7 @@ from ascend_zoo.gates.assembly import fill, skeleton
 from ascend_zoo.gates.linear import Linear
 from ascend_zoo.gates.stored import Stored
 from tests.support.miniatures import reference
+from tests.support.reference import renamed
 
 
 def mtp_logits(folder, tokens, drafts=(), dtype=torch.float32):
@@ -84,7 +85,7 @@ def _mtp(folder, dtype):
             prefix: "model.layers.0.",
         }
         config = config | {"first_k_dense_replace": 0}
-    layer = stored.renamed(dict.fromkeys(prefix + part for part in parts) | names | {"": None})
+    layer = renamed(stored, dict.fromkeys(prefix + part for part in parts) | names | {"": None})
     model = fill(skeleton(config | {"num_hidden_layers": 1}), layer, dtype)
     first, second, projection = (stored.tensors[f"{prefix}{part}weight"].to(dtype) for part in parts)
     return model, _norm(model, first), _norm(model, second), Linear(projection, None)
@@ -104,8 +105,8 @@ def _eagle3(target_folder, draft_folder, dtype):
     attention = model.model.layers[0].self_attn
     for name in ("q_proj", "k_proj", "v_proj"):
         setattr(attention, name, nn.Linear(2 * hidden, getattr(attention, name).out_features, bias=False))
-    stored = Stored(tensors, {}).renamed(
-        {"midlayer.": "model.layers.0.", "lm_head.": "lm_head.", "": "model."}
+    stored = renamed(
+        Stored(tensors, {}), {"midlayer.": "model.layers.0.", "lm_head.": "lm_head.", "": "model."}
     )
     return fill(model, stored, dtype), Linear(fc, None), _norm(model, hidden_norm)
 

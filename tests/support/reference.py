@@ -8,9 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ascend_zoo.cli.miniature.recipe import rename
 from ascend_zoo.gates.assembly import fill, skeleton
 from ascend_zoo.gates.hub import locate, read_config
 from ascend_zoo.gates.stored import Stored, draft_prefixes
+
+
+def renamed(stored: Stored, prefixes: dict[str, str | None]) -> Stored:
+    def under_new_names(items: dict[str, Any]) -> dict[str, Any]:
+        return {new: value for name, value in items.items() if (new := rename(name, prefixes))}
+
+    return Stored(under_new_names(stored.tensors), under_new_names(stored.kinds), stored.packs_int4)
 
 
 class Reference:
@@ -40,7 +48,7 @@ class Reference:
     def model(self, dtype: torch.dtype = torch.float32) -> Any:
         """transformers' causal model, with the checkpoint's own maths in each linear layer."""
         if dtype not in self._models:
-            target = self.stored.renamed(dict.fromkeys(draft_prefixes(self.config)))
+            target = renamed(self.stored, dict.fromkeys(draft_prefixes(self.config)))
             self._models[dtype] = fill(skeleton(self.config), target, dtype)
         return self._models[dtype]
 

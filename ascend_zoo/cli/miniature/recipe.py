@@ -58,3 +58,11 @@ def read_recipe(name: str, form: str, overrides: dict[str, Any]) -> tuple[dict[s
 
 def matches(pattern: Pattern[str] | None, name: str) -> bool:
     return pattern is not None and pattern.search(name) is not None
+
+
+def rename(name: str, prefixes: dict[str, str | None]) -> str | None:
+    """Replace the first of `prefixes` that the name starts with. One that maps to None drops the name."""
+    for old, new in prefixes.items():
+        if name.startswith(old):
+            return None if new is None else new + name.removeprefix(old)
+    return name

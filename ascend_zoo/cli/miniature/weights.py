@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascend_zoo.cli.miniature.recipe import Mtp, Recipe, matches
+from ascend_zoo.cli.miniature.recipe import Mtp, Recipe, matches, rename
 from ascend_zoo.gates.assembly import fill, skeleton
 from ascend_zoo.gates.linear import Linear
-from ascend_zoo.gates.stored import Stored, rename
+from ascend_zoo.gates.stored import Stored
 
 # Mean and spread, by the first pattern found in a name. A matrix's spread is that of its output for an
 # input of unit spread.
