@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from ascend_zoo.checkpoint.errors import CheckpointError
-
 
 class Format:
     """Floating-point weights, as transformers saves them."""
@@ -21,10 +19,3 @@ class Format:
     def adds(self, tensor: str) -> bool:
         """Whether a tensor that the architecture lacks, such as a smoothed norm's bias, is stored."""
         return False
-
-
-def unsupported(what: str) -> CheckpointError:
-    return CheckpointError(
-        f"{what} is not supported. Serve the float model that it was made from, or quantize that with "
-        "`ascend-zoo quantize`; ModelSlim, compressed-tensors int8 W8A8 and block FP8 checkpoints load too."
-    )

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ascend_zoo.checkpoint.base import Format, unsupported
-from ascend_zoo.checkpoint.errors import CheckpointError
+from ascend_zoo.checkpoint.base import Format
+from ascend_zoo.checkpoint.errors import CheckpointError, unsupported
 
 Group = dict[str, Any]
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ascend_zoo.checkpoint.base import Format, unsupported
+from ascend_zoo.checkpoint.base import Format
 from ascend_zoo.checkpoint.compressed import CompressedTensors
-from ascend_zoo.checkpoint.errors import CheckpointError
+from ascend_zoo.checkpoint.errors import CheckpointError, unsupported
 from ascend_zoo.checkpoint.folder import visible
 from ascend_zoo.checkpoint.modelslim import DESCRIPTION, ModelSlim
 from ascend_zoo.checkpoint.reading import read_json

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ascend_zoo.checkpoint.base import Format, unsupported
-from ascend_zoo.checkpoint.errors import CheckpointError
+from ascend_zoo.checkpoint.base import Format
+from ascend_zoo.checkpoint.errors import CheckpointError, unsupported
 
 DESCRIPTION = "quant_model_description.json"
 UNSUPPORTED = {

@@ -93,13 +93,9 @@ class Decoder(Layer):
                 "move the cut with VLLM_PP_LAYER_PARTITION"
             )
         embeds = mesh.is_first_stage or (self.is_last and self.lends_embedding)
-        for name, used in (
-            ("embed_tokens", embeds),
-            ("rope", True),
-            ("layers", True),
-            ("norm", self.is_last),
-        ):
-            if used:
+        used = {"embed_tokens": embeds, "rope": True, "layers": True, "norm": self.is_last}
+        for name in used:
+            if used[name]:
                 getattr(self, name).load(weights / name)
             else:
                 weights.skip(name)

@@ -14,7 +14,7 @@ from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError, Weights
 from ascend_zoo.checkpoint.adapter import Factors
 from ascend_zoo.layers.base import Layer
-from ascend_zoo.parallel import Group
+from ascend_zoo.parallel import ALONE
 from ascend_zoo.quantization import Shard
 
 
@@ -29,11 +29,11 @@ class LowRank(Layer):
     def __init__(self, parts: Sequence[Shard], *, sums: bool = False) -> None:
         """`sums` tells that ranks split the inputs, and will sum their results."""
         super().__init__()
-        weights, alone = parts[0].weights, Group()
+        weights = parts[0].weights
         assert weights.lora
         self.parts, self.rank, slots = parts, weights.lora.rank, weights.lora.slots
-        ranks = weights.mesh.tp if weights.lora.fully_sharded else alone
-        self.splits_a, self.splits_b = (alone, ranks) if sums else (ranks, alone)
+        ranks = weights.mesh.tp if weights.lora.fully_sharded else ALONE
+        self.splits_a, self.splits_b = (ALONE, ranks) if sums else (ranks, ALONE)
         self.depth, self.outputs = len(parts) * self.rank, sum(part.height for part in parts)
         rows, columns = self.splits_a.rows_each(self.depth), self.splits_b.rows_each(self.outputs)
         self.a = weights.empty(slots, rows, parts[0].width, dtype=weights.dtype).zero_()

@@ -102,6 +102,9 @@ class Group:
         return totals.cpu().tolist()
 
 
+ALONE = Group()
+
+
 def pad(x: Tensor, rows: int) -> Tensor:
     """x with zeros below it."""
     if len(x) == rows:

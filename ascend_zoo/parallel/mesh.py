@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ascend_zoo.parallel.group import Group
+from ascend_zoo.parallel.group import ALONE, Group
 
-AXES = {"tp": (2,), "dp": (0,), "ep": (0, 2), "pp": (1,)}
-ALONE = Group()
+Hardware = Literal["a2", "a3"]
+AXES = {"dp": (0,), "pp": (1,), "tp": (2,), "ep": (0, 2), "replica": (1, 2)}
 BUFFER_MIB = 200  # HCCL's default. A communicator takes twice its size
 NODE = 8  # the devices that have fast links to each other, on any hardware
 
@@ -26,7 +26,7 @@ class Layout:
     pp: int = 1
     expert_parallel: bool = False
     sequence_parallel: bool = False
-    hardware: Literal["a2", "a3"] = "a2"
+    hardware: Hardware = "a2"
     stage_layers: tuple[int, ...] = ()  # how many layers each stage has, if there are several
 
     @property
@@ -57,13 +57,12 @@ class Mesh:
     @classmethod
     def of(cls, layout: Layout, rank: int = 0, backend: str | None = None) -> "Mesh":
         """Every rank must call this together. Without a backend it gives one rank's view, for planning."""
-        groups = {name: join(layout, axes, rank, backend) for name, axes in AXES.items()}
-        groups["head"] = join(layout, AXES["dp"], rank, backend, run=layout.head_replicas)
-        mesh = replace(cls(layout), **groups)  # type: ignore[arg-type]
+        tp, dp, ep, pp = (join(layout, name, rank, backend) for name in ("tp", "dp", "ep", "pp"))
+        mesh = cls(layout, tp, dp, ep, pp, head=join(layout, "dp", rank, backend, run=layout.head_replicas))
         if layout.sequence_parallel:
             mesh = replace(mesh, tp=named(mesh.tp, backend))
         if layout.expert_parallel and mesh.ep.size > 1:
-            dispatch = named(join(layout, AXES["ep"], rank, backend, roomy=True), backend)
+            dispatch = named(join(layout, "ep", rank, backend, roomy=True), backend)
             mesh = replace(mesh, dispatch=dispatch, buffer_mib=smallest_buffer(backend))
         return mesh
 
@@ -86,20 +85,14 @@ class Mesh:
 
 
 def join(
-    layout: Layout,
-    axes: tuple[int, ...],
-    rank: int,
-    backend: str | None,
-    *,
-    run: int = 0,
-    roomy: bool = False,
+    layout: Layout, name: str, rank: int, backend: str | None, *, run: int = 0, roomy: bool = False
 ) -> Group:
-    """A new group of the ranks that differ from this one only along `axes` of [dp, pp, tp].
+    """A new group of the ranks that differ from this one only along `AXES[name]` of [dp, pp, tp].
 
     Given a `run`, it has only that many neighbours. Launches raise HCCL_BUFFSIZE for the fused exchange,
     so only a `roomy` group takes that much.
     """
-    grid = np.arange(layout.ranks).reshape(layout.dp, layout.pp, layout.tp)
+    axes, grid = AXES[name], np.arange(layout.ranks).reshape(layout.dp, layout.pp, layout.tp)
     size = run or math.prod(grid.shape[axis] for axis in axes)
     groups = np.moveaxis(grid, axes, range(-len(axes), 0)).reshape(-1, size).tolist()
     mine = next(ranks for ranks in groups if rank in ranks)

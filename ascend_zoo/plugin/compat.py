@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.config import VllmConfig
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -22,7 +22,6 @@ from ascend_zoo.runtime.types import Options
 
 # Since 0.35 a cache names its manager. Before, the class of its spec did.
 NAMED_MANAGERS = hasattr(kv_cache_interface, "KVCacheGroup")
-# 0.33 wants each request's row in a step's result.
 INDEXED_OUTPUT = "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__
 ABSENT = object()
 
@@ -48,8 +47,6 @@ def memory_share(config: VllmConfig) -> float:
 def default_graph_sizes(config: VllmConfig) -> None:
     """Unless sizes are given, graphs reach the largest batch that can decode, so that none runs eagerly."""
     compilation, scheduler = config.compilation_config, config.scheduler_config
-    if config.model_config is None or compilation.cudagraph_mode == CUDAGraphMode.NONE:
-        return
     if compilation.cudagraph_capture_sizes is not None or compilation.max_cudagraph_capture_size is not None:
         return
     options = Options(
@@ -129,10 +126,9 @@ def block_bytes(group: Any) -> int:
     return (group if NAMED_MANAGERS else group.kv_cache_spec).page_size_bytes
 
 
-def runner_output(ids: list[str], tokens: list[list[int]], kind: Any = ModelRunnerOutput, **more: Any) -> Any:
-    if INDEXED_OUTPUT:
-        more["req_id_to_index"] = {name: row for row, name in enumerate(ids)}
-    return kind(req_ids=ids, sampled_token_ids=tokens, **more)
+def row_index(ids: list[str]) -> dict[str, Any]:
+    """0.33 wants each request's row in a step's result."""
+    return {"req_id_to_index": {name: row for row, name in enumerate(ids)}} if INDEXED_OUTPUT else {}
 
 
 def forbid_prefix_hits(request: Any) -> None:

@@ -11,6 +11,7 @@ from ascend_zoo import registry
 from ascend_zoo.checkpoint.folder import check_folder
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
+from ascend_zoo.plugin import compat
 from ascend_zoo.plugin.chat import choose_chat_format
 from ascend_zoo.plugin.migration import Note, review_keys, review_variables
 from ascend_zoo.plugin.offload_config import accept_offloading, settle_offloading
@@ -27,12 +28,9 @@ def apply_defaults(config: VllmConfig) -> None:
     compilation.mode = CompilationMode.NONE
     if config.model_config is None:
         return
+    model = config.model_config
     draft = config.speculative_config and config.speculative_config.draft_model_config
-    for name in {
-        config.model_config.model,
-        config.model_config.tokenizer,
-        (draft or config.model_config).model,
-    }:
+    for name in {model.model, model.tokenizer, (draft or model).model}:
         check_folder(Path(name))
     accept_offloading(config)
     if not wants_graphs(config):
@@ -41,16 +39,14 @@ def apply_defaults(config: VllmConfig) -> None:
     if compilation.cudagraph_mode not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
         logger.info("cudagraph_mode %s runs as FULL_DECODE_ONLY", compilation.cudagraph_mode.name)
     compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    compat.default_graph_sizes(config)
 
 
-def review(config: VllmConfig) -> list[Note]:
+def review(config: VllmConfig, settings: Settings) -> list[Note]:
     """The settings of a launch that are ignored. Those that are refused raise, all in one error."""
     notes = [*review_keys(config.additional_config, Settings.model_fields), *review_variables(os.environ)]
     faults = [*flag_faults(config), *(note.text for note in notes if note.verdict == "refused")]
-    if (
-        config.model_config.enforce_eager
-        and Settings.read(config.additional_config).torchair_graph_config.enabled
-    ):
+    if config.model_config.enforce_eager and settings.torchair_graph_config.enabled:
         faults.append("torchair_graph_config asks for graphs and --enforce-eager for none; drop one.")
     if faults:
         raise ValueError("\n".join(faults))
@@ -76,9 +72,8 @@ def warn_of_eager_batches(config: VllmConfig, options: Options) -> None:
         )
 
 
-def choose_scheduler(config: VllmConfig) -> None:
-    first = Settings.read(config.additional_config).ascend_scheduler_config.enabled
-    scheduling, name = config.scheduler_config, "PrefillFirst" if first else "Scheduler"
+def choose_scheduler(config: VllmConfig, *, prefill_first: bool) -> None:
+    scheduling, name = config.scheduler_config, "PrefillFirst" if prefill_first else "Scheduler"
     chosen = f"ascend_zoo.plugin.scheduler.{'Async' if scheduling.async_scheduling else ''}{name}"
     if scheduling.scheduler_cls not in (None, chosen):
         raise ValueError("ascend-zoo does not support --scheduler-cls; drop it.")
@@ -91,12 +86,12 @@ def check_and_update(config: VllmConfig) -> None:
     if config.model_config is None:
         return
     registry.model_class(config.model_config.architectures)
-    notes = review(config)
+    settings = Settings.read(config.additional_config)
+    notes = review(config, settings)
     # vLLM calls again with the same configuration, and each of several API servers builds its own.
     repeated = config.parallel_config._api_process_count > 1 and parent_process() is not None
     settled = repeated or config.scheduler_config.scheduler_cls is not None
-    choose_scheduler(config)
-    settings = Settings.read(config.additional_config)
+    choose_scheduler(config, prefill_first=settings.ascend_scheduler_config.enabled)
     config.additional_config = settings.model_dump()  # so that workers need none of this host's variables
     choose_chat_format(config.model_config)
     # vLLM calls again in the engine's process, once a hybrid model's larger block size is set.
@@ -108,3 +103,4 @@ def check_and_update(config: VllmConfig) -> None:
         settle_layout(config, runtime_options(config))
         warn_of_eager_batches(config, runtime_options(config))
     settle_offloading(config, runtime_options(config))
+    compat.align_states(config)

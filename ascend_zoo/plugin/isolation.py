@@ -23,7 +23,7 @@ class Scheduler(scheduler.Scheduler):
         self.alone: WeakSet[Any] = WeakSet()  # requests that met NaN, and now take no prefix hits
 
     def update_from_output(self, step: Any, result: Any) -> dict[int, EngineCoreOutputs]:
-        refused = result.refused if isinstance(result, translate.RefusingOutput) else {}
+        refused = result.refused if isinstance(result, translate.Output) else {}
         spoiled = result.num_nans_in_logits or {}
         if not (refused or spoiled):
             return super().update_from_output(step, result)

@@ -10,15 +10,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 from vllm.config import KVTransferConfig, VllmConfig
 
 from ascend_zoo.log import logger
-from ascend_zoo.parallel import Group, Mesh
-from ascend_zoo.plugin.models import plan_models
+from ascend_zoo.parallel import Group
 from ascend_zoo.plugin.planning import planning
 from ascend_zoo.plugin.ranks import given_layout
 from ascend_zoo.plugin.settings import Section
+from ascend_zoo.plugin.sizing import Judge, local_ranks
 from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.device import GIB
 from ascend_zoo.runtime.host_cache import host_bytes
-from ascend_zoo.runtime.runner import networks
 from ascend_zoo.runtime.types import Options
 
 CONNECTOR, SPEC, MODULE = "OffloadingConnector", "HostSpec", "ascend_zoo.plugin.offload"
@@ -82,8 +81,7 @@ def settle_offloading(config: VllmConfig, options: Options) -> None:
     if asked is None or asked.spec_name == SPEC:
         return
     layout = given_layout(config, "a2")  # the hardware does not change the caches
-    plans = (plan_models(config, options, Mesh.of(layout, stage * layout.tp)) for stage in range(layout.pp))
-    stages = [Caches(networks(plan.target, plan.proposer), options) for plan in plans]
+    stages = Judge(config, options, host=None).caches(layout)
     blocks_per_chunk = chunk_blocks(asked, stages[0])
 
     def taken(chunks: int) -> int:
@@ -128,8 +126,7 @@ def chunk_blocks(asked: Offloading, caches: Caches) -> int:
 def refuse_beyond_host(config: VllmConfig, limit: int) -> None:
     """The limit is one replica's, whose ranks may be on several hosts."""
     parallel, total = config.parallel_config, psutil.virtual_memory().total
-    local_ranks = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
-    wanted = limit * local_ranks // parallel.world_size
+    wanted = limit * local_ranks(parallel) // parallel.world_size
     elsewhere = parallel.use_ray or ((planned := planning.get()) and planned.elsewhere)
     if wanted > total and not elsewhere:
         raise ValueError(

@@ -19,12 +19,10 @@ def wants_graphs(config: VllmConfig) -> bool:
 
 def graph_requests(config: VllmConfig) -> list[int]:
     """The numbers of requests for which a decode step is captured."""
-    scheduler = config.scheduler_config
-    width = 1 + config.num_speculative_tokens
     torchair = Settings.read(config.additional_config).torchair_graph_config
     if torchair.enabled and torchair.graph_batch_sizes and wants_graphs(config):
-        most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens // width)
-        return sorted({size for size in torchair.graph_batch_sizes if size < most} | {most})
+        # The runtime cuts each size to the largest batch that can decode.
+        return [*torchair.graph_batch_sizes, config.scheduler_config.max_num_seqs]
     return compat.graph_sizes(config)
 
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from ascend_zoo.checkpoint import Format
-from ascend_zoo.parallel import Layout
+from ascend_zoo.parallel import Hardware, Layout
 
 
 class Host(NamedTuple):
     devices: int
     memory: int  # of one device
-    hardware: Literal["a2", "a3"]
+    hardware: Hardware
 
 
 @dataclass

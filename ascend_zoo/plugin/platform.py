@@ -49,7 +49,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        from ascend_zoo.checkpoint.base import unsupported
+        from ascend_zoo.checkpoint.errors import unsupported
 
         if quant not in cls.supported_quantization:
             raise unsupported(f"Quantization {quant!r}")
@@ -57,20 +57,16 @@ class AscendPlatform(Platform):
     @classmethod
     @naming_missing_interfaces()
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from ascend_zoo.plugin.compat import default_graph_sizes
         from ascend_zoo.plugin.config import apply_defaults
 
         apply_defaults(vllm_config)
-        default_graph_sizes(vllm_config)
 
     @classmethod
     @naming_missing_interfaces()
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from ascend_zoo.plugin.compat import align_states
         from ascend_zoo.plugin.config import check_and_update
 
         check_and_update(vllm_config)
-        align_states(vllm_config)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

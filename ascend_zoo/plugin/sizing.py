@@ -8,7 +8,7 @@ from functools import cache, partial
 from itertools import islice
 
 import psutil
-from vllm.config import VllmConfig
+from vllm.config import ParallelConfig, VllmConfig
 from vllm.platforms import current_platform
 
 from ascend_zoo.checkpoint import CheckpointError
@@ -49,6 +49,10 @@ def this_host() -> Host | None:
         return child.submit(describe_npus).result()
 
 
+def local_ranks(parallel: ParallelConfig) -> int:
+    return parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+
+
 def flags(layout: Layout) -> str:
     sizes = {"data": layout.dp, "pipeline": layout.pp, "tensor": layout.tp}
     words = [f"--{name}-parallel-size {size}" for name, size in sizes.items() if size > 1 or name == "tensor"]
@@ -76,6 +80,9 @@ class Judge:
                 use_plain(Settings.read(self.config.additional_config).plain_ops)
                 self.listed[layout] = [plan_models(self.config, self.options, mesh) for mesh in meshes]
         return self.listed[layout]
+
+    def caches(self, layout: Layout) -> list[Caches]:
+        return [Caches(networks(each.target, each.proposer), self.options) for each in self.stages(layout)]
 
     def need(self, layout: Layout) -> Need:
         """Of the fullest stage."""
@@ -112,8 +119,7 @@ class Judge:
 
     def missing_devices(self) -> str | None:
         parallel = self.config.parallel_config
-        local = parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
-        if self.host and not parallel.use_ray and local > self.host.devices:
+        if self.host and not parallel.use_ray and (local := local_ranks(parallel)) > self.host.devices:
             return f"It needs {local} devices on this host, and {self.host.devices} are visible."
         return None
 
@@ -140,11 +146,7 @@ def working_layout(judge: Judge, given: Layout) -> Layout | None:
         fault = f"{error}."
     if not (fault := judge.missing_devices() or fault):
         return given
-    chosen = (
-        parallel.world_size_across_dp > 1
-        or on_command_line("--tensor-parallel-size")
-        or on_command_line("-tp")
-    )
+    chosen = parallel.world_size_across_dp > 1 or any(map(on_command_line, ("--tensor-parallel-size", "-tp")))
     if host and not chosen:
         # At full length if that fits somewhere. Otherwise, unless a length was asked for, at any length.
         for any_length in (False, True)[: 1 + (model.original_max_model_len is None)]:
@@ -162,8 +164,7 @@ def working_layout(judge: Judge, given: Layout) -> Layout | None:
 def limit_requests(judge: Judge, layout: Layout) -> None:
     """Each running request holds recurrent states. Buffers for more than can run would waste the cache."""
     scheduler, cache = judge.config.scheduler_config, judge.config.cache_config
-    models = judge.stages(layout)[0]
-    caches = Caches(networks(models.target, models.proposer), judge.options)
+    models, caches = judge.stages(layout)[0], judge.caches(layout)[0]
     if caches.states and not (cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override):
         least = (1 + caches.groups * judge.options.width) * caches.block_bytes
         if (most := max((judge.budget - models.need.weights) // least, 1)) < scheduler.max_num_seqs:

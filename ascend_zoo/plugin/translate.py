@@ -1,7 +1,6 @@
 """vLLM's scheduler output into the runtime's types, and the runtime's result back."""
 
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
@@ -88,40 +87,40 @@ def grammars(output: GrammarOutput | None, width: int) -> dict[str, np.ndarray]:
 
 
 @dataclass
-class RefusingOutput(ModelRunnerOutput):
+class Output(ModelRunnerOutput):
     refused: dict[str, str] = field(default_factory=dict)  # why these requests cannot have their adapters
 
 
+def output(ids: list[str], tokens: list[list[int]], transfers: KVConnectorOutput | None) -> Output:
+    return Output(
+        req_ids=ids, sampled_token_ids=tokens, kv_connector_output=transfers, **compat.row_index(ids)
+    )
+
+
+@dataclass
 class AsyncOutput(AsyncModelRunnerOutput):
     """vLLM calls `get_output` once it has scheduled the next step, perhaps on another thread."""
 
-    def __init__(
-        self,
-        pending: Pending,
-        tokens: int | None,
-        refused: dict[str, str],
-        transfers: KVConnectorOutput | None,
-    ) -> None:
-        """`tokens` is the step's size, given under --cudagraph-metrics."""
-        self.pending, self.tokens, self.refused, self.transfers = pending, tokens, refused, transfers
+    pending: Pending
+    tokens: int | None  # the step's size, given under --cudagraph-metrics
+    refused: dict[str, str]
+    transfers: KVConnectorOutput | None
 
-    def get_output(self) -> ModelRunnerOutput:
+    def get_output(self) -> Output:
         result, width = self.pending.result(), self.pending.width
-        kind = partial(RefusingOutput, refused=self.refused) if self.refused else ModelRunnerOutput
-        output = compat.runner_output(result.ids, result.tokens, kind)
-        output.kv_connector_output = self.transfers
-        output.num_nans_in_logits = dict.fromkeys(result.spoiled, 1)
+        reply = output(result.ids, result.tokens, self.transfers)
+        reply.refused, reply.num_nans_in_logits = self.refused, dict.fromkeys(result.spoiled, 1)
         if result.scores:
-            output.logprobs = LogprobsLists(
+            reply.logprobs = LogprobsLists(
                 *result.scores, list(range(0, len(result.scores.ranks) + 1, width))
             )
         for name, scores in result.prompt_scores.items():
-            output.prompt_logprobs_dict[name] = LogprobsTensors(*map(torch.from_numpy, scores))
+            reply.prompt_logprobs_dict[name] = LogprobsTensors(*map(torch.from_numpy, scores))
         if self.tokens is not None:
             padded = self.pending.graph_rows * width or self.tokens
             mode = "FULL" if self.pending.graph_rows else "NONE"
-            output.cudagraph_stats = CUDAGraphStat(self.tokens, padded, padded - self.tokens, mode)
-        return output
+            reply.cudagraph_stats = CUDAGraphStat(self.tokens, padded, padded - self.tokens, mode)
+        return reply
 
     def get_kv_connector_output(self) -> KVConnectorOutput | None:
         return self.transfers

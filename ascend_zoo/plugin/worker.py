@@ -1,8 +1,7 @@
 """The vLLM worker: each call that the engine makes, handed on to the runtime."""
 
 import time
-from functools import wraps
-from typing import Any, cast
+from typing import Any
 
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -13,6 +12,7 @@ from ascend_zoo.kernels.table import use_plain
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.log import logger
 from ascend_zoo.plugin import compat, models, ranks, translate
+from ascend_zoo.plugin.failures import fatal, refusable
 from ascend_zoo.plugin.offload import Connector, HostSize
 from ascend_zoo.plugin.options import runtime_options
 from ascend_zoo.plugin.pool import declare_caches
@@ -25,22 +25,6 @@ from ascend_zoo.runtime.pipeline import Stage
 from ascend_zoo.runtime.runner import Runner
 
 LOG_SECONDS = 10
-
-
-def refusable(method: ranks.Method) -> ranks.Method:
-    """For a call that all ranks refuse alike. Only the last raises, since vLLM reads their replies until
-    one fails, and would take the rest for the next call's."""
-
-    @wraps(method)
-    def guarded(worker: "Worker", *args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(worker, *args, **kwargs)
-        except ValueError:
-            if worker.rank == worker.parallel_config.world_size - 1:
-                raise
-            return False
-
-    return cast(ranks.Method, guarded)
 
 
 class Worker(compat.OlderCalls, WorkerBase):
@@ -82,7 +66,7 @@ class Worker(compat.OlderCalls, WorkerBase):
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         return declare_caches(self.runner.caches)
 
-    @ranks.fatal
+    @fatal
     def determine_available_memory(self) -> int:
         if given := self.cache_config.kv_cache_memory_bytes:
             return given
@@ -100,7 +84,7 @@ class Worker(compat.OlderCalls, WorkerBase):
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.blocks = kv_cache_config.num_blocks
 
-    @ranks.fatal
+    @fatal
     def compile_or_warm_up_model(self) -> CompilationTimes:
         began = time.perf_counter()
         unmeasured = isinstance(self.hardware, Npu) and bool(self.cache_config.kv_cache_memory_bytes)
@@ -115,18 +99,16 @@ class Worker(compat.OlderCalls, WorkerBase):
     def get_kv_connector_handshake_metadata(self) -> None:
         """Offloading has no peer to greet."""
 
-    @ranks.fatal
+    @fatal
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
         """Sampling is part of the graph, so the step starts in `sample_tokens`, which has the grammars."""
         if self.connector:  # first, since `update` already writes to new blocks
             self.connector.before_step(scheduler_output.kv_connector_metadata)
         self.runner.update(translate.schedule(scheduler_output, self.vocab_size))
         compat.reject_unseen_drafts(scheduler_output, self.runner.table)
-        return (
-            None if self.runner.work else compat.runner_output([], [], kv_connector_output=self.transfers())
-        )
+        return None if self.runner.work else translate.output([], [], self.transfers())
 
-    @ranks.fatal
+    @fatal
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> translate.AsyncOutput:
         self.profiler.step()
         pending = self.runner.launch(translate.grammars(grammar_output, self.runner.options.width))
@@ -184,15 +166,15 @@ class Worker(compat.OlderCalls, WorkerBase):
             is_start, profile_prefix, delay_iterations=delay_iterations, max_iterations=max_iterations
         )
 
-    @ranks.fatal
+    @fatal
     def probe_forward(self) -> None:
         """vLLM would take a returned error, but the other ranks would stay in their collectives."""
-        self.runner.run((), {}).wait()
+        self.runner.launch({}, dummy=True).wait()
 
-    @ranks.fatal
+    @fatal
     def execute_dummy_batch(self) -> None:
         """A step of padding alone."""
-        self.runner.run((), {})
+        self.runner.launch({}, dummy=True)
         self.log_steps()
 
     def step_counts(self) -> dict[str, int]:

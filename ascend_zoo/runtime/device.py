@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import psutil
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ascend_zoo.kernels.recording import Recording
 from ascend_zoo.kernels.table import bind
+from ascend_zoo.parallel import Hardware
 
 Output = TypeVar("Output")
 GIB = 1 << 30
@@ -54,7 +55,7 @@ class Device:
     """The host's processor, with the twins as its operators."""
 
     pins_memory = False
-    hardware: Literal["a2", "a3"] = "a2"  # whose limits apply
+    hardware: Hardware = "a2"  # whose limits apply
 
     def __init__(self) -> None:
         bind("host")
@@ -143,7 +144,7 @@ class Npu(Device):
         return NpuGraph(function, self.pool)
 
 
-def generation(name: str) -> Literal["a2", "a3"]:
+def generation(name: str) -> Hardware:
     """A2 chips are called Ascend910B1 to B4, and A3 chips Ascend910_93xx."""
     return "a3" if "910_93" in name else "a2"
 

@@ -18,8 +18,8 @@ from ascend_zoo.log import logger
 from ascend_zoo.parallel import Group
 from ascend_zoo.runtime.blocks import Blocks
 from ascend_zoo.runtime.caches import Caches, blocks_for
-from ascend_zoo.runtime.device import Device
-from ascend_zoo.runtime.lane import lane_for
+from ascend_zoo.runtime.device import Device, Npu
+from ascend_zoo.runtime.lane import Lane, NpuLane
 
 STAGING_BYTES = 256 << 20
 
@@ -66,7 +66,8 @@ class Transfer:
 class HostCache:
     @torch.inference_mode()
     def __init__(self, caches: Caches, device: Device, tp: Group, slots: int) -> None:
-        self.blocks, self.device, self.lane = Blocks(caches), device, lane_for(device)
+        self.blocks, self.device = Blocks(caches), device
+        self.lane = NpuLane() if isinstance(device, Npu) else Lane()
         self.keepers, width = keepers(caches, tp), caches.block_bytes
         counts = [rows for rows, _ in slabs(self.keepers.rows_each(slots), width)]
         self.slabs = [device.host_buffer(rows, width, dtype=torch.int8) for rows in counts]

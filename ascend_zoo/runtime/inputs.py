@@ -40,6 +40,15 @@ class Plan:
         rows += [(table.padding_seat, 0, count, 0, False, False) for count in padding]
         return cls([item.id for item in work], requests, *np.array(rows, np.int64).T)
 
+    def true_start(self) -> np.ndarray:
+        """On the host. With drafts this waits for the last step, to learn how many were accepted."""
+        start = self.start.copy()
+        for row, request in enumerate(self.requests):
+            if request.speculated and request.latest:
+                pending, its_row = request.latest
+                start[row] = pending.computed(its_row)
+        return start
+
     def follow(self, pending: Pending) -> Pending:
         """Note in each request where its newest outcome will be found."""
         for row, request in enumerate(self.requests):
@@ -51,7 +60,7 @@ class Plan:
 class Inputs:
     """Typed views of a byte buffer, on the host or the device. B rows, T tokens."""
 
-    def __init__(self, buffer: Tensor, rows: int, tokens: int, adapted: bool) -> None:
+    def __init__(self, buffer: Tensor, rows: int, tokens: int) -> None:
         self.buffer, self.size = buffer, 0
         self.seat = self.take(torch.int64, rows)
         self.start = self.take(torch.int64, rows)  # negative: use the device's own count
@@ -62,10 +71,10 @@ class Inputs:
         self.seed = self.take(torch.int64, rows)
         self.top_k = self.take(torch.int64, rows)
         self.knobs = self.take(torch.float32, 4, rows)
+        self.adapter_slot = self.take(torch.int64, rows)
         self.query_ends = self.take(torch.int32, rows)
         self.owner = self.take(torch.int64, tokens)  # each token's row
         self.offset = self.take(torch.int64, tokens)  # and its place there
-        self.adapter_slot = self.take(torch.int64, rows) if adapted else None
 
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
         first, length = self.size, math.prod(shape) * dtype.itemsize
@@ -88,20 +97,19 @@ class Inputs:
             (self.seed, table.seed[plan.seat]),
             (self.top_k, table.top_k[plan.seat]),
             (self.knobs, table.knobs[plan.seat].T),
+            (self.adapter_slot, table.adapter_slot[plan.seat]),
             (self.query_ends, ends),
             (self.owner, owner),
             (self.offset, np.arange(len(owner)) - (ends - plan.count)[owner]),
         ):
             view.numpy()[...] = values
-        if self.adapter_slot is not None:
-            self.adapter_slot.numpy()[...] = table.adapter_slot[plan.seat]
 
 
 class Staging:
     """Owns the device buffer. Steps of one shape find their inputs at the same addresses."""
 
-    def __init__(self, table: Requests, adapted: bool) -> None:
-        self.table, self.adapted = table, adapted
+    def __init__(self, table: Requests) -> None:
+        self.table = table
         size = self.size(table.options.max_requests, table.options.max_tokens)
         self.buffer = torch.zeros(size, dtype=torch.uint8, device=table.device.torch)
 
@@ -110,12 +118,10 @@ class Staging:
         return 96 * rows + 16 * tokens + 16 * ALIGNMENT
 
     def views(self, plan: Plan) -> Inputs:
-        return Inputs(self.buffer, len(plan.count), int(plan.count.sum()), self.adapted)
+        return Inputs(self.buffer, len(plan.count), int(plan.count.sum()))
 
     def send(self, plan: Plan) -> None:
         shape = len(plan.count), int(plan.count.sum())
-        host = Inputs(
-            self.table.device.host_buffer(self.size(*shape), dtype=torch.uint8), *shape, self.adapted
-        )
+        host = Inputs(self.table.device.host_buffer(self.size(*shape), dtype=torch.uint8), *shape)
         host.write(plan, self.table)
         self.buffer[: host.size].copy_(host.buffer[: host.size], non_blocking=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ascend_zoo.runtime.device import Device, Npu, npu
+from ascend_zoo.runtime.device import npu
 
 
 class Lane:
@@ -35,7 +35,3 @@ class NpuLane(Lane):
 
     def hold_steps(self, mark: Any) -> None:
         npu().current_stream().wait_event(mark)
-
-
-def lane_for(device: Device) -> Lane:
-    return NpuLane() if isinstance(device, Npu) else Lane()

@@ -9,23 +9,17 @@ import torch.distributed as dist
 from ascend_zoo.parallel import Group
 from ascend_zoo.runtime.types import Work
 
-ALONE = Group()
-
 
 class StepShape(NamedTuple):
     rows: int
     tokens: int
     ragged: bool  # some row is not as wide as a decode. Any row that is fits a graph, a prompt's too
 
-    @classmethod
-    def of(cls, work: Sequence[Work], width: int) -> "StepShape":
-        """An idle replica runs one row of padding."""
-        counts = [item.count for item in work] or [width]
-        return cls(len(counts), sum(counts), any(count != width for count in counts))
 
-
-def agree(shape: StepShape, replicas: Group) -> StepShape:
+def agree(work: Sequence[Work], width: int, replicas: Group) -> StepShape:
     """The largest of the replicas' shapes. The exchange is on the host, so the device is not waited for."""
+    counts = [item.count for item in work] or [width]  # an idle replica runs one row of padding
+    shape = StepShape(len(counts), sum(counts), any(count != width for count in counts))
     if replicas.size == 1:
         return shape
     largest = torch.tensor(shape)

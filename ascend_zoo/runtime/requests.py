@@ -31,9 +31,7 @@ class Request:
 
 
 class Requests:
-    def __init__(
-        self, options: Options, vocabulary: int, device: Device, block_size: int = BLOCK_SIZE
-    ) -> None:
+    def __init__(self, options: Options, vocabulary: int, device: Device, block_size: int) -> None:
         self.options, self.vocabulary, self.device = options, vocabulary, device
         self.by_id: dict[str, Request] = {}
         self.free = list(reversed(range(options.max_requests)))

@@ -8,7 +8,7 @@ import torch
 
 from ascend_zoo import kernels
 from ascend_zoo.layers import CausalLM, Layer
-from ascend_zoo.parallel import Group
+from ascend_zoo.parallel import ALONE, Group
 from ascend_zoo.runtime.adapters import Adapters
 from ascend_zoo.runtime.batches import Lengths
 from ascend_zoo.runtime.caches import Caches
@@ -18,7 +18,7 @@ from ascend_zoo.runtime.drafting import ModelProposer, Proposer
 from ascend_zoo.runtime.graphs import Graphs
 from ascend_zoo.runtime.inputs import Inputs, Plan, Staging
 from ascend_zoo.runtime.logprobs import Scorer
-from ascend_zoo.runtime.replicas import ALONE, StepShape, agree
+from ascend_zoo.runtime.replicas import agree
 from ascend_zoo.runtime.requests import Requests
 from ascend_zoo.runtime.results import Pending
 from ascend_zoo.runtime.sampler import Pick, Sampler
@@ -56,7 +56,7 @@ class Runner:
         self.constraints = Constraints(self.sampler, self.table)
         self.scorer = Scorer(options, device, model.compute_logits)
         self.adapters = Adapters(model, self.table, peers) if model.lora else None
-        self.staging = Staging(self.table, adapted=bool(self.adapters))
+        self.staging = Staging(self.table)
         mask = kernels.causal_mask(device.torch)
         self.step = Step(
             model, proposer, self.sampler, self.table, self.caches, mask, self.states, self.adapters
@@ -89,15 +89,14 @@ class Runner:
             self.adapters.update(schedule)
         self.work = schedule.work
 
-    def launch(self, grammars: Mapping[str, np.ndarray]) -> Pending:
-        """Queue the step that `update` last described, and the copy of its result."""
-        return self.run(self.work, grammars)
-
     @torch.inference_mode()
-    def run(self, work: Sequence[Work], grammars: Mapping[str, np.ndarray]) -> Pending:
-        """Without work this is a dummy step, which makes the same collective calls as any other."""
-        width = self.options.width
-        shape = agree(StepShape.of(work, width), self.replicas)
+    def launch(self, grammars: Mapping[str, np.ndarray], *, dummy: bool = False) -> Pending:
+        """Queue the step that `update` last described, and the copy of its result.
+
+        A dummy step is padding alone, and makes the same collective calls as any other.
+        """
+        work, width = () if dummy else self.work, self.options.width
+        shape = agree(work, width, self.replicas)
         graph = None if shape.ragged else self.graphs.find(shape.rows)
         graph_rows = len(graph.lengths.counts) if graph else 0
         self.counts["replays" if graph else "eager steps"] += 1
@@ -108,7 +107,7 @@ class Runner:
 
         lengths = graph.lengths if graph else Lengths(plan.count, width, shape.tokens, shape.rows)
         if self.reads_host_lengths:
-            lengths.ends = self.true_starts(plan) + plan.count
+            lengths.ends = plan.true_start() + plan.count
         outputs = graph.replay(pick) if graph else self.step(inputs, lengths, pick)
         if self.states:
             self.states.keep_edges(plan, lengths.ends)
@@ -122,15 +121,6 @@ class Runner:
         if (top_p < 1).any() or (self.table.top_k[seats] < self.table.vocabulary).any():
             return "truncated"
         return "random" if self.constraints.dirty_rows or temperature.any() else "greedy"
-
-    def true_starts(self, plan: Plan) -> np.ndarray:
-        """With drafts, dense attention waits for the last step here, to learn how many were accepted."""
-        starts = plan.start.copy()
-        for row, request in enumerate(plan.requests):
-            if request.speculated and request.latest:
-                pending, its_row = request.latest
-                starts[row] = pending.computed(its_row)
-        return starts
 
     def fetch(self, plan: Plan, outputs: Outputs, graph_rows: int) -> Pending:
         record = self.device.download(outputs.record)

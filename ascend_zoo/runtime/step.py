@@ -41,7 +41,7 @@ class Step:
         batches = Batches(inputs, lengths, self.table, self.caches.first_spare_slot, self.causal_mask)
         if self.states:
             batches.target.states = self.states.rows(inputs, lengths)
-        if self.adapters and inputs.adapter_slot is not None:
+        if self.adapters:
             self.adapters.select(inputs.adapter_slot[inputs.owner])
         tokens = history[inputs.seat[inputs.owner], batches.positions].long()
         received = None if self.received is None else self.received[: len(tokens)]

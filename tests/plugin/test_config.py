@@ -10,6 +10,7 @@ from ascend_zoo import registry
 from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Device
+from ascend_zoo.runtime.graphs import graph_sizes
 from tests.support.miniatures import miniature
 from tests.support.paths import SHARED
 from tests.support.server import speculate
@@ -82,7 +83,7 @@ def test_the_registered_class_is_the_one_that_runs():
     ],
 )
 def test_graph_sizes(flags, sizes):
-    assert options(*flags).graph_sizes == sizes
+    assert graph_sizes(options(*flags)) == sizes
 
 
 @pytest.mark.parametrize(
