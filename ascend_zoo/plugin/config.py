@@ -18,8 +18,7 @@ from ascend_zoo.plugin.offload_config import accept_offloading, settle_offloadin
 from ascend_zoo.plugin.options import runtime_options, wants_graphs
 from ascend_zoo.plugin.refusals import flag_faults
 from ascend_zoo.plugin.settings import Settings
-from ascend_zoo.plugin.sizing import settle_layout
-from ascend_zoo.runtime.types import Options
+from ascend_zoo.plugin.sizing import Judge, launch_host, settle_layout
 
 
 def apply_defaults(config: VllmConfig) -> None:
@@ -59,10 +58,10 @@ def review(config: VllmConfig, settings: Settings) -> list[Note]:
     return notes
 
 
-def warn_of_eager_batches(config: VllmConfig, options: Options) -> None:
+def warn_of_eager_batches(config: VllmConfig) -> None:
     """Capture sizes count tokens, so with drafts a list easily stops short of the largest batch."""
-    covered = max(options.graph_sizes or [0])
-    most = options.most_decodes
+    options = runtime_options(config)
+    covered, most = max(options.graph_sizes or [0]), options.most_decodes
     if wants_graphs(config) and covered < most:
         logger.warning(
             "Decode batches of more than %d requests have no graph and will be slow; "
@@ -97,10 +96,11 @@ def check_and_update(config: VllmConfig) -> None:
     # vLLM calls again in the engine's process, once a hybrid model's larger block size is set.
     if config.cache_config.num_gpu_blocks is None:
         config.cache_config.block_size = BLOCK_SIZE
+    judge = Judge(config, None if settled else launch_host())  # only the layout's choice needs the host
     if not settled:
         for note in notes:
             logger.log(logging.WARNING if note.verdict == "costly" else logging.INFO, "%s", note.text)
-        settle_layout(config, runtime_options(config))
-        warn_of_eager_batches(config, runtime_options(config))
-    settle_offloading(config, runtime_options(config))
+        settle_layout(judge)
+        warn_of_eager_batches(config)
+    settle_offloading(config, judge)
     compat.align_states(config)

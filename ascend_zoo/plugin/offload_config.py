@@ -12,13 +12,11 @@ from vllm.config import KVTransferConfig, VllmConfig
 from ascend_zoo.log import logger
 from ascend_zoo.parallel import Group
 from ascend_zoo.plugin.planning import planning
-from ascend_zoo.plugin.ranks import given_layout
 from ascend_zoo.plugin.settings import Section
 from ascend_zoo.plugin.sizing import Judge, local_ranks
 from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.device import GIB
 from ascend_zoo.runtime.host_cache import host_bytes
-from ascend_zoo.runtime.types import Options
 
 CONNECTOR, SPEC, MODULE = "OffloadingConnector", "HostSpec", "ascend_zoo.plugin.offload"
 
@@ -75,17 +73,15 @@ def read_offloading(config: VllmConfig) -> Offloading | None:
     return asked
 
 
-def settle_offloading(config: VllmConfig, options: Options) -> None:
+def settle_offloading(config: VllmConfig, judge: Judge) -> None:
     """Once the layout is final, turn the limit into a number of chunks for the scheduler and the workers."""
     asked = read_offloading(config)
     if asked is None or asked.spec_name == SPEC:
         return
-    layout = given_layout(config, "a2")  # the hardware does not change the caches
-    stages = Judge(config, options, host=None).caches(layout)
+    stages, tp = judge.caches(), Group(size=judge.layout.tp)
     blocks_per_chunk = chunk_blocks(asked, stages[0])
 
     def taken(chunks: int) -> int:
-        tp = Group(size=layout.tp)
         return tp.size * sum(host_bytes(caches, tp, chunks * blocks_per_chunk) for caches in stages)
 
     limit = int(asked.cpu_bytes_to_use or taken(asked.num_cpu_blocks or 0))

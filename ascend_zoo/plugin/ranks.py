@@ -36,7 +36,7 @@ def given_layout(config: VllmConfig, hardware: Hardware) -> Layout:
         expert_parallel=parallel.enable_expert_parallel,
         sequence_parallel=Settings.read(config.additional_config).enable_flashcomm1,
         hardware=hardware,
-        stage_layers=tuple(end - start for start, end in stages),
+        stage_layers=tuple(end - start for start, end in stages) if pp > 1 else (),
     )
 
 

@@ -3,7 +3,7 @@
 import multiprocessing
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 
@@ -17,6 +17,7 @@ from ascend_zoo.log import logger
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.plugin.compat import memory_share
 from ascend_zoo.plugin.models import Models, plan_models
+from ascend_zoo.plugin.options import runtime_options
 from ascend_zoo.plugin.planning import Host, planning
 from ascend_zoo.plugin.ranks import given_layout
 from ascend_zoo.plugin.settings import Settings, on_command_line
@@ -24,7 +25,6 @@ from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.device import generation, npu
 from ascend_zoo.runtime.memory import Need
 from ascend_zoo.runtime.runner import networks
-from ascend_zoo.runtime.types import Options
 
 ROOM = 0.9  # a layout that we propose leaves a tenth of the budget for activations and graphs
 SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -49,6 +49,10 @@ def this_host() -> Host | None:
         return child.submit(describe_npus).result()
 
 
+def launch_host() -> Host | None:
+    return planned.host if (planned := planning.get()) else this_host()
+
+
 def local_ranks(parallel: ParallelConfig) -> int:
     return parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
 
@@ -59,12 +63,17 @@ def flags(layout: Layout) -> str:
     return " ".join(words + ["--enable-expert-parallel"] * layout.expert_parallel)
 
 
-@dataclass
 class Judge:
-    config: VllmConfig
-    options: Options
-    host: Host | None
-    listed: dict[Layout, list[Models]] = field(default_factory=dict)
+    """What a launch's model needs in each layout. Listing a model is slow, so it lists each layout once."""
+
+    def __init__(self, config: VllmConfig, host: Host | None) -> None:
+        self.config, self.options, self.host = config, runtime_options(config), host
+        self.listed: dict[Layout, list[Models]] = planned.listed if (planned := planning.get()) else {}
+
+    @property
+    def layout(self) -> Layout:
+        """As the configuration now has it."""
+        return given_layout(self.config, self.host.hardware if self.host else "a2")
 
     @property
     def budget(self) -> int:
@@ -81,8 +90,10 @@ class Judge:
                 self.listed[layout] = [plan_models(self.config, self.options, mesh) for mesh in meshes]
         return self.listed[layout]
 
-    def caches(self, layout: Layout) -> list[Caches]:
-        return [Caches(networks(each.target, each.proposer), self.options) for each in self.stages(layout)]
+    def caches(self) -> list[Caches]:
+        """Of each stage of the launch's layout."""
+        stages = self.stages(self.layout)
+        return [Caches(networks(each.target, each.proposer), self.options) for each in stages]
 
     def need(self, layout: Layout) -> Need:
         """Of the fullest stage."""
@@ -92,14 +103,14 @@ class Judge:
         need = self.need(layout)
         return need.weights + need.cache * (not any_length) <= ROOM * self.budget
 
-    def working(self, given: Layout, fits: Callable[[Layout], bool]) -> Iterator[Layout]:
+    def working(self, fits: Callable[[Layout], bool]) -> Iterator[Layout]:
         """Tensor-parallel layouts that fit, smallest first."""
         least = 0.0  # a bound on all ranks' weights together, which saves planning hopeless sizes
         for size in SIZES:
             if least / size > self.budget:
                 continue
             spread = self.config.model_config.is_moe and size > 1
-            layout = replace(given, tp=size, dp=1, pp=1, stage_layers=(), expert_parallel=spread)
+            layout = replace(self.layout, tp=size, dp=1, pp=1, stage_layers=(), expert_parallel=spread)
             try:
                 least = least or self.need(layout).weights * size
                 works = fits(layout)
@@ -108,13 +119,13 @@ class Judge:
             if works:
                 yield layout
 
-    def advice(self, given: Layout, fits: Callable[[Layout], bool]) -> str:
+    def advice(self, fits: Callable[[Layout], bool]) -> str:
         def describe(layout: Layout) -> str:
             hosts = -(-layout.ranks // self.host.devices) if self.host else 1
             devices = f"{layout.ranks} device" + "s" * (layout.ranks > 1)
             return f"{flags(layout)} ({devices}{f' on {hosts} hosts' * (hosts > 1)})"
 
-        found = "; ".join(map(describe, islice(self.working(given, fits), 2)))
+        found = "; ".join(map(describe, islice(self.working(fits), 2)))
         return found and f"Layouts that work: {found}."
 
     def missing_devices(self) -> str | None:
@@ -123,48 +134,48 @@ class Judge:
             return f"It needs {local} devices on this host, and {self.host.devices} are visible."
         return None
 
+    def fault(self) -> str | None:
+        """Why the launch cannot start as it is."""
+        try:
+            fault = self.need(self.layout).shortfall(self.budget)
+        except CheckpointError:
+            raise
+        except ValueError as error:
+            fault = f"{error}."
+        return self.missing_devices() or fault
 
-def settle_layout(config: VllmConfig, options: Options) -> None:
-    planned = planning.get()
-    host = planned.host if planned else this_host()
-    given = given_layout(config, host.hardware if host else "a2")
+
+def settle_layout(judge: Judge) -> None:
+    given, host, parallel = judge.layout, judge.host, judge.config.parallel_config
     if host is None and given.ranks == 1:
         return  # nothing to choose, and the worker checks the fit
-    judge = Judge(config, options, host, planned.listed if planned else {})
-    if (layout := working_layout(judge, given)) and host:
-        limit_requests(judge, layout)
-
-
-def working_layout(judge: Judge, given: Layout) -> Layout | None:
-    config, host = judge.config, judge.host
-    parallel, model = config.parallel_config, config.model_config
-    try:
-        fault = judge.need(given).shortfall(judge.budget)
-    except CheckpointError:
-        raise
-    except ValueError as error:
-        fault = f"{error}."
-    if not (fault := judge.missing_devices() or fault):
-        return given
     chosen = parallel.world_size_across_dp > 1 or any(map(on_command_line, ("--tensor-parallel-size", "-tp")))
-    if host and not chosen:
-        # At full length if that fits somewhere. Otherwise, unless a length was asked for, at any length.
-        for any_length in (False, True)[: 1 + (model.original_max_model_len is None)]:
-            layout = next(judge.working(given, partial(judge.roomy, any_length=any_length)), None)
-            if layout and layout.ranks <= host.devices:
-                adopt(config, layout, any_length)
-                return layout
-        fault += f" It fits no layout on the {host.devices} visible devices."
-    if planned := planning.get():
+    if (fault := judge.fault()) and host and not chosen:
+        found = choose_layout(judge, host.devices)
+        fault = None if found else f"{fault} It fits no layout on the {host.devices} visible devices."
+    if fault and (planned := planning.get()):
         planned.fault = fault  # doctor goes on, to give all the figures
-        return None
-    raise ValueError(f"Cannot start with {flags(given)}. {fault} {judge.advice(given, judge.roomy)}".rstrip())
+    elif fault:
+        raise ValueError(f"Cannot start with {flags(given)}. {fault} {judge.advice(judge.roomy)}".rstrip())
+    elif host:
+        limit_requests(judge)
 
 
-def limit_requests(judge: Judge, layout: Layout) -> None:
+def choose_layout(judge: Judge, devices: int) -> bool:
+    """At full length if that fits somewhere. Otherwise, unless a length was asked for, at any length."""
+    asked = judge.config.model_config.original_max_model_len is not None
+    for any_length in (False,) if asked else (False, True):
+        layout = next(judge.working(partial(judge.roomy, any_length=any_length)), None)
+        if layout and layout.ranks <= devices:
+            adopt(judge.config, layout, any_length)
+            return True
+    return False
+
+
+def limit_requests(judge: Judge) -> None:
     """Each running request holds recurrent states. Buffers for more than can run would waste the cache."""
     scheduler, cache = judge.config.scheduler_config, judge.config.cache_config
-    models, caches = judge.stages(layout)[0], judge.caches(layout)[0]
+    models, caches = judge.stages(judge.layout)[0], judge.caches()[0]
     if caches.states and not (cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override):
         least = (1 + caches.groups * judge.options.width) * caches.block_bytes
         if (most := max((judge.budget - models.need.weights) // least, 1)) < scheduler.max_num_seqs:

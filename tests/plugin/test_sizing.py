@@ -1,9 +1,11 @@
 """The layout that the bare command takes, and the refusal of layouts that cannot work."""
 
 import sys
+from unittest.mock import patch
 
 import pytest
 
+from tests.support.core import offloading
 from tests.support.miniatures import miniature
 from tests.support.paths import SHARED
 from tests.support.server import speculate
@@ -68,6 +70,19 @@ def test_v3_2_on_eight_devices_is_refused_with_what_would_work(launch):
 def test_a_given_layout_that_cannot_work_is_refused(launch, devices, gib, flags, message):
     with pytest.raises(ValueError, match=message):
         launch(devices, gib, miniature("qwen3_moe"), *flags)
+
+
+@pytest.mark.parametrize(("gib", "spreads"), [(1, False), (0.008, True)])
+def test_no_layout_is_listed_twice(launch, gib, spreads):
+    """For a full-size model a listing takes many seconds."""
+    configure(miniature("llama"))
+    from ascend_zoo.plugin import sizing
+
+    with patch.object(sizing, "plan_models", wraps=sizing.plan_models) as listing:
+        config = launch(8, gib, miniature("qwen3_moe"), *offloading())
+    sizes = [call.args[2].tp.size for call in listing.call_args_list]
+    assert sizes == sorted(set(sizes))
+    assert (config.parallel_config.world_size > 1) == spreads
 
 
 def test_a_hybrid_model_takes_no_more_requests_than_have_room_for_their_states(launch):

@@ -11,9 +11,7 @@ from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.plugin.models import Models
 from ascend_zoo.plugin.offload import HostSize
-from ascend_zoo.plugin.options import runtime_options
 from ascend_zoo.plugin.planning import Planning
-from ascend_zoo.plugin.ranks import given_layout
 from ascend_zoo.plugin.sizing import Judge, flags
 from ascend_zoo.runtime.footprint import Footprint
 from ascend_zoo.runtime.host_cache import device_bytes
@@ -31,9 +29,8 @@ class Fit:
         """`additional_config` is as it was typed."""
         self.additional_config = additional_config
         self.config, self.machine, self.planning = config, machine, planning
-        self.options = runtime_options(config)
-        self.layout = given_layout(config, planning.host.hardware if planning.host else "a2")
-        self.judge = Judge(config, self.options, planning.host, planning.listed)
+        self.judge = Judge(config, planning.host)
+        self.options, self.layout = self.judge.options, self.judge.layout
         self.footprints: dict[Layout, list[Footprint]] = {}
         # Under --max-model-len -1, vLLM shortens requests until one fits.
         self.any_length = config.model_config.original_max_model_len == -1
@@ -82,7 +79,7 @@ class Fit:
         return not hopeless and all(self.spare(layout, stage) >= 0 for stage in self.stages(layout))
 
     def advice(self) -> str:
-        return self.judge.advice(self.layout, self.fits) or "No tensor-parallel layout fits as it is."
+        return self.judge.advice(self.fits) or "No tensor-parallel layout fits as it is."
 
     def examine(self, report: Report) -> None:
         layout = self.layout
