@@ -1,7 +1,6 @@
 """Runs lm-eval's own tasks, on the hub's data sets or on a folder of JSON Lines files."""
 
 import json
-import re
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,8 +63,9 @@ def from_folder(task: Task, config: dict[str, Any], data: Path) -> dict[str, Any
     examples = config.get("fewshot_split") or config.get("training_split")
     draws = task.shots and "samples" not in config.get("fewshot_config", {})
     examples = examples if draws else None
+    data_set = Path(config.get("dataset_path") or task.task).name
     splits = {
-        split: datasets.Dataset.from_list(read_split(data, task.task, split))
+        split: datasets.Dataset.from_list(read_items(find_split(data, task.task, data_set, split)))
         for split in {scored, examples}
         if split
     }
@@ -78,26 +78,28 @@ def from_folder(task: Task, config: dict[str, Any], data: Path) -> dict[str, Any
     }
 
 
-def read_split(data: Path, task: str, split: str) -> list[dict[str, Any]]:
-    """A variant such as gsm8k_cot reads gsm8k's files, if it has none of its own."""
-    for name in (task, task.partition("_")[0]):
-        pattern = re.compile(rf"{re.escape(name)}.*_{re.escape(split)}.*\.jsonl")
-        if files := sorted(file for file in data.iterdir() if pattern.fullmatch(file.name)):
-            break
+def find_split(data: Path, task: str, data_set: str, split: str) -> Path:
+    """A variant such as gsm8k_cot reads its data set's file, if it has none of its own."""
+    own = f"{task}*_{split}*.jsonl"
+    files = list(data.glob(own)) or list(data.glob(f"{data_set}_{split}*.jsonl"))
     if len(files) != 1:
-        raise ValueError(f"{data} needs one file named {task}*_{split}*.jsonl, and has {len(files)}")
+        raise ValueError(f"{data} needs one file named {own}, and has {len(files)}")
+    return files[0]
+
+
+def read_items(file: Path) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
-    for number, line in enumerate(files[0].read_bytes().splitlines(), 1):
+    for number, line in enumerate(file.read_bytes().splitlines(), 1):
         if line.strip():
             try:
                 rows.append(json.loads(line))
                 if fields(rows[-1]) != fields(rows[0]):
                     raise ValueError(f"its fields are {fields(rows[-1])}, after {fields(rows[0])}")
             except (ValueError, AttributeError) as error:
-                cause = f"{files[0]}, line {number}: {error}"
+                cause = f"{file}, line {number}: {error}"
                 raise ValueError(f"{cause}. Give one JSON object a line, in UTF-8") from None
     if not rows:
-        raise ValueError(f"{files[0]} is empty")
+        raise ValueError(f"{file} is empty")
     return rows
 
 

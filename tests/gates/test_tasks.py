@@ -111,6 +111,13 @@ def test_unusable_data_or_settings_are_named(tmp_path, content, change, message)
         load_task(GSM8K.model_copy(update=change), tmp_path)
 
 
+@pytest.mark.parametrize(("task", "other"), [("arc_easy", "arc_challenge"), ("gsm8k_platinum", "gsm8k")])
+def test_a_task_never_reads_another_data_sets_file(tmp_path, task, other):
+    (tmp_path / f"{other}_test.jsonl").write_text(LINES)
+    with pytest.raises(ValueError, match=rf"needs one file named {task}\*_test"):
+        load_task(GSM8K.model_copy(update={"task": task, "shots": 0}), tmp_path)
+
+
 class Reader:
     """A server whose model copies perfectly from its last `window` tokens. A token is 3 characters."""
 
