@@ -11,7 +11,8 @@ from ascend_zoo.quantization.shard import Shard, Tensors, float_bias, join, side
 
 class FloatLinear(LinearMethod):
     def __init__(self, parts: Sequence[Shard]) -> None:
-        self.weight = kernels.constant(join(parts, (part.matrix() for part in parts), parts[0].weights.dtype))
+        first = parts[0]
+        self.weight = kernels.constant(join(parts, Shard.matrix, first.width, dtype=first.weights.dtype))
         self.bias = float_bias(parts)
 
     def __call__(self, x: Activation) -> Tensor:

@@ -73,13 +73,16 @@ class Shard:
         values = self.channels(suffix, types=types)
         return values if self.columns.start == 0 else torch.zeros_like(values)
 
+    def bias(self) -> Tensor:
+        return self.addend("bias") if self.has_bias else torch.zeros(self.height)
 
-def join(parts: Sequence[Shard], matrices: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
-    """The parts' matrices, one under another on the device, with one at a time on the host."""
+
+def join(parts: Sequence[Shard], read: Callable[[Shard], Tensor], *width: int, dtype: torch.dtype) -> Tensor:
+    """A tensor of each part, one under another on the device, with one at a time on the host."""
     heights = [part.height for part in parts]
-    joined = parts[0].weights.empty(sum(heights), parts[0].width, dtype=dtype)
-    for rows, matrix in zip(joined.split(heights), matrices, strict=True):
-        fill(rows, matrix)
+    joined = parts[0].weights.empty(sum(heights), *width, dtype=dtype)
+    for rows, part in zip(joined.split(heights), parts, strict=True):
+        fill(rows, read(part))
     return joined
 
 
@@ -115,8 +118,4 @@ def stack_nz(layers: Sequence[Sequence[Shard]], read: Callable[[Shard], Tensors]
 def float_bias(parts: Sequence[Shard], dtype: torch.dtype | None = None) -> Tensor | None:
     if not any(part.has_bias for part in parts):
         return None
-    weights = parts[0].weights
-    bias = weights.empty(sum(part.height for part in parts), dtype=dtype or weights.dtype)
-    for part, rows in zip(parts, bias.split([part.height for part in parts]), strict=True):
-        fill(rows, part.addend("bias") if part.has_bias else torch.zeros(part.height))
-    return bias
+    return join(parts, Shard.bias, dtype=dtype or parts[0].weights.dtype)

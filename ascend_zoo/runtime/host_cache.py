@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.log import logger
-from ascend_zoo.parallel import Group
+from ascend_zoo.parallel import ALONE, Group
 from ascend_zoo.runtime.blocks import Blocks
 from ascend_zoo.runtime.caches import Caches, blocks_for
 from ascend_zoo.runtime.device import Device, Npu
@@ -27,7 +27,7 @@ STAGING_BYTES = 256 << 20
 def keepers(caches: Caches, tp: Group) -> Group:
     """The ranks that keep one copy between them. A single head cannot be split, so each of them has it."""
     alike = not caches.states and all(cache.heads == 1 for cache in caches.paged.values())
-    return tp if alike else Group()
+    return tp if alike else ALONE
 
 
 def slabs(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
