@@ -1,4 +1,4 @@
-"""The worker's half of vLLM's OffloadingConnector. The scheduler's half is vLLM's own."""
+"""The worker's half of vLLM's OffloadingConnector. The scheduler's half is vLLM's own, but for its sizes."""
 
 import time
 from collections import deque
