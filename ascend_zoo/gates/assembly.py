@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from ascend_zoo.gates.cache import round_through_int8
+from ascend_zoo.gates.cache import round_sparse_caches, round_through_int8
 from ascend_zoo.gates.linear import UNREAD, Linear, integer_linear, unpack_int4
 from ascend_zoo.gates.stored import Stored
 
@@ -49,7 +49,7 @@ def config_class(config: dict[str, Any]) -> Any:
 
 def skeleton(config: dict[str, Any]) -> Any:
     """The causal model for a config.json, without weights. Its state_dict has the published names."""
-    unread = ("model_type", "quantization_config", "auto_map")
+    unread = ("model_type", "quantization_config", "auto_map", "int8_caches")
     settings = copy.deepcopy({key: value for key, value in config.items() if key not in unread})
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config_class(config)(**settings))
@@ -59,6 +59,7 @@ def skeleton(config: dict[str, Any]) -> Any:
                 model.set_submodule(name, Experts(Expert(hidden, width, module.act_fn) for _ in range(count)))
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # computed, not stored
     model.config.use_cache = False
+    round_sparse_caches(model, config.get("int8_caches", ()))  # the gate's own key
     return model.eval()
 
 

@@ -1,7 +1,12 @@
-"""ModelSlim's int8 cache (C8): every key, after its norm and rotation, and every value is rounded."""
+"""int8 caches. ModelSlim's (C8) rounds every key, after its norm and rotation, and every value.
 
+Sparse attention's round each 128 values of a latent, or an indexer's key, by their own largest magnitude.
+"""
+
+from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -23,10 +28,35 @@ def rounded(x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
 
 def round_through_int8(attention: nn.Module, *scales: Tensor) -> None:
     """`scales` are the keys' scale and offset, then the values'."""
-    cache = Int8Cache((scales[0], scales[1]), (scales[2], scales[3]))
+    give_cache(attention, Int8Cache((scales[0], scales[1]), (scales[2], scales[3])))
 
+
+def give_cache(attention: nn.Module, cache: object) -> None:
     def with_cache(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         (name,) = kwargs.keys() & {"cache", "past_key_values"}  # transformers has used both names
         return args, kwargs | {name: cache}
 
     attention.register_forward_pre_hook(with_cache, with_kwargs=True)
+
+
+def rounded_by_tile(x: Tensor) -> Tensor:
+    tiles = x.float().unflatten(-1, (-1, 128))
+    step = tiles.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((tiles / step).round() * step).flatten(-2).to(x.dtype)
+
+
+class Int8Keys:
+    """Rounds an indexer's keys in the Hadamard basis. transformers offers no hold on its queries."""
+
+    def update_indexer(self, k: Tensor, *_: Any) -> Tensor:
+        signs = [[(-1) ** (row & column).bit_count() for column in range(128)] for row in range(128)]
+        basis = torch.tensor(signs) / 128**0.5
+        return (rounded_by_tile(k.float() @ basis) @ basis).to(k.dtype)
+
+
+def round_sparse_caches(model: nn.Module, parts: Collection[str]) -> None:
+    for path, module in model.named_modules():
+        if "latents" in parts and path.endswith(".kv_a_layernorm"):
+            module.register_forward_hook(lambda _module, _inputs, latent: rounded_by_tile(latent))
+        elif "keys" in parts and path.endswith(".indexer"):
+            give_cache(module, Int8Keys())

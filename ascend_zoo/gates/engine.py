@@ -22,6 +22,7 @@ class Traits:
     fp8_weights: str = "int8"
     speculation: Any = None  # the method
     overrides: dict[str, Any] = field(default_factory=dict)  # of config.json
+    int8_caches: list[str] = field(default_factory=list)  # of sparse attention: "latents", "keys"
 
 
 class Request(NamedTuple):

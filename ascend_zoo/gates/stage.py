@@ -62,7 +62,13 @@ class ParityStage:
     def run(self, engine: Engine) -> list[Check]:
         traits, run = engine.traits, Run(engine)
         self.say("parity: prefill and decode")
+        # A quantized model's distance from its float source includes what its caches lose.
+        caches = traits.int8_caches if self.scheme in (self.origin.scheme, "float") else []
         if isinstance(self.reference, Expected):
+            if (saved := self.origin.config.get("int8_caches", [])) != caches:
+                raise ValueError(
+                    f"The reference was saved with int8 caches {saved}, not {caches}: save another"
+                )
             if traits.overrides != self.origin.overrides:
                 raise ValueError(
                     f"The reference was saved with --hf-overrides {self.origin.overrides}: save another"
@@ -70,7 +76,7 @@ class ParityStage:
             run.repeat(self.reference.cases)
         else:
             self.origin.overrides = traits.overrides
-            self.origin.config |= traits.overrides
+            self.origin.config |= traits.overrides | {"int8_caches": caches}
             run.begin(first_requests(self.origin.config, traits, self.seed))
         self.say("parity: prefix hits and a full batch")
         phases, checks = ["prefill", "decode", "full batch"], []

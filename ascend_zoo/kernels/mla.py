@@ -3,13 +3,18 @@
 cos and sin are [T, 64], each frequency twice as cat(f, f). Caches are [blocks, 128, 1, 512] for latents
 and [blocks, 128, 1, 64] for rotary keys. Rotary values arrive interleaved, as checkpoints store them,
 and every kernel here leaves them de-interleaved, which a dot product of two of them cannot tell.
+
+An int8 latent cache is [blocks, 128, 1, 656], with rows of `PACKED_PARTS`, and its rotary cache is empty.
 """
 
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.limits import MLA_HEADS
+from ascend_zoo.kernels.attention import write_rows
+from ascend_zoo.kernels.host.limits import LATENT_SIZE, MLA_HEADS, TILE_SIZE
 from ascend_zoo.kernels.host.mla import PROLOG_HEAD_SIZES, PROLOG_HIDDEN_SIZES, PROLOG_QUERY_RANKS
+from ascend_zoo.kernels.norm import rms_norm
+from ascend_zoo.kernels.quantize import quantize_dynamic
 from ascend_zoo.kernels.table import ops
 
 
@@ -33,6 +38,12 @@ def write_latent(
     eps: float,
 ) -> None:
     """Normalise the first 512 values of kv [T, 576], rotate the last 64, and store both."""
+    if latent_cache.dtype == torch.int8:  # the fused operator has no scales by tile
+        latent = rms_norm(kv[:, :LATENT_SIZE], norm_weight, eps)
+        values, scales = quantize_dynamic(latent.unflatten(1, (-1, TILE_SIZE)))
+        parts = values, rope_interleaved(kv[:, None, LATENT_SIZE:], cos, sin), scales
+        write_rows(latent_cache, torch.cat([part.flatten(1).view(torch.int8) for part in parts], 1), slots)
+        return
     kv, cos, sin = _per_token(kv), _per_token(cos), _per_token(sin)
     ops.npu_kv_rmsnorm_rope_cache_v2(
         kv, norm_weight, cos, sin, slots, rope_cache, latent_cache, epsilon=eps, cache_mode="PA"
@@ -67,6 +78,7 @@ def mla_prolog(
     sin: Tensor,
     latent_cache: Tensor,
     rope_cache: Tensor,
+    clip: Tensor | None = None,
     slots: Tensor,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -75,7 +87,9 @@ def mla_prolog(
     c_q = norm(x @ w_dq), the query is c_q @ w_uq with its first part taken through w_uk [N, D, 512], and
     x @ w_dkv is stored as by `write_latent`. The three weights are NZ [in, out]: all bf16, or w_uq alone
     int8, or all int8 along with x. An int8 weight has float32 scales [out], and an int8 x has [T].
+    An int8 cache needs an int8 w_uq, and `clip`, a float32 [1] that holds 1.
     """
+    tiled = int(latent_cache.dtype == torch.int8)
     q_latent, q_rope, _, c_q, c_q_scale = ops.npu_mla_prolog_v3(
         x.contiguous(),
         w_dq,
@@ -93,10 +107,14 @@ def mla_prolog(
         dequant_scale_w_dq=None if dq_scale is None else dq_scale[None],
         dequant_scale_w_uq_qr=None if uq_scale is None else uq_scale[None],
         dequant_scale_w_dkv_kr=None if dkv_scale is None else dkv_scale[None],
+        k_nope_clip_alpha=clip,
         rmsnorm_epsilon_cq=eps,
         rmsnorm_epsilon_ckv=eps,
         query_norm_flag=True,
         weight_quant_mode=2 if x.dtype == torch.int8 else 1 if w_uq.dtype == torch.int8 else 0,
+        kv_cache_quant_mode=3 * tiled,
+        ckvkr_repo_mode=tiled,
+        quant_scale_repo_mode=tiled,
     )
     if c_q.dtype == torch.int8:
         c_q = (c_q * c_q_scale).bfloat16()
@@ -112,22 +130,21 @@ def select_positions(
     query_ends: Tensor,
     kv_lengths: Tensor,
     count: int,
+    key_scales: Tensor | None = None,
 ) -> Tensor:
     """The `count` positions up to its own that each query scores highest: int32 [T, 1, count], then -1.
 
     The score of key k is Σₕ weights[t, h] · relu(q[t, h] · k), for q [T, N, 128] and weights [T, N].
+    int8 keys have float16 `key_scales` [blocks, 128, 1, 1], and then each head of q is quantized too.
     """
-    return ops.npu_lightning_indexer(
-        q.contiguous(),
-        key_cache,
-        weights.contiguous(),
-        actual_seq_lengths_query=query_ends,
-        actual_seq_lengths_key=kv_lengths,
-        block_table=block_table,
-        layout_query="TND",
-        layout_key="PA_BSND",
-        sparse_count=count,
-    )[0]
+    lengths = {"actual_seq_lengths_query": query_ends, "actual_seq_lengths_key": kv_lengths}
+    form = {"block_table": block_table, "layout_query": "TND", "layout_key": "PA_BSND", "sparse_count": count}
+    if key_scales is None:
+        q, weights = q.contiguous(), weights.contiguous()
+        return ops.npu_lightning_indexer(q, key_cache, weights, **lengths, **form)[0]
+    q, q_scales = quantize_dynamic(q)
+    factors = weights.half().contiguous(), q_scales.half(), key_scales[..., 0]
+    return ops.npu_quant_lightning_indexer(q, key_cache, *factors, 0, 0, **lengths, **form)
 
 
 def sparse_attention(
@@ -143,18 +160,11 @@ def sparse_attention(
     scale: float,
 ) -> Tensor:
     """softmax(scale · (q_latent · latent + q_rope · rope)) @ latent at `indices`: [T, N, 512]."""
-    return ops.npu_sparse_flash_attention(
-        q_latent.contiguous(),
-        latent_cache,
-        latent_cache,
-        indices,
-        scale,
-        block_table=block_table,
-        actual_seq_lengths_query=query_ends,
-        actual_seq_lengths_kv=kv_lengths,
-        query_rope=q_rope.contiguous(),
-        key_rope=rope_cache,
-        layout_query="TND",
-        layout_kv="PA_BSND",
-        attention_mode=2,
-    )[0]
+    lengths = {"actual_seq_lengths_query": query_ends, "actual_seq_lengths_kv": kv_lengths}
+    form = {"block_table": block_table, "layout_query": "TND", "layout_kv": "PA_BSND", "attention_mode": 2}
+    read = latent_cache, latent_cache, indices, scale
+    if latent_cache.dtype == torch.int8:
+        q = torch.cat([q_latent, q_rope], -1)
+        return ops.npu_kv_quant_sparse_flash_attention(q, *read, 2, 2, **lengths, **form)
+    rotary = {"query_rope": q_rope.contiguous(), "key_rope": rope_cache}
+    return ops.npu_sparse_flash_attention(q_latent.contiguous(), *read, **rotary, **lengths, **form)[0]

@@ -15,13 +15,14 @@ class PagedCache(Layer):
 
     pages: Tensor  # [blocks, BLOCK_SIZE, this rank's heads, size]
 
-    def __init__(self, heads: int, size: int) -> None:
+    def __init__(self, heads: int, size: int, dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        self.heads, self.size = heads, size
+        self.heads, self.size, self.own_dtype = heads, size, dtype
 
     def load(self, weights: Weights) -> None:
         heads = weights.mesh.tp.share(self.heads)
-        self.page_shape, self.dtype = (BLOCK_SIZE, heads.stop - heads.start, self.size), weights.dtype
+        self.page_shape = (BLOCK_SIZE, heads.stop - heads.start, self.size)
+        self.dtype = self.own_dtype or weights.dtype
 
     @property
     def page_bytes(self) -> int:

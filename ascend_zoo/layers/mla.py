@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError, Weights
-from ascend_zoo.kernels.host.limits import MLA_HEADS
+from ascend_zoo.kernels.host.limits import MLA_HEADS, PACKED_SIZE
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache
@@ -66,8 +66,25 @@ class Latents(Layer):
             shifts.append(shard.channels("bias").view(len(w_v), -1)[:, self.sizes[0] :].float())
         if shifts:
             self.value_bias = weights.put(torch.stack(shifts).sum(0), weights.dtype)
-        self.content.load(weights)
-        self.rotary.load(weights)
+        for cache in self.find(PagedCache).values():
+            cache.load(weights)
+
+    @property
+    def pages(self) -> tuple[Tensor, Tensor]:
+        return self.content.pages, self.rotary.pages
+
+
+class Int8Latents(Latents):
+    """A token's latent in int8, with a scale for each 128 values, in one row with its 16-bit rotary key."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.content = PagedCache(1, PACKED_SIZE, torch.int8)
+        del self.rotary
+
+    @property
+    def pages(self) -> tuple[Tensor, Tensor]:
+        return self.content.pages, self.w_k.new_empty(0)
 
 
 class Prolog(Layer):
@@ -86,8 +103,7 @@ class Prolog(Layer):
         """Writes the caches too. In place of the latent query stands q_nope itself."""
         q, kv, r = self.project(x)
         q_nope, q_pe = q.unflatten(-1, (-1, sum(self.sizes))).split(self.sizes, -1)
-        caches = latents.content.pages, latents.rotary.pages
-        kernels.write_latent(kv, self.kv_a_layernorm.weight, *rope.cos_sin, *caches, batch.slots, EPS)
+        kernels.write_latent(kv, self.kv_a_layernorm.weight, *rope.cos_sin, *latents.pages, batch.slots, EPS)
         return Queries(q_nope, kernels.rope_interleaved(q_pe, *rope.cos_sin), r)
 
     def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
@@ -128,9 +144,9 @@ class FusedProlog(Prolog):
 
     SCHEMES = (("FLOAT",) * 3, ("FLOAT", "FLOAT", "W8A8_DYNAMIC"), ("W8A8_DYNAMIC",) * 3)
 
-    def __init__(self, separate: LowRankProlog) -> None:
+    def __init__(self, separate: LowRankProlog, *, int8_cache: bool) -> None:
         super().__init__(separate.config)
-        self.q_a_layernorm = separate.q_a_layernorm
+        self.q_a_layernorm, self.int8_cache = separate.q_a_layernorm, int8_cache
         self.projections = {"compress": separate.compress, "q_b_proj": separate.q_b_proj}
 
     def shards(self, weights: Weights) -> list[Shard]:
@@ -142,6 +158,7 @@ class FusedProlog(Prolog):
         heads = q_b.height // sum(self.sizes)
         return (
             tuple(shard.scheme for shard in shards) in self.SCHEMES
+            and not (self.int8_cache and q_b.scheme == "FLOAT")
             and not weights.lora
             and not (any(shard.has_bias for shard in shards) or weights.adds("q_a_layernorm.bias"))
             and kernels.mla_prolog_fits(q_a.inputs, q_a.outputs, heads, self.sizes[0], weights.dtype)
@@ -155,6 +172,8 @@ class FusedProlog(Prolog):
                 self.operands[f"w_{name}"] = kernels.to_nz(weights.put(shard.matrix().T, weights.dtype))
             else:
                 self.operands[f"w_{name}"], self.operands[f"{name}_scale"] = load_int8([shard])
+        if self.int8_cache:
+            self.operands["clip"] = weights.put(torch.ones(1))
 
     def products(self, x: Tensor, *names: str) -> list[Tensor]:
         """x times the operator's own weights, so that separate operators need no second copy of them."""
@@ -171,7 +190,7 @@ class FusedProlog(Prolog):
 
     def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
         x, x_scale = kernels.quantize_dynamic(x) if self.operands["w_dq"].dtype == torch.int8 else (x, None)
-        cos, sin = rope.cos_sin
+        (cos, sin), (latent_cache, rope_cache) = rope.cos_sin, latents.pages
         return Queries(
             *kernels.mla_prolog(
                 x,
@@ -181,8 +200,8 @@ class FusedProlog(Prolog):
                 kv_norm=self.kv_a_layernorm.weight,
                 cos=cos,
                 sin=sin,
-                latent_cache=latents.content.pages,
-                rope_cache=latents.rotary.pages,
+                latent_cache=latent_cache,
+                rope_cache=rope_cache,
                 slots=batch.slots,
                 eps=EPS,
                 **self.operands,
@@ -204,8 +223,9 @@ class LatentAttention(Layer):
         self.scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * gain**2
 
     def load(self, weights: Weights) -> None:
-        if isinstance(self.prolog, LowRankProlog) and (fused := FusedProlog(self.prolog)).fits(weights):
-            self.prolog = fused
+        if isinstance(self.prolog, LowRankProlog):
+            fused = FusedProlog(self.prolog, int8_cache=isinstance(self.latents, Int8Latents))
+            self.prolog = fused if fused.fits(weights) else self.prolog
         super().load(weights)
 
     def attend(self, x: Tensor, queries: Queries, rope: Rotation, batch: Batch) -> Tensor:

@@ -1,5 +1,7 @@
 """DeepSeek sparse attention: a light indexer picks the keys that latent attention then reads."""
 
+from collections.abc import Collection, Iterable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache
 from ascend_zoo.layers.linear import Linear
-from ascend_zoo.layers.mla import LatentAttention, Queries
+from ascend_zoo.layers.mla import Int8Latents, LatentAttention, Queries
 from ascend_zoo.layers.norm import LayerNorm
 from ascend_zoo.layers.rope import Rotation
 from ascend_zoo.parallel import Group, pad
@@ -84,9 +86,36 @@ class Indexer(Layer):
         q = self.wq_b(compressed_query).unflatten(-1, (self.heads, -1))
         k, w = self.wk_weights.parts(x)
         q, k = rope(q, self.k_norm(k)[:, None], interleaved=self.interleaved)
-        kernels.write_rows(self.keys.pages, k[:, 0], batch.slots)
         q, w = map(share.ranks.own_rows, (q, w))
+        return self.select(q, k[:, 0], w, batch.slots, share)
+
+    def select(self, q: Tensor, k: Tensor, w: Tensor, slots: Tensor, share: Share) -> Tensor:
+        kernels.write_rows(self.keys.pages, k, slots)
         return kernels.select_positions(q, self.keys.pages, w, count=self.count, **share.where)
+
+
+class Int8Indexer(Indexer):
+    """Keys, and each head of a query, are int8 with a scale of their own.
+
+    Both first pass through a Hadamard matrix, which keeps their products and spreads their outliers.
+    """
+
+    def __init__(self, config: Any, *, interleaved: bool) -> None:
+        super().__init__(config, interleaved=interleaved)
+        self.keys, self.scales = PagedCache(1, self.keys.size, torch.int8), PagedCache(1, 1, torch.float16)
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        factors = [torch.tensor([[1, 1], [1, -1]])] * (self.keys.size.bit_length() - 1)
+        self.hadamard = weights.put(reduce(torch.kron, factors) * self.keys.size**-0.5, weights.dtype)
+
+    def select(self, q: Tensor, k: Tensor, w: Tensor, slots: Tensor, share: Share) -> Tensor:
+        keys, scales = self.keys.pages, self.scales.pages
+        k, scale = kernels.quantize_dynamic(kernels.linear(k, self.hadamard))
+        kernels.write_rows(keys, k, slots)
+        kernels.write_rows(scales, scale.half()[:, None], slots)
+        q = kernels.linear(q.flatten(0, 1), self.hadamard).view(q.shape)
+        return kernels.select_positions(q, keys, w, count=self.count, key_scales=scales, **share.where)
 
 
 class SparseAttention(LatentAttention):
@@ -104,10 +133,19 @@ class SparseAttention(LatentAttention):
     def attend(self, x: Tensor, queries: Queries, rope: Rotation, batch: Batch) -> Tensor:
         if Share not in batch.memo:
             batch.memo[Share] = Share.of(batch, self.ranks)
-        share, caches = batch.memo[Share], (self.latents.content.pages, self.latents.rotary.pages)
+        share, caches = batch.memo[Share], self.latents.pages
         if self.indexer is not None:
             batch.chosen = self.indexer(x, queries.compressed, rope, batch, share)
         assert batch.chosen is not None
         q, q_rope = share.by_query(queries.latent, queries.rope)
         attended = kernels.sparse_attention(q, q_rope, *caches, batch.chosen, scale=self.scale, **share.where)
         return share.by_head(attended, len(x))
+
+
+def use_int8_caches(networks: Iterable[Layer], parts: Collection[str]) -> None:
+    """Before loading: cache their "latents", their indexers' "keys", or both, as int8."""
+    for layer in [layer for network in networks for layer in network.find(SparseAttention).values()]:
+        if "latents" in parts:
+            layer.latents = Int8Latents(layer.prolog.config)
+        if "keys" in parts and layer.indexer:
+            layer.indexer = Int8Indexer(layer.prolog.config, interleaved=layer.indexer.interleaved)

@@ -16,6 +16,7 @@ class Inspection:
             "block_size": runner.caches.block_size,
             "seats": runner.options.max_requests,
             "fp8_weights": Settings.read(config.additional_config).fp8_weights,
+            "int8_caches": Settings.read(config.additional_config).int8_caches,
             "speculation": config.speculative_config and config.speculative_config.method,
             "overrides": config.model_config.hf_overrides or {},
         }

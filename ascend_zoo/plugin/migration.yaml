@@ -15,6 +15,9 @@
 - verdict: honoured
   text: Decode graphs, for these numbers of requests and for the largest batch, in place of `cudagraph_capture_sizes`.
   keys: [torchair_graph_config.enabled, torchair_graph_config.graph_batch_sizes]
+- verdict: honoured
+  text: Sparse attention's int8 caches, in every layer, whatever the checkpoint lists. On a model without sparse attention they stop start-up.
+  keys: [enable_sparse_c8, enable_sparse_li_c8, enable_sparse_sfa_c8]
 
 - verdict: ignored
   text: Fused operators are chosen from the model, its quantization and the layout.
@@ -211,10 +214,7 @@
     - num_wait_worker_iterations
 
 - verdict: refused
-  text: Sparse attention has no 8-bit cache. Remove it, and expect fewer cached tokens.
-  keys: [enable_sparse_c8, enable_sparse_li_c8, enable_sparse_sfa_c8]
-- verdict: refused
-  text: The checkpoint decides the cache's type. Remove it, and for int8 serve a ModelSlim C8 export.
+  text: Remove it. For an int8 cache serve a ModelSlim C8 export, or with sparse attention set `enable_sparse_c8`.
   keys: [kv_cache_dtype]
 - verdict: refused
   text: It changes answers, by an approximation that is not offered. Remove it.

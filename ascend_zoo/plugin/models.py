@@ -17,6 +17,7 @@ from ascend_zoo.checkpoint.reading import read_json
 from ascend_zoo.checkpoint.sources import PICKLE
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import CausalLM, Layer, StateCache
+from ascend_zoo.layers.sparse import use_int8_caches
 from ascend_zoo.log import logger
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.plugin.planning import planning
@@ -101,6 +102,7 @@ def plan_models(config: VllmConfig, options: Options, mesh: Mesh) -> Models:
         draft = registry.draft_class(source.architectures)(settings, model)
     model.model.lends_embedding |= draft is not None
     drafts: list[Layer] = [draft] if draft and mesh.is_last_stage else []
+    use_int8_caches([model, *drafts], Settings.read(config.additional_config).int8_caches)
     with naming_mtp(model):
         loaders = [
             (target, plan(config, target, [model, *drafts] if source is target else [model], options, mesh))

@@ -8,8 +8,9 @@ from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 
 from ascend_zoo.kernels import BLOCK_SIZE
+from ascend_zoo.kernels.host.sparse import MOST_INT8_POSITIONS
 from ascend_zoo.plugin import compat
-from ascend_zoo.plugin.settings import on_command_line
+from ascend_zoo.plugin.settings import Settings, on_command_line
 
 MAX_BAD_WORD_CHARACTERS = 16384
 MAX_REQUESTS = 4096  # the most sequences that fused attention takes
@@ -107,6 +108,7 @@ def flag_faults(config: VllmConfig) -> Iterator[str]:
         yield from unmet("--default-mm-loras", lora.default_mm_loras, OFF)
     if config.speculative_config:
         yield from speculation_faults(config)
+    yield from int8_cache_faults(config)
     if config.scheduler_config.max_num_seqs > MAX_REQUESTS:
         yield f"ascend-zoo runs at most {MAX_REQUESTS} requests in a step; lower --max-num-seqs."
     lockstep = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
@@ -118,6 +120,21 @@ def flag_faults(config: VllmConfig) -> Iterator[str]:
         )
     if config.cache_config.user_specified_block_size and config.cache_config.num_gpu_blocks is None:
         yield from unmet("--block-size", config.cache_config.block_size, (BLOCK_SIZE,))
+
+
+def int8_cache_faults(config: VllmConfig) -> Iterator[str]:
+    parts = Settings.read(config.additional_config).int8_caches
+    count = getattr(config.model_config.hf_config, "index_topk", 0)
+    if parts and not count:
+        yield (
+            "enable_sparse_c8, enable_sparse_sfa_c8 and enable_sparse_li_c8 are for sparse attention, as in "
+            "DeepSeek V3.2 and GLM-5, and this model has none; drop them from --additional-config."
+        )
+    elif "keys" in parts and count > MOST_INT8_POSITIONS:
+        yield (
+            f"The int8 indexer picks at most {MOST_INT8_POSITIONS} positions, but index_topk is {count}; "
+            "set enable_sparse_li_c8 to false in --additional-config."
+        )
 
 
 def speculation_faults(config: VllmConfig) -> Iterator[str]:

@@ -33,8 +33,16 @@ class Settings(Section):
         default_factory=lambda: os.environ.get("VLLM_ASCEND_ENABLE_FLASHCOMM1") or False,
         validate_default=True,
     )
+    enable_sparse_c8: bool | None = None  # the default of the next two
+    enable_sparse_sfa_c8: bool | None = None
+    enable_sparse_li_c8: bool | None = None
     ascend_scheduler_config: Scheduling = Scheduling()
     torchair_graph_config: TorchairGraphs = TorchairGraphs()
+
+    @property
+    def int8_caches(self) -> list[str]:
+        halves = {"latents": self.enable_sparse_sfa_c8, "keys": self.enable_sparse_li_c8}
+        return [part for part, on in halves.items() if (self.enable_sparse_c8 if on is None else on)]
 
     @field_validator("plain_ops")
     @classmethod

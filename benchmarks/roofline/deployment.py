@@ -14,6 +14,7 @@ from ascend_zoo.checkpoint import Format, detect_format
 from ascend_zoo.cli.doctor.files import ByRecipe
 from ascend_zoo.cli.quantize.recipe import catalogue
 from ascend_zoo.layers import Layer
+from ascend_zoo.layers.sparse import use_int8_caches
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.runtime.drafting import ModelProposer, NgramProposer
 from ascend_zoo.runtime.dry_run import DryRun, Trace
@@ -36,6 +37,7 @@ class Deployment:
     tokens: int = 4096  # --max-num-batched-tokens
     length: int | None = None  # --max-model-len
     buffer_mib: int = 1024  # HCCL_BUFFSIZE
+    int8_caches: tuple[str, ...] = ()  # of sparse attention: "latents", "keys"
 
 
 def experts(tp: int = 1, dp: int = 1) -> Layout:
@@ -59,6 +61,7 @@ class Rank:
         elif deployment.drafts:
             draft = model.mtp()
         model.model.lends_embedding |= draft is not None
+        use_int8_caches([model, draft] if draft else [model], deployment.int8_caches)
         self.format = format = self.stored_as()
         self.weight_bytes = self.plan(model, format)
         proposer = NgramProposer(2, 5) if deployment.drafts else None
@@ -103,7 +106,7 @@ class Rank:
             layout.tp,
             layout.dp,
             self.options.drafts,
-            lambda name: scheme(name) != "FLOAT",
+            lambda name: name.endswith(self.deployment.int8_caches) or scheme(name) != "FLOAT",
         ).bytes()
 
 

@@ -71,7 +71,10 @@ class Least:
         yield "self_attn.indexer.wq_b", c.q_lora_rank * c.index_n_heads * c.index_head_dim
         yield "self_attn.indexer.wk", c.hidden_size * (c.index_head_dim + c.index_n_heads)
         requests = math.ceil(self.requests / self.tp)  # one rank can attend for a whole request
-        yield "cache", requests * (self.context * c.index_head_dim + min(self.context, c.index_topk) * latent)
+        chosen = requests * min(self.context, c.index_topk)
+        yield "keys", requests * self.context * c.index_head_dim
+        yield "latents", chosen * c.kv_lora_rank
+        yield "cache", chosen * c.qk_rope_head_dim
 
     def delta_rule(self, tokens: int) -> Parts:
         c = self.config

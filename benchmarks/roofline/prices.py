@@ -54,7 +54,7 @@ def multiplying(products: float, dtype: torch.dtype) -> float:
 
 
 def is_cache(name: str) -> bool:
-    return name in ("key", "value", "key_rope") or name.endswith("_cache")
+    return name in ("key", "value", "key_rope", "key_dequant_scale") or name.endswith("_cache")
 
 
 def paged(call: Call, rows: float) -> float:
@@ -154,10 +154,10 @@ class Prices:
         return Cost(call, paged(call, keys), multiplying(products, query.dtype))
 
     def sparse_attention(self, call: Call) -> Cost:
-        """Each query gathers its own rows, though neighbours choose much the same."""
+        """Each query gathers its own rows, though neighbours choose much the same. int8 rows are widened."""
         given = call.arguments
         rows = self.visible(call).clip(max=given["sparse_indices"].shape[2]).sum()
-        widths = operands(given["query"], given["query_rope"], call.results[0])
+        widths = operands(given["query"], given.get("query_rope"), call.results[0])
         products = rows * sum(math.prod(x.shape[1:]) for x in widths)
         return Cost(call, paged(call, rows), multiplying(products, given["query"].dtype))
 
@@ -228,7 +228,9 @@ RULES = {
     "npu_mla_prolog_v3": Prices.prolog,
     "npu_fused_infer_attention_score": Prices.dense_attention,
     "npu_lightning_indexer": Prices.indexer,
+    "npu_quant_lightning_indexer": Prices.indexer,
     "npu_sparse_flash_attention": Prices.sparse_attention,
+    "npu_kv_quant_sparse_flash_attention": Prices.sparse_attention,
     "npu_recurrent_gated_delta_rule": Prices.delta_rule,
     "npu_moe_init_routing_v2": Prices.sort_by_expert,
     "npu_moe_token_unpermute": Prices.sum_by_token,

@@ -8,7 +8,7 @@ from ascend_zoo.layers import embedding, sparse
 from ascend_zoo.parallel import Layout
 from benchmarks.roofline.deployment import Deployment, Rank, experts, moved, seconds
 from benchmarks.roofline.prices import MATRIX_CALL, Cost
-from benchmarks.roofline.usual import QWEN3_30B, QWEN3_32B, QWEN3_235B, R1, USUAL, V32
+from benchmarks.roofline.usual import QWEN3_30B, QWEN3_32B, QWEN3_235B, R1, USUAL, V32, V32_INT8
 
 Ranks = Callable[[Deployment], Rank]
 Rows = Iterator[tuple[str, ...]]
@@ -42,9 +42,9 @@ WIDE = [
     (wide(R1, 320), 48, 4 * K, "1,943"),
     (wide(R1, 320), 4, 4 * K, "538"),
     (wide(R1, 384), 48, 4 * K, ""),
-    (wide(V32, 128), 4, 64 * K, "351"),
-    (wide(V32, 128), 4, 128 * K, "310"),
-    (wide(V32, 384), 4, 64 * K, ""),
+    (wide(V32_INT8, 128), 4, 64 * K, "351"),
+    (wide(V32_INT8, 128), 4, 128 * K, "310"),
+    (wide(V32_INT8, 384), 4, 64 * K, ""),
 ]
 
 
@@ -100,13 +100,23 @@ def hidden_shared_expert(costs: list[Cost]) -> float:
 
 
 def halved_attention(costs: list[Cost]) -> float:
-    """With an int8 cache, if all its bytes and products halved, and quantizing were free."""
-    reads = ("npu_lightning_indexer", "npu_sparse_flash_attention", "npu_fused_infer_attention_score")
-    return sum(cost.seconds - MATRIX_CALL for cost in costs if cost.call.name in reads) / 2
+    """Dense attention over an int8 cache, if all its bytes and products halved, and quantizing were free."""
+    reads = (cost for cost in costs if cost.call.name == "npu_fused_infer_attention_score")
+    return sum(cost.seconds - MATRIX_CALL for cost in reads) / 2
+
+
+def step(rank: Rank, requests: int, context: int) -> list[Cost]:
+    """A decode, or with no requests the last 4K of a prompt."""
+    return rank.decode(requests, context) if requests else rank.prefill(4 * K, context - 4 * K)
+
+
+def step_name(deployment: Deployment, requests: int, context: int) -> str:
+    work = f"{requests} decodes" if requests else "4K of a prompt"
+    return f"{name(deployment)}: {work} at {context // K}K"
 
 
 def savings(ranks: Ranks) -> Rows:
-    yield "Step", "ms", "Head split", "Query split", "Shared expert overlapped", "int8 cache"
+    yield "Step", "ms", "Head split", "Query split", "Shared expert overlapped", "Dense int8 cache"
     for deployment, requests, context in [
         (V32, 16, 4 * K),
         (V32, 2, 64 * K),
@@ -118,17 +128,28 @@ def savings(ranks: Ranks) -> Rows:
         (wide(R1, 128), 48, 4 * K),
     ]:
         rank = ranks(deployment)
-        run, size = (
-            (rank.decode, (requests, context)) if requests else (rank.prefill, (4 * K, context - 4 * K))
-        )
-        costs, done = run(*size), []
+        costs, done = step(rank, requests, context), []
         for module, setting, off in ((embedding, "SPLIT_ROWS", 0), (sparse, "WORTH_TRADING", 2**30)):
             with patch.object(module, setting, off):
-                done.append(1 - seconds(costs) / seconds(run(*size)))
+                done.append(1 - seconds(costs) / seconds(step(rank, requests, context)))
         possible = (saving(costs) / seconds(costs) for saving in (hidden_shared_expert, halved_attention))
-        work = f"{requests} decodes" if requests else "4K of a prompt"
-        step = f"{name(deployment)}: {work} at {context // K}K"
-        yield step, f"{1e3 * seconds(costs):,.0f}", *(f"{share:.0%}" for share in (*done, *possible))
+        shares = (f"{share:.0%}" for share in (*done, *possible))
+        yield step_name(deployment, requests, context), f"{1e3 * seconds(costs):,.0f}", *shares
 
 
-TABLES = {table.__name__: table for table in (served, at_scale, excess_bytes, savings)}
+def int8_caches(ranks: Ranks) -> Rows:
+    yield "Against 16 bits", "int8 keys", "int8 latents", "Both"
+    for deployment, steps in [
+        (V32, [(16, 4 * K), (2, 64 * K), (0, 4 * K), (0, 64 * K)]),
+        (wide(V32, 128), [(4, 64 * K), (2, 128 * K)]),
+    ]:
+        choices = (), ("keys",), ("latents",), V32_INT8.int8_caches
+        plain, *others = (ranks(replace(deployment, int8_caches=parts)) for parts in choices)
+        for size in steps:
+            whole = seconds(step(plain, *size))
+            changes = (seconds(step(rank, *size)) / whole - 1 for rank in others)
+            yield step_name(deployment, *size), *(f"{change:+.1%}" for change in changes)
+    yield "Tokens that fit", *(f"{rank.holds(K) / plain.holds(K) - 1:+.0%}" for rank in others)
+
+
+TABLES = {table.__name__: table for table in (served, at_scale, excess_bytes, savings, int8_caches)}

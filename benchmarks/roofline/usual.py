@@ -1,9 +1,12 @@
 """Each published model in the layout of its usual launch, at the full length of its config.json."""
 
+from dataclasses import replace
+
 from ascend_zoo.parallel import Layout
 from benchmarks.roofline.deployment import Deployment, experts
 
 V32 = Deployment("DeepSeek-V3.2", "w8a8", experts(tp=8, dp=2), drafts=3)
+V32_INT8 = replace(V32, int8_caches=("latents", "keys"))
 R1 = Deployment("DeepSeek-R1", "w8a8", experts(tp=8, dp=2), drafts=1)
 QWEN3_32B = Deployment("Qwen3-32B", "w8a8", Layout(tp=4), requests=80, tokens=40960)
 QWEN3_30B = Deployment("Qwen3-30B-A3B", "w8a8", requests=100, tokens=16384)

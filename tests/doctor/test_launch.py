@@ -10,7 +10,7 @@ from ascend_zoo.cli import main
 from tests.doctor.reading import failures, found
 from tests.support.adapters import adapter
 from tests.support.core import offloading
-from tests.support.miniatures import miniature
+from tests.support.miniatures import SPARSE_C8, miniature
 from tests.support.paths import SHARED
 from tests.support.server import speculate
 
@@ -54,6 +54,7 @@ def test_a_sound_launch_passes_without_a_weight_being_read(plan, folder, monkeyp
         (["-dp", "32"], "layout", ["needs 32 devices on this host, and 16"]),
         (speculate("eagle3", 2, model="absent/draft"), "model", ["absent/draft", "hf download"]),
         (["--enable-lora", "--lora-modules", "sql=/absent"], "adapters", ["/absent"]),
+        (SPARSE_C8, "flags", ["enable_sparse_c8", "has none"]),
         (["--kv-cache-memory-bytes", "1000"], "memory", ["Give --kv-cache-memory-bytes"]),
     ],
     ids=lambda value: value[0] if isinstance(value, list | tuple) else "",
@@ -97,6 +98,12 @@ def test_a_config_alone_plans_the_w8a8_checkpoint_that_quantize_would_write(plan
     assumed, known = plan(tmp_path, *flags), plan(real, *flags)
     assert not failures(assumed) and {"quantization", "chat", "tensors"} <= found(assumed, "note").keys()
     assert assumed["memory"]["weights"] == pytest.approx(known["memory"]["weights"], rel=0.02)
+
+
+def test_int8_caches_are_planned_at_the_vendors_row_sizes(plan):
+    """A latent takes 656 bytes, and an indexer's key 128 and a float16 scale: in two layers and the draft."""
+    memory = plan(miniature("deepseek_v3_2"), *BRIEF, *SPARSE_C8, *speculate("mtp", 1))["memory"]
+    assert memory["cache"] / memory["cache_tokens"] == pytest.approx(3 * (656 + 130), rel=1e-3)
 
 
 def test_a_launch_that_does_not_fit_is_told_by_how_much_and_each_way_out_works(plan, tmp_path):

@@ -11,15 +11,17 @@ from huggingface_hub import snapshot_download
 
 from ascend_zoo.cli.doctor.comparison import TOLERANCE, difference
 from ascend_zoo.cli.doctor.operators import on_this_host
+from ascend_zoo.kernels.host.mla import pack
 from ascend_zoo.parallel import Layout
 from tests.doctor.reading import failures, found
-from tests.support.miniatures import miniature
+from tests.support.miniatures import SPARSE_C8, miniature
 from tests.support.paths import FIXTURES
 from tests.support.server import SMALL, SMOLLM, Server, check_parity, speculate
 
 full, shared = pytest.mark.full, pytest.mark.shared
 BRIEF = ("--max-model-len", "512", "--max-num-seqs", "4", "--max-num-batched-tokens", "32")
 EXPERTS = ("-tp", "2", "--enable-expert-parallel", "--additional-config", '{"enable_flashcomm1": true}')
+DYNAMIC = {"miniature": {"w8a8": {"W8A8_DYNAMIC": r"\.(q_a|q_b|kv_a|o|gate|up|down)_proj"}}}
 
 
 def assert_all_tried(report):
@@ -61,6 +63,23 @@ def test_every_family_and_scheme_passes(on_npu, model, flags):
         folder = miniature(*model, num_hidden_layers=8)
         flags = speculate("eagle3", 2, model=miniature("qwen_eagle3"))
     assert_all_tried(on_npu("examine", folder, *BRIEF, *flags))
+
+
+@full
+def test_the_fused_prolog_passes_with_int8_caches(on_npu):
+    report = on_npu("examine", miniature("deepseek_v3_2", "w8a8", **DYNAMIC), *BRIEF, *SPARSE_C8)
+    assert_all_tried(report)
+    assert "npu_mla_prolog_v3" in found(report, "ok")
+
+
+@full
+def test_the_operators_of_the_int8_caches_pass_and_go_plain_if_broken(on_npu):
+    words = miniature("deepseek_v3_2", "w8a8"), *BRIEF, *SPARSE_C8, *speculate("mtp", 1)
+    names = {"npu_kv_quant_sparse_flash_attention", "npu_quant_lightning_indexer"}
+    assert_all_tried(report := on_npu("examine", *words))
+    assert names < found(report, "ok").keys()
+    faults = failures(on_npu("examine", *words, broken=",".join(f"{name}=wrong" for name in names)))
+    assert faults.keys() == names and not any("still fails" in text for text in faults.values())
 
 
 BROKEN = "npu_swiglu=wrong,npu_fused_infer_attention_score=raise,npu_mrope=abort"
@@ -120,6 +139,7 @@ def test_other_faults_of_the_device_are_named(on_npu, fault, flags, subject, wor
     [
         (("deepseek_v3_2", "w8a8"), speculate("mtp", 1)),
         (("llama", "bf16"), ()),
+        pytest.param(("deepseek_v3_2", "w8a8"), (*SPARSE_C8, *speculate("mtp", 1)), marks=full),
         pytest.param(("deepseek_v3", "fp8"), (), marks=full),
         pytest.param(("qwen3_moe", "w8a8"), (), marks=full),
         pytest.param(("qwen3_next", "bf16"), speculate("mtp", 1), marks=full),
@@ -183,8 +203,15 @@ def test_what_the_vendor_leaves_open_does_not_count():
 
     indexer, chosen = "npu_lightning_indexer", [rows([[4, 1, -1]]).int()]
     assert difference(indexer, [rows([[1, 4, -1]]).int()], chosen) == 0
+    assert difference("npu_quant_lightning_indexer", [rows([[1, 4, -1]]).int()], chosen) == 0
     assert difference(indexer, [rows([[1, 3, -1]]).int()], chosen) == 0.5
     assert difference(indexer, [rows([[-1, 1, 4]]).int()], chosen) > TOLERANCE
+
+
+def test_an_int8_latent_cache_is_compared_by_its_values_and_not_its_bytes():
+    x = torch.randn(1, 128, 1, 576, generator=torch.Generator().manual_seed(0))
+    exact, near, far = (pack(x[..., :512] * f, (x[..., 512:] * f).bfloat16()) for f in (1, 1.004, 1.05))
+    assert difference("", [near], [exact]) < TOLERANCE < difference("", [far], [exact])
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.miniatures import miniature
+from tests.support.miniatures import SPARSE_C8, miniature, rounding
 from tests.support.parity import FP8_AS_INT8_LIMIT, LIMIT
 from tests.support.paths import FIXTURES
 from tests.support.server import SMALL, Server, check_parity, check_prefix_hits, decode_events, on
@@ -11,6 +11,7 @@ FLAGS = {
     "bf16": (),
     "fp8": (),
     "fp8as16": ("--additional-config", '{"fp8_weights": "bf16"}', "--enforce-eager"),
+    "c8": SPARSE_C8,
     "w8a8": (),
     "w8a8flag": ("--quantization", "ascend", "--no-async-scheduling"),
 }
@@ -23,6 +24,7 @@ FLAGS = {
         on("cpu", "fp8"),
         on("npu", "w8a8", shared=True),
         on("cpu", "bf16", full=True),
+        on("npu", "c8", full=True),
         on("npu", "fp8", full=True),
         on("npu", "fp8as16", full=True),
         on("cpu", "w8a8flag", full=True, shared=True),
@@ -32,6 +34,8 @@ def server(request):
     device, form = request.param
     if form.startswith("w8a8"):
         folder = FIXTURES / "deepseek_v32-w8a8"
+    elif form == "c8":
+        folder = rounding(miniature("deepseek_v3_2"))
     else:
         folder = miniature("deepseek_v3_2", form.removesuffix("as16"))
     with Server(folder, *SMALL, *FLAGS[form], device=device) as running:

@@ -14,6 +14,7 @@ from ascend_zoo.gates.localise import NAME
 from ascend_zoo.gates.spec import MODELS
 from tests.gates.scored import plain_lm_eval
 from tests.support.gated import altered, run_command, small
+from tests.support.miniatures import SPARSE_C8
 from tests.support.server import LEAN, SMALL, Server, command_for, session, speculate
 
 LIMITS = ("--max-model-len", "320", "--max-num-seqs", "12", "--max-num-batched-tokens", "160", *LEAN)
@@ -47,6 +48,13 @@ def test_a_fail_names_the_layer_and_every_stage_reports(tmp_path, capsys):
     draft = checks["draft position 1"]
     assert draft["status"] == "failed" and draft["count"] > 100 and draft["value"] < 0.1
     assert report["engine"]["speculation"] == "mtp" and report["device"] and report["versions"]["vllm"]
+
+
+@pytest.mark.full
+def test_sparse_attentions_int8_caches_pass_on_two_ranks_with_drafts(tmp_path):
+    flags = (*SPARSE_C8, "-tp", 2, *speculate("mtp", 2))
+    status, report, _ = gate(tmp_path, small("deepseek_v3_2"), "--parity-only", *flags)
+    assert (status, report["engine"]["int8_caches"]) == (0, ["latents", "keys"])
 
 
 @pytest.mark.full

@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ascend_zoo import kernels as k
+from ascend_zoo.kernels.host.mla import pack
 from ascend_zoo.kernels.table import bound
 
 
@@ -92,6 +93,13 @@ def calls(dtype, device):
     yield call(
         k.sparse_attention, rand(3, 2, 512), rand(3, 2, 64), latents, ropes, indices, scale=0.1, **batch
     )
+    tiles = pack(torch.randn(2, 128, 1, 512, generator=generator), torch.ones(2, 128, 1, 64, dtype=dtype))
+    tiles, keys = (tiles.to(device), rand(0)), (int8(2, 128, 1, 128), rand(3, 4))
+    yield call(k.write_latent, rand(3, 576), rand(512), cos, sin, *tiles, slots, 1e-6, form=" tiles")
+    scales = scale(2, 128, 1, 1, encode=torch.Tensor.half)
+    yield call(k.select_positions, rand(3, 4, 128), *keys, count=2, key_scales=scales, form=" int8", **batch)
+    queries = rand(3, 2, 512), rand(3, 2, 64)
+    yield call(k.sparse_attention, *queries, *tiles, indices, scale=0.1, form=" tiles", **batch)
     for form, ends in (("", [1, 3]), (" single", [1, 2])):
         dense = {"block_table": table, "query_ends": ends, "kv_lengths": [3, 2], "scale": 0.1}
         queries = rand(ends[1], 2, 512), rand(ends[1], 2, 64)
@@ -111,6 +119,8 @@ def calls(dtype, device):
         prolog |= {name: k.to_nz(int8(*shape)) for name, shape in shapes.items()}
         prolog |= {"x_scale": scale(3), "dq_scale": scale(1536), "dkv_scale": scale(576)}
         yield call(k.mla_prolog, int8(3, 1024), **prolog, form=" int8")
+        prolog |= {"latent_cache": tiles[0], "rope_cache": tiles[1], "clip": ints([1], torch.float32)}
+        yield call(k.mla_prolog, int8(3, 1024), **prolog, form=" int8 tiles")
 
     logits, ids = rand(3, 16, dtype=torch.float32), ints([[0, 2], [2, 3], [3, 0]])
     counts, w = ints([2, 0, 2, 2], torch.int64), k.to_nz(int8(4, 64, 64))

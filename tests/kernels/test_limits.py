@@ -22,6 +22,7 @@ def accepted():
             form = " latent" if twin.name == f"npu_{FIA}" and "query_rope" in kwargs else ""
             form = " packed" if form and "block_table" not in kwargs else form
             form = " NZ" if twin.name == f"npu_{FIA}" and args[1].ndim == 5 else form
+            form = " tiles" if kwargs.get("kv_cache_quant_mode") else form
             seen[twin.name + form] = twin.__signature__.bind(*args, **kwargs).arguments
             return twin.host(*args, **kwargs)
 
@@ -48,6 +49,7 @@ def gapped(x):
 
 
 FIA, PROLOG = "fused_infer_attention_score", "mla_prolog_v3"
+INT8_INDEXER, INT8_SPARSE = "quant_lightning_indexer", "kv_quant_sparse_flash_attention"
 CASES = [
     ("qkv_rms_norm_rope_cache", {"qkv_size": [1, 3, 4, 64]}, "head size must be 128"),
     ("qkv_rms_norm_rope_cache", {"index": Tensor.int}, "index must be torch.int64"),
@@ -117,6 +119,16 @@ CASES = [
     ("sparse_flash_attention", {"sparse_indices": ints([[-1, 0]], [[0, -1]], [[1, 0]])}, "come first"),
     ("sparse_flash_attention", {"sparse_indices": ints([[2, 0]], [[0, 1]], [[1, 0]])}, "after their query"),
     ("sparse_flash_attention", {"sparse_indices": ints([[2, 2]], [[0, -1]], [[1, 0]])}, "distinct"),
+    (PROLOG, {"k_nope_clip_alpha": torch.ones(1)}, "int8 tiles only"),
+    (INT8_INDEXER, {"sparse_count": 3072}, "sparse_count"),
+    (INT8_INDEXER, {"weights": Tensor.bfloat16}, "weights must be torch.float16"),
+    (INT8_INDEXER, {"query_dequant_scale": Tensor.float}, "query_dequant_scale must be torch.float16"),
+    (INT8_INDEXER, {"key_dequant_scale": lambda x: x[..., None]}, "key_dequant_scale must have shape"),
+    (INT8_INDEXER, dict.fromkeys(("weights", "query_dequant_scale"), lambda x: x * 0 + 256), "fit float16"),
+    (INT8_SPARSE, {"attention_mode": 0}, "attention_mode"),
+    (INT8_SPARSE, {"key_quant_mode": 0}, "quant modes"),
+    (INT8_SPARSE, {"query": ones(3, 48, 576)}, "power of two"),
+    (INT8_SPARSE, {"key": ones(2, 128, 1, 576, dtype=torch.int8)}, "key must have shape"),
     ("moe_gating_top_k", {"bias": ones(16)}, "bias must be torch.float32"),
     ("moe_gating_top_k", {"group_count": 3}, "divide"),
     ("moe_gating_top_k", {"group_count": 16}, "hold k experts"),
@@ -157,6 +169,25 @@ def test_a_limit_rejects(accepted, name, changes, reason):
 def test_a_limit_of_latent_attention_rejects(accepted, form, changes, reason):
     with pytest.raises(LimitError, match=reason):
         TWINS[f"npu_{FIA}"].host(**accepted[f"npu_{FIA} {form}"] | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"ckvkr_repo_mode": 0}, "repo modes"),
+        ({"kr_cache": ones(2, 128, 1, 64)}, "kr_cache must be empty"),
+        ({"k_nope_clip_alpha": None}, "k_nope_clip_alpha is required"),
+        ({"k_nope_clip_alpha": torch.zeros(1)}, "k_nope_clip_alpha must be 1"),
+        (
+            {"weight_quant_mode": 0, "token_x": ones(3, 1024), "weight_dq": ones(1024, 1536)}
+            | {"weight_uq_qr": ones(1536, 192), "weight_dkv_kr": ones(1024, 576)},
+            "needs an int8 weight_uq_qr",
+        ),
+    ],
+)
+def test_a_limit_of_the_prologs_int8_cache_rejects(accepted, changes, reason):
+    with pytest.raises(LimitError, match=reason):
+        TWINS[f"npu_{PROLOG}"].host(**accepted[f"npu_{PROLOG} tiles"] | changes)
 
 
 def test_undefined_results_are_poison(accepted):

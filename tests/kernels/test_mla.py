@@ -4,7 +4,7 @@ from torch.nn import functional
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import apply_rotary_pos_emb_interleave
 
 from ascend_zoo import kernels
-from tests.kernels.operands import Pages, angles, assert_rounded, strided
+from tests.kernels.operands import Pages, angles, assert_quantized, assert_rounded, int8, strided
 
 BF16 = torch.bfloat16
 EPS = 0.25
@@ -118,3 +118,74 @@ def test_sparse_attention_reads_the_chosen_positions_only(dtype):
         q[..., :512], q[..., 512:], latent_cache, rope_cache, indices, scale=0.07, **pages.on_device()
     )
     assert_rounded(y, torch.stack(expected), dtype)
+
+
+def parts_of(rows, dtype):
+    """The vendor's row: 512 int8 values, then 64 rotary ones in 16 bits, then 4 float32 scales."""
+    return rows[:, :512].reshape(-1, 128), rows[:, 512:640].view(dtype), rows[:, 640:].view(torch.float32)
+
+
+@pytest.mark.parametrize(("dtype", "fused"), [(BF16, False), (torch.float16, False), (BF16, True)])
+def test_both_prologs_write_the_vendors_int8_rows(dtype, fused):
+    x, dkv, (cos, sin) = strided(3, 1024), Projection(1024, 576, False), angles(3, 64, dtype)
+    weight = (torch.randn(4, 128) * torch.tensor([[1], [30], [0.1], [4]])).flatten().to(dtype)
+    cache, slots, kv = (
+        torch.zeros(2, 128, 1, 656, dtype=torch.int8),
+        torch.tensor([255, 0, 130]),
+        dkv(x).to(dtype),
+    )
+
+    if fused:
+        uq = Projection(1536, 192, True)
+        kernels.mla_prolog(
+            x, w_dq=Projection(1024, 1536, False).nz, w_uq=uq.nz, uq_scale=uq.scale, w_dkv=dkv.nz,
+            w_uk=torch.ones(1, 128, 512, dtype=BF16), q_norm=torch.ones(1536, dtype=BF16), kv_norm=weight,
+            cos=cos, sin=sin, latent_cache=cache, rope_cache=x[:0], clip=torch.ones(1), slots=slots, eps=EPS,
+        )  # fmt: skip
+    else:
+        kernels.write_latent(kv, weight, cos, sin, cache, kv[:0], slots, EPS)
+
+    rotary = kv[:, None, 512:].float()
+    latent = functional.rms_norm(kv[:, :512].float(), (512,), weight.float(), EPS)
+    values, ropes, scales = parts_of(cache.view(-1, 656)[slots], dtype)
+    assert_quantized(values, scales.flatten(), (latent if fused else latent.to(dtype)).view(-1, 128))
+    assert_rounded(
+        ropes, apply_rotary_pos_emb_interleave(rotary, rotary, cos.float(), sin.float())[1][:, 0], dtype
+    )
+    assert cache.any(-1).sum() == 3
+
+
+def test_sparse_attention_reads_the_vendors_int8_rows(dtype):
+    pages = Pages((1, 129), (0, 5), (20, 20))
+    rows, cache = int8(len(pages.slots), 656), torch.full((pages.table.numel(), 128, 1, 656), -1).char()
+    values, ropes, scales = parts_of(rows, dtype)
+    keys = torch.cat([(values * scales.uniform_(0, 0.03).reshape(-1, 1)).view(-1, 512), ropes.normal_()], 1)
+    kernels.write_rows(cache, rows, pages.slots)
+    q = strided(pages.tokens, 4, 576, dtype=dtype)
+    indices, expected = torch.full((pages.tokens, 1, 12), -1, dtype=torch.int32), []
+    for token, seen in enumerate(pages.visible()):
+        chosen = torch.randperm(seen.stop - seen.start)[:12]
+        indices[token, 0, : len(chosen)], own = chosen, keys[seen][chosen].double()
+        expected.append((q[token].double() @ own.T * 0.07).softmax(-1) @ own[:, :512])
+
+    y = kernels.sparse_attention(*q.split(512, -1), cache, q[:0], indices, scale=0.07, **pages.on_device())
+    assert_rounded(y, torch.stack(expected), dtype)
+
+
+def test_the_int8_indexer_ranks_by_the_vendors_formula(dtype):
+    """Σₕ w · relu(query scale · key scale · q · k). These queries quantize exactly, at scales far apart."""
+    pages = Pages((1, 200), (0, 5), (20, 20), (3, 140))
+    k, k_scales = int8(len(pages.slots), 128), (torch.rand(len(pages.slots), 1) + 0.1).half()
+    q, q_scales = int8(pages.tokens, 8, 128).clamp(min=-127), 2.0 ** -torch.randint(8, (pages.tokens, 8, 1))
+    q[..., 0], w = 127, torch.randn(pages.tokens, 8).to(dtype)
+    keys, scales = int8(pages.table.numel(), 128, 1, 128), pages.empty(1, 1, torch.float16)
+    kernels.write_rows(keys, k, pages.slots)
+    kernels.write_rows(scales, k_scales, pages.slots)
+
+    given = (q * q_scales).to(dtype)
+    chosen = kernels.select_positions(given, keys, w, count=12, key_scales=scales, **pages.on_device())
+
+    for token, seen in enumerate(pages.visible()):
+        by_head = (q_scales[token] * k_scales[seen].T) * (q[token].double() @ k[seen].double().T)
+        best = (w[token].double() @ by_head.relu()).argsort(descending=True, stable=True)[:12].tolist()
+        assert chosen[token, 0].tolist() == best + [-1] * (12 - len(best))

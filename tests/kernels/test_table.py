@@ -11,6 +11,9 @@ from ascend_zoo.kernels.table import bind, bound, ops
 from tests.kernels.calls import calls, on_host
 from tests.support.paths import ROOT, VIRTUAL_NPU
 
+# These quantize, cast or join their operands first.
+INT8_CACHE_LAUNCHES = {"write_latent tiles": 7, "select_positions int8": 4, "sparse_attention tiles": 2}
+
 
 def outline(results):
     return tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype), results)
@@ -57,4 +60,5 @@ def test_the_real_wrappers_take_every_call_in_one_launch_and_never_wait(tmp_path
         assert all(event.startswith("launch aclnn") for event in events), (call, events)
         # These go on to gather raw scores, or to dequantize c_q.
         composite = call.startswith(("route raw sigmoid", "mla_prolog int8"))
-        assert 1 <= len(events) <= (4 if composite else 1), (call, events)
+        most = INT8_CACHE_LAUNCHES.get(call.partition(",")[0], 4 if composite else 1)
+        assert 1 <= len(events) <= most, (call, events)

@@ -10,7 +10,7 @@ from ascend_zoo.kernels.host.limits import LimitError
 from ascend_zoo.parallel import Layout
 from ascend_zoo.runtime.memory import largest_step
 from benchmarks.roofline.deployment import Deployment, Rank, experts, moved
-from benchmarks.roofline.usual import EAGLES, QWEN3_32B, QWEN3_235B, QWEN3_NEXT, R1, USUAL, V32
+from benchmarks.roofline.usual import EAGLES, QWEN3_32B, QWEN3_235B, QWEN3_NEXT, R1, USUAL, V32, V32_INT8
 from tests.support.paths import SHARED
 
 pytestmark = pytest.mark.shared
@@ -97,11 +97,19 @@ def test_a_decode_moves_at_most_1_15_times_the_least_bytes(deployment):
         assert 1 <= moved(rank.decode(requests, 4 * K)) / rank.least_bytes(requests, 4 * K) <= 1.15
 
 
-def test_v3_2_decodes_grow_by_the_indexers_keys_alone():
+@pytest.mark.parametrize("scheme", [pytest.param("w8a8", marks=pytest.mark.full), "w8a8-dynamic"])
+def test_v3_2_with_int8_caches_passes_every_limit(scheme):
+    names = {call.name for call in run_largest_steps(shallow(replace(V32_INT8, scheme=scheme))).calls}
+    assert not names & {"npu_lightning_indexer", *ATTENTION}
+    assert ("npu_mla_prolog_v3" in names) == (scheme == "w8a8-dynamic")
+
+
+@pytest.mark.parametrize(("deployment", "key_bytes"), [(V32, 128 * 2), (V32_INT8, 128 + 2)], ids=["16", "8"])
+def test_v3_2_decodes_grow_by_the_indexers_keys_alone(deployment, key_bytes):
     """Beside the keys, only block tables grow. Each rank scores for two of the 16 requests."""
-    short, long = (shallow(replace(V32, length=size)).decode(16, size) for size in (4 * K, 128 * K))
+    short, long = (shallow(replace(deployment, length=size)).decode(16, size) for size in (4 * K, 128 * K))
     assert [cost.call.name for cost in short] == [cost.call.name for cost in long]
-    keys = (4 + V32.drafts) * 2 * 124 * K * 128 * 2
+    keys = (4 + V32.drafts) * 2 * 124 * K * key_bytes
     assert moved(long) - moved(short) == pytest.approx(keys, rel=0.01)
 
 

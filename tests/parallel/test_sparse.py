@@ -10,7 +10,7 @@ from ascend_zoo.layers.sparse import Share
 from ascend_zoo.parallel import Group, Layout
 from tests.parallel.checks import check
 from tests.support.families import NARROW
-from tests.support.miniatures import miniature
+from tests.support.miniatures import INT8_CACHES, miniature, rounding
 
 
 def seen(query_ends, kv_lengths):
@@ -44,3 +44,8 @@ def test_each_query_is_on_one_rank_and_sees_the_same_keys_there():
 @pytest.mark.parametrize(("name", "overrides", "tp"), [("deepseek_v3_2", NARROW, 4), ("glm5", {}, 2)])
 def test_prompts_and_graphs_that_trade_match_transformers(ranks, name, overrides, tp):
     check(ranks, Layout(tp=tp), miniature(name, **overrides), trade_from=1)
+
+
+def test_ranks_that_trade_read_int8_caches(ranks):
+    folder = rounding(miniature("deepseek_v3_2", **NARROW))
+    check(ranks, Layout(tp=2), folder, trade_from=1, int8_caches=INT8_CACHES)

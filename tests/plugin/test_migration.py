@@ -87,12 +87,22 @@ def test_a_launch_is_settled_once_in_whichever_process_builds_it(log, monkeypatc
     assert log("weight_nz_mode") == ["INFO"]
 
 
+def test_an_int8_cache_that_the_model_cannot_have_is_refused_and_the_remedy_works():
+    with pytest.raises(ValueError, match=r"enable_sparse_sfa_c8 .* has none; drop"):
+        configure(miniature("deepseek_v3"), "--additional-config", '{"enable_sparse_sfa_c8": true}')
+    wide = miniature("deepseek_v3_2"), "--hf-overrides", '{"index_topk": 3072}', "--additional-config"
+    with pytest.raises(ValueError, match="index_topk is 3072; set enable_sparse_li_c8 to false"):
+        configure(*wide, '{"enable_sparse_c8": true}')
+    config = configure(*wide, '{"enable_sparse_c8": true, "enable_sparse_li_c8": false}')
+    assert Settings.read(config.additional_config).int8_caches == ["latents"]
+
+
 def test_one_error_lists_all_that_must_change(monkeypatch):
     monkeypatch.setenv("PROMPT_DEVICE_ID", "0")
     with pytest.raises(ValueError) as error:
         launch(
             *("--block-size", "16", "--cpu-offload-gb", "2"),
-            enable_sparse_li_c8="true",
+            sparse_kv_offload_config="true",
             enable_mlap=True,
             ascend_scheduler_config={"enable": True},
             torchair_graph_config=True,
@@ -101,7 +111,7 @@ def test_one_error_lists_all_that_must_change(monkeypatch):
         "--block-size 16; use 128",
         "--cpu-offload-gb",
         "PROMPT_DEVICE_ID=0",
-        "enable_sparse_li_c8",
+        "sparse_kv_offload_config",
         "no key enable_mlap; the nearest is enable_mlapo",
         "the nearest is ascend_scheduler_config.enabled",
         "torchair_graph_config must be a JSON object",
@@ -148,4 +158,4 @@ def test_the_table_knows_every_published_launch():
         refused |= {note.name for note in notes if note.verdict == "refused"}
         unknown = entry["env"].keys() - VARIABLES.keys() - envs.environment_variables.keys()
         assert not [name for name in unknown if name.startswith("VLLM_")]
-    assert refused == {"enable_sparse_sfa_c8", "enable_sparse_li_c8"}
+    assert not refused

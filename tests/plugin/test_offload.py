@@ -14,7 +14,7 @@ from tests.support.core import Core, offloading, prefill_first
 from tests.support.engine import random_tokens
 from tests.support.families import NARROW
 from tests.support.lanes import LateLane, note_calls
-from tests.support.miniatures import miniature, reference
+from tests.support.miniatures import SPARSE_C8, miniature, reference, rounding
 from tests.support.offload_probe import out_of_memory, spoil
 from tests.support.parity import LIMIT, measure
 from tests.support.paths import FIXTURES
@@ -29,6 +29,7 @@ MODELS = {
     "qwen3": lambda: (miniature("qwen"), *offloading()),
     "int8": lambda: (FIXTURES / "qwen3-w8a8c8", *offloading(), SYNC),
     "v32-mtp": lambda: (miniature("deepseek_v3_2", **NARROW), *offloading(), *speculate("mtp", 2)),
+    "v32-int8": lambda: (rounding(MODELS["v32-mtp"]()[0]), *MODELS["v32-mtp"]()[1:], *SPARSE_C8),
     "next-mtp": lambda: (miniature("qwen3_next"), *offloading(blocks_per_chunk=8), *speculate("mtp", 2)),
     "next-sync": lambda: (miniature("qwen3_next"), *offloading(), SYNC, "--enforce-eager"),
     "eagle3": lambda: (
@@ -60,6 +61,7 @@ def note_drafts(core):
         "qwen3",
         "v32-mtp",
         "next-mtp",
+        pytest.param("v32-int8", marks=full),
         pytest.param("int8", marks=shared),
         pytest.param("next-sync", marks=full),
         pytest.param("eagle3", marks=full),

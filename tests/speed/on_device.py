@@ -19,7 +19,7 @@ from tests.speed.work import check_one_replay, decode_steps
 from tests.support.adapters import adapter
 from tests.support.engine import POSITIONS, Engine, load
 from tests.support.families import NARROW
-from tests.support.miniatures import miniature
+from tests.support.miniatures import INT8_CACHES, miniature
 from tests.support.quantized import SCHEMES, Export
 
 TRUNCATED = Sampling(temperature=0.7, top_k=20, top_p=0.9)
@@ -67,6 +67,11 @@ def test_one_replay_in_each_scheme(tmp_path, device, kind):
 
 def test_one_replay_with_an_int8_cache(tmp_path, device):
     check_one_replay(Mesh(), device, Export(miniature("qwen")).quantize_cache().write(tmp_path / "model"))
+
+
+def test_one_replay_with_sparse_attentions_int8_caches(device):
+    folder = miniature("deepseek_v3_2", "w8a8", **NARROW)
+    check_one_replay(Mesh(), device, folder, mtp=True, int8_caches=INT8_CACHES)
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ def decode_steps(engine, requests, prompt=5, steps=3, sampling=GREEDY, adapter=N
     return counts
 
 
-def check_one_replay(mesh, device, folder, mtp=False):
-    model, proposer = load(folder, device, mesh=mesh, mtp=mtp)
+def check_one_replay(mesh, device, folder, mtp=False, **settings):
+    model, proposer = load(folder, device, mesh=mesh, mtp=mtp, **settings)
     engine = Engine(model, proposer, device=device, drafts=3 * mtp, graph_sizes=[2])
     steps, ranks = decode_steps(engine, 2), mesh.layout.ranks
     assert steps == [Counter(replay=ranks, wait=ranks, copy=2 * ranks)] * len(steps), steps

@@ -8,6 +8,7 @@ from transformers import AutoConfig
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import detect_format
+from ascend_zoo.layers.sparse import use_int8_caches
 from ascend_zoo.parallel import Group, Mesh
 from ascend_zoo.runtime.caches import blocks_for
 from ascend_zoo.runtime.device import Device, Graph
@@ -29,6 +30,7 @@ def plan(
     mesh=None,
     dtype=torch.bfloat16,
     lora=None,
+    int8_caches=(),
     **overrides,
 ):
     """The loader of a checkpoint's model and, if asked, its MTP draft."""
@@ -36,7 +38,9 @@ def plan(
     model = registry.load_class(registry.MODELS[config.architectures[0]])(config)
     model.lora = lora
     format = detect_format(folder, getattr(config, "quantization_config", None), fp8_weights)
-    return Loader([model, model.mtp()] if mtp else [model], format, dtype, POSITIONS, mesh or Mesh())
+    networks = [model, model.mtp()] if mtp else [model]
+    use_int8_caches(networks, int8_caches)
+    return Loader(networks, format, dtype, POSITIONS, mesh or Mesh())
 
 
 def load(folder, device=None, **settings):

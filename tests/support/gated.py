@@ -41,13 +41,17 @@ class Unpoisoned(Engine):
 class Gated:
     """Prompts are chunked, and batches of up to 6 cross the graph sizes 2 and 6."""
 
-    def __init__(self, folder, speculation=None, fp8_weights="int8"):
-        model, draft = load(folder, mtp=speculation == "mtp", fp8_weights=fp8_weights)
+    def __init__(self, folder, speculation=None, fp8_weights="int8", int8_caches=()):
+        model, draft = load(
+            folder, mtp=speculation == "mtp", fp8_weights=fp8_weights, int8_caches=int8_caches
+        )
         proposer = NgramProposer(1, 3) if speculation == "ngram" else draft
         options = {"max_requests": 6, "max_tokens": 192, "graph_sizes": [2, 6], "drafts": 2 * bool(proposer)}
         self.model, self.jobs = model, []
         self.engine = Unpoisoned(model, proposer, prefix_caching=True, **options)
-        self.traits = Traits(512, self.engine.block_size, 6, True, "cpu", fp8_weights, speculation)
+        self.traits = Traits(
+            512, self.engine.block_size, 6, True, "cpu", fp8_weights, speculation, {}, [*int8_caches]
+        )
 
     def generate(self, requests):
         jobs = [self.engine.add(request.prompt, request.wanted, sampling(request)) for request in requests]

@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import shutil
 import tempfile
 from collections import deque
@@ -13,10 +14,22 @@ import torch
 from ascend_zoo.cli.miniature import write_miniature
 from tests.support.reference import Reference
 
+INT8_CACHES = ["latents", "keys"]
+SPARSE_C8 = ("--additional-config", '{"enable_sparse_c8": true}')
+
 
 def miniature(name, form="bf16", **overrides) -> Path:
     """Overrides are write_miniature's: seed, keys of config.json, and miniature={recipe fields}."""
     return _written(name, form, json.dumps(overrides, sort_keys=True))
+
+
+def rounding(folder, parts=INT8_CACHES) -> Path:
+    """The same checkpoint, with the key that makes the reference round these caches of sparse attention."""
+    if not (other := folder.with_name("-".join([folder.name, *parts]))).exists():
+        shutil.copytree(folder, other, copy_function=os.link, ignore=shutil.ignore_patterns("config.json"))
+        config = json.loads((folder / "config.json").read_text())
+        (other / "config.json").write_text(json.dumps(config | {"int8_caches": parts}))
+    return other
 
 
 @cache

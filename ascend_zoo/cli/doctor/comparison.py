@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ascend_zoo.kernels.host import TWINS, collective
+from ascend_zoo.kernels.host.limits import PACKED_SIZE
+from ascend_zoo.kernels.host.mla import unpack
 from ascend_zoo.kernels.table import ops
 from ascend_zoo.runtime.device import Device
 
@@ -138,7 +140,7 @@ def difference(name: str, actual: list[Any], expected: list[Tensor], first_opera
     ]
     if any(one is None or (one.shape, one.dtype) != (other.shape, other.dtype) for one, other in pairs):
         return math.inf
-    if name == "npu_lightning_indexer":
+    if name.endswith("lightning_indexer"):
         return chosen_error(*pairs[0])
     if name == "npu_moe_gating_top_k":
         ours, theirs = (by_expert(weights, ids, first_operand) for weights, ids, _ in (actual, expected))
@@ -169,6 +171,8 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
     """The largest ‖actual - expected‖ / ‖expected‖ of a row. A tiny row is held to a tenth of the mean."""
     if actual.equal(expected):
         return 0.0
+    if expected.dtype == torch.int8 and expected.shape[2:] == (1, PACKED_SIZE):  # some bytes are of floats
+        actual, expected = unpack(actual, torch.bfloat16), unpack(expected, torch.bfloat16)
     width = expected.shape[-1] if expected.ndim > 1 else 1
     actual, expected = actual.float().reshape(-1, width), expected.float().reshape(-1, width)
     undefined = expected.isnan()

@@ -15,6 +15,8 @@ from torch import Tensor
 from ascend_zoo.cli.doctor.comparison import Comparer, row_error
 from ascend_zoo.cli.doctor.random_weights import RandomWeights
 from ascend_zoo.kernels.host import TWINS
+from ascend_zoo.kernels.host.limits import LATENT_SIZE, PACKED_SIZE, ROPE_SIZE
+from ascend_zoo.kernels.host.mla import pack
 from ascend_zoo.kernels.table import use_plain
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.plugin.models import Models, plan_models
@@ -26,6 +28,8 @@ from ascend_zoo.runtime.types import Arrival, Options, Sampling, Schedule, Work
 # vllm-ascend runs kernels of its own in their place, so nobody has proven the stock ones.
 UNPROVEN = (
     "npu_sparse_flash_attention",
+    "npu_kv_quant_sparse_flash_attention",
+    "npu_quant_lightning_indexer",
     "npu_grouped_matmul_swiglu_quant_v2",
     "npu_dequant_swiglu_quant",
     "npu_recurrent_gated_delta_rule",
@@ -179,4 +183,10 @@ def fill_caches(runner: Runner) -> None:
     for cache in runner.caches.paged.values():
         pages = cache.pages[runner.table.pages :]
         values = torch.randn(pages.shape, generator=generator)
-        pages.copy_((values if pages.is_floating_point() else 24 * values).to(pages.dtype))
+        if cache.size == PACKED_SIZE:
+            values = pack(values[..., :LATENT_SIZE], values[..., -ROPE_SIZE:].bfloat16())
+        elif cache.size == 1:  # the scales of int8 keys
+            values = (values / 8).exp() / 24
+        elif not pages.is_floating_point():
+            values *= 24
+        pages.copy_(values.to(pages.dtype))

@@ -90,6 +90,8 @@ def peek(flags: list[str], *names: str) -> argparse.Namespace:
 
 def stated_settings(flags: list[str]) -> dict[str, Any]:
     """A server does not publish these, so they come from its launch line, repeated after --url."""
+    from ascend_zoo.plugin.settings import Settings  # imports torch, which takes seconds
+
     names = ("--hf-overrides", "--additional-config", "--speculative-config")
     peeked = peek(flags, *names, "--max-num-seqs")
     overrides, additional, speculative = (json_flag(name, flags, vars(peeked)) for name in names)
@@ -100,6 +102,7 @@ def stated_settings(flags: list[str]) -> dict[str, Any]:
         "device": "not published by a running server",
         "seats": int(seats),
         "fp8_weights": additional.get("fp8_weights", "int8"),
+        "int8_caches": Settings.read(additional).int8_caches,
         "speculation": "mtp" if str(method).endswith("mtp") else method,
         "overrides": overrides,
     }

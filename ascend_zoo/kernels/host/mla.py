@@ -8,7 +8,10 @@ from ascend_zoo.kernels.host.limits import (
     HALF,
     LATENT_SIZE,
     MLA_HEADS,
+    PACKED_PARTS,
+    PACKED_SIZE,
     ROPE_SIZE,
+    TILE_SIZE,
     documented,
     implemented,
     operand,
@@ -20,6 +23,19 @@ from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 PROLOG_HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
 PROLOG_QUERY_RANKS = (1536, 2048)
 PROLOG_HEAD_SIZES = (128, 192)
+
+
+def pack(latent: Tensor, rope: Tensor) -> Tensor:
+    """Rows of an int8 cache, from latents [..., 512] and 16-bit rotary keys [..., 64]."""
+    values, scales = quantize_rows(latent.unflatten(-1, (-1, TILE_SIZE)))
+    return torch.cat([values.flatten(-2), rope.contiguous().view(torch.int8), scales.view(torch.int8)], -1)
+
+
+def unpack(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Such rows as float32 [..., 576]. Their rotary keys have type `dtype`."""
+    values, rope, scales = (part.contiguous() for part in rows.split_with_sizes(PACKED_PARTS, -1))
+    latent = values.unflatten(-1, (-1, TILE_SIZE)).float() * scales.view(torch.float32)[..., None]
+    return torch.cat([latent.flatten(-2), rope.view(dtype).float()], -1)
 
 
 def _check_caches(latent_cache: Tensor, rope_cache: Tensor, dtype: torch.dtype) -> None:
@@ -37,8 +53,13 @@ def _write_latent(
     ckv_cache: Tensor,
     epsilon: float,
 ) -> tuple[None, None]:
-    store(ckv_cache, index, normalize(kv[..., :LATENT_SIZE], gamma, epsilon)[0])
-    store(k_cache, index, rotate_pairs(kv[..., LATENT_SIZE:], cos, sin))
+    latent, _ = normalize(kv[..., :LATENT_SIZE], gamma, epsilon)
+    rope = rotate_pairs(kv[..., LATENT_SIZE:], cos, sin)
+    if ckv_cache.dtype == torch.int8:
+        store(ckv_cache, index, pack(latent, rope.to(kv.dtype)))
+    else:
+        store(ckv_cache, index, latent)
+        store(k_cache, index, rope)
     return None, None
 
 
@@ -90,9 +111,12 @@ def _prolog(
     dequant_scale_w_dq: Tensor | None,
     dequant_scale_w_uq_qr: Tensor | None,
     dequant_scale_w_dkv_kr: Tensor | None,
+    k_nope_clip_alpha: Tensor | None,
     rmsnorm_epsilon_cq: float,
     rmsnorm_epsilon_ckv: float,
 ) -> tuple[Tensor, Tensor, None, Tensor, Tensor | None]:
+    # A tile is clipped to this share of its largest magnitude.
+    implemented(k_nope_clip_alpha is None or k_nope_clip_alpha.item() == 1, "k_nope_clip_alpha must be 1")
     kv = scaled_product(token_x, weight_dkv_kr, dequant_scale_x, dequant_scale_w_dkv_kr).bfloat16()
     _write_latent(
         kv, rmsnorm_gamma_ckv, rope_cos, rope_sin, cache_index, kr_cache, kv_cache, rmsnorm_epsilon_ckv
@@ -131,16 +155,16 @@ def npu_mla_prolog_v3(
     quant_scale_ckr: Unused = None,
     smooth_scales_cq: Unused = None,
     actual_seq_len: Unused = None,
-    k_nope_clip_alpha: Unused = None,
+    k_nope_clip_alpha: Tensor | None = None,
     rmsnorm_epsilon_cq: float = 1e-5,
     rmsnorm_epsilon_ckv: float = 1e-5,
     cache_mode: Unused = "PA_BSND",
     query_norm_flag: bool = False,
     weight_quant_mode: int = 0,
-    kv_cache_quant_mode: Unused = 0,
+    kv_cache_quant_mode: int = 0,
     query_quant_mode: Unused = 0,
-    ckvkr_repo_mode: Unused = 0,
-    quant_scale_repo_mode: Unused = 0,
+    ckvkr_repo_mode: int = 0,
+    quant_scale_repo_mode: int = 0,
     tile_size: Unused = 128,
     qc_qr_scale: Unused = 1.0,
     kc_scale: Unused = 1.0,
@@ -170,7 +194,17 @@ def npu_mla_prolog_v3(
     operand("rope_sin", rope_sin, (tokens, ROPE_SIZE), bf16)
     operand("rope_cos", rope_cos, (tokens, ROPE_SIZE), bf16)
     operand("cache_index", cache_index, (tokens,), torch.int64)
-    _check_caches(kv_cache, kr_cache, bf16)
+    implemented(kv_cache_quant_mode in (0, 3), "kv_cache_quant_mode must be 0, or 3 for tiles")
+    tiled = kv_cache_quant_mode == 3
+    documented(ckvkr_repo_mode == quant_scale_repo_mode == tiled, "both repo modes must be 1 for tiles alone")
+    if tiled:
+        documented(weight_quant_mode, "a cache of int8 tiles needs an int8 weight_uq_qr")
+        paged("kv_cache", kv_cache, (1, PACKED_SIZE), torch.int8)
+        documented(not kr_cache.numel(), "kr_cache must be empty")
+        operand("k_nope_clip_alpha", k_nope_clip_alpha, (1,), torch.float32)
+    else:
+        documented(k_nope_clip_alpha is None, "k_nope_clip_alpha belongs to a cache of int8 tiles only")
+        _check_caches(kv_cache, kr_cache, bf16)
     for name, scale, shape, dtype in (
         ("dequant_scale_x", dequant_scale_x, (tokens, 1), down),
         ("dequant_scale_w_dq", dequant_scale_w_dq, (1, rank), down),

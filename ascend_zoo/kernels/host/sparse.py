@@ -1,5 +1,7 @@
 """Twins of the lightning indexer and of attention over the positions that it picks."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,13 +10,17 @@ from ascend_zoo.kernels.host.limits import (
     HALF,
     LATENT_SIZE,
     MLA_HEADS,
+    PACKED_SIZE,
     ROPE_SIZE,
     documented,
     implemented,
     operand,
     paged,
 )
+from ascend_zoo.kernels.host.mla import unpack
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
+
+MOST_INT8_POSITIONS = 2048
 
 
 def _check_batch(
@@ -35,18 +41,31 @@ def _select(
     block_table: Tensor,
     sparse_count: int,
 ) -> tuple[Tensor, None]:
+    batch = block_table, actual_seq_lengths_query, actual_seq_lengths_key
+    return _best(query, key, None, weights, *batch, sparse_count), None
+
+
+def _best(
+    query: Tensor,
+    key: Tensor,
+    key_scale: Tensor | None,
+    weights: Tensor,
+    block_table: Tensor,
+    query_ends: Tensor,
+    kv_lengths: Tensor,
+    sparse_count: int,
+) -> Tensor:
     tokens, heads, _ = query.shape
     indices = query.new_full((tokens, 1, sparse_count), -1, dtype=torch.int32)
-    ends, lengths = actual_seq_lengths_query.tolist(), actual_seq_lengths_key.tolist()
-    for rows, slots in sequences(key, block_table, ends, lengths, tokens):
-        keys = load(key, slots)
+    for rows, slots in sequences(key, block_table, query_ends.tolist(), kv_lengths.tolist(), tokens):
+        keys = load(key, slots) if key_scale is None else load(key, slots) * load(key_scale, slots)
         for chunk, visible in causal_chunks(rows, len(slots), heads, query.device):
             by_head = (query[chunk].float() @ keys[: visible.shape[1]].T).relu_()
             scores = (weights[chunk, None].float() @ by_head)[:, 0].masked_fill_(~visible, -torch.inf)
             # Ties are common, since relu gives exact zeros. A stable sort breaks them alike in every batch.
             best = scores.argsort(descending=True, stable=True)[:, :sparse_count]
             indices[chunk, 0, : best.shape[1]] = best.where(visible.gather(1, best), -1)
-    return indices, None
+    return indices
 
 
 @twin(_select)
@@ -78,6 +97,58 @@ def npu_lightning_indexer(
     return Result((tokens, 1, sparse_count), torch.int32), Result((0,), query.dtype)
 
 
+def _select_int8(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    query_dequant_scale: Tensor,
+    key_dequant_scale: Tensor,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_key: Tensor,
+    block_table: Tensor,
+    sparse_count: int,
+) -> Tensor:
+    scaled = weights.float() * query_dequant_scale.float()
+    overflows = scaled.isfinite() & (scaled.abs() > torch.finfo(torch.float16).max)
+    documented(not overflows.any(), "weights times query_dequant_scale must fit float16")
+    batch = block_table, actual_seq_lengths_query, actual_seq_lengths_key
+    return _best(query, key, key_dequant_scale, scaled, *batch, sparse_count)
+
+
+@twin(_select_int8)
+def npu_quant_lightning_indexer(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    query_dequant_scale: Tensor,
+    key_dequant_scale: Tensor,
+    query_quant_mode: int,
+    key_quant_mode: int,
+    *,
+    actual_seq_lengths_query: Tensor | None = None,
+    actual_seq_lengths_key: Tensor | None = None,
+    block_table: Tensor | None = None,
+    layout_query: str = "BSND",
+    layout_key: str = "BSND",
+    sparse_count: int = 2048,
+    sparse_mode: Unused = 3,
+    pre_tokens: Unused = 2**63 - 1,
+    next_tokens: Unused = 2**63 - 1,
+    query_dtype: Unused = None,
+    key_dtype: Unused = None,
+) -> Results:
+    _check_batch((layout_query, layout_key), block_table, actual_seq_lengths_query, actual_seq_lengths_key)
+    documented(query_quant_mode == key_quant_mode == 0, "both quant modes must be 0")
+    tokens, heads, size = operand("query", query, (None, None, 128), torch.int8).shape
+    documented(heads <= 64, "there must be at most 64 heads")
+    paged("key", key, (1, size), torch.int8)
+    operand("weights", weights, (tokens, heads), torch.float16)
+    operand("query_dequant_scale", query_dequant_scale, (tokens, heads), torch.float16)
+    operand("key_dequant_scale", key_dequant_scale, key.shape[:3], torch.float16)
+    documented(1 <= sparse_count <= MOST_INT8_POSITIONS, "sparse_count must be 1 to 2048")
+    return Result((tokens, 1, sparse_count), torch.int32)
+
+
 def _chosen(indices: Tensor, visible: Tensor) -> Tensor:
     """Turn positions [rows, count], padded with -1, into a mask shaped as `visible`."""
     valid = indices >= 0
@@ -100,12 +171,31 @@ def _attend(
     query_rope: Tensor,
     key_rope: Tensor,
 ) -> tuple[Tensor, None, None]:
+    def read(slots: Tensor) -> tuple[Tensor, ...]:
+        return load(key, slots), load(key_rope, slots)
+
+    batch = block_table, actual_seq_lengths_query, actual_seq_lengths_kv
+    return _attended(query, query_rope, key, value, read, sparse_indices, scale_value, *batch), None, None
+
+
+def _attended(
+    query: Tensor,
+    query_rope: Tensor,
+    key: Tensor,
+    value: Tensor,
+    read: Callable[[Tensor], tuple[Tensor, ...]],
+    sparse_indices: Tensor,
+    scale_value: float,
+    block_table: Tensor,
+    query_ends: Tensor,
+    kv_lengths: Tensor,
+) -> Tensor:
+    """`read` gives the latents and the rotary keys at some slots."""
     documented(value.data_ptr() == key.data_ptr(), "key and value must be the same cache")
     tokens, heads, _ = query.shape
-    out = torch.empty_like(query)
-    ends, lengths = actual_seq_lengths_query.tolist(), actual_seq_lengths_kv.tolist()
-    for rows, slots in sequences(key, block_table, ends, lengths, tokens):
-        latents, ropes = load(key, slots), load(key_rope, slots)
+    out = query.new_empty(query.shape)
+    for rows, slots in sequences(key, block_table, query_ends.tolist(), kv_lengths.tolist(), tokens):
+        latents, ropes = read(slots)
         for chunk, visible in causal_chunks(rows, len(slots), heads, query.device):
             seen = visible.shape[1]
             scores = query[chunk].float() @ latents[:seen].T + query_rope[chunk].float() @ ropes[:seen].T
@@ -113,7 +203,7 @@ def _attend(
                 ~_chosen(sparse_indices[chunk, 0], visible)[:, None], -torch.inf
             )
             out[chunk] = scores.softmax(-1) @ latents[:seen]
-    return out, None, None
+    return out
 
 
 @twin(_attend)
@@ -149,3 +239,60 @@ def npu_sparse_flash_attention(
     operand("key_rope", key_rope, (*key.shape[:3], ROPE_SIZE), query.dtype)
     operand("sparse_indices", sparse_indices, (tokens, 1, None), torch.int32)
     return like(query), Result((0,), torch.float32), Result((0,), torch.float32)
+
+
+def _attend_int8(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_indices: Tensor,
+    scale_value: float,
+    block_table: Tensor,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_kv: Tensor,
+) -> Tensor:
+    def read(slots: Tensor) -> tuple[Tensor, ...]:
+        return unpack(key.view(-1, PACKED_SIZE).index_select(0, slots), query.dtype).split(LATENT_SIZE, -1)
+
+    q_latent, q_rope = query.split(LATENT_SIZE, -1)
+    batch = block_table, actual_seq_lengths_query, actual_seq_lengths_kv
+    return _attended(q_latent, q_rope, key, value, read, sparse_indices, scale_value, *batch)
+
+
+@twin(_attend_int8)
+def npu_kv_quant_sparse_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sparse_indices: Tensor,
+    scale_value: float,
+    key_quant_mode: int,
+    value_quant_mode: int,
+    *,
+    key_dequant_scale: Unused = None,
+    value_dequant_scale: Unused = None,
+    block_table: Tensor | None = None,
+    actual_seq_lengths_query: Tensor | None = None,
+    actual_seq_lengths_kv: Tensor | None = None,
+    sparse_block_size: Unused = 1,
+    layout_query: str = "BSND",
+    layout_kv: str = "BSND",
+    sparse_mode: Unused = 3,
+    pre_tokens: Unused = 2**63 - 1,
+    next_tokens: Unused = 2**63 - 1,
+    attention_mode: int = 0,
+    quant_scale_repo_mode: Unused = 1,
+    tile_size: Unused = 128,
+    rope_head_dim: Unused = 64,
+    key_dtype: Unused = None,
+    value_dtype: Unused = None,
+) -> Results:
+    _check_batch((layout_query, layout_kv), block_table, actual_seq_lengths_query, actual_seq_lengths_kv)
+    documented(attention_mode == 2, "attention_mode must be 2")
+    documented(key_quant_mode == value_quant_mode == 2, "both quant modes must be 2, for int8 tiles")
+    tokens, heads, _ = operand("query", query, (None, None, LATENT_SIZE + ROPE_SIZE), *HALF).shape
+    documented(heads in MLA_HEADS, "the number of heads must be a power of two, up to 128")
+    paged("key", key, (1, PACKED_SIZE), torch.int8)
+    operand("value", value, key.shape, torch.int8)
+    operand("sparse_indices", sparse_indices, (tokens, 1, None), torch.int32)
+    return Result((tokens, heads, LATENT_SIZE), query.dtype)

@@ -47,8 +47,7 @@ class DenseAttention(LatentAttention):
         return kernels.absorbed_attention(
             q_latent,
             q_rope,
-            self.latents.content.pages,
-            self.latents.rotary.pages,
+            *self.latents.pages,
             mask=batch.causal_mask,
             block_table=batch.block_table[: batch.decodes],
             query_ends=lengths.query_ends[: batch.decodes],
