@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -73,13 +74,13 @@ def paged(name: str, cache: Tensor | None, row: Sequence[int], dtype: torch.dtyp
     return cache
 
 
-def check_slots(slots: Tensor, capacity: int) -> None:
+def check_slots(slots: Tensor | np.ndarray, capacity: int) -> None:
     chosen = slots.tolist()
     documented(min(chosen) >= 0 and max(chosen) < capacity, "slots must lie inside the cache")
     documented(len(set(chosen)) == len(chosen), "slots must be distinct")
 
 
-def check_positions(positions: Tensor, table: Tensor) -> None:
+def check_positions(positions: Tensor | np.ndarray, table: Tensor) -> None:
     chosen = positions.tolist()
     documented(min(chosen) >= 0 and max(chosen) < table.shape[0], "positions must be rows of cos_sin_cache")
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,11 @@ class _Arena(threading.local):
 
 
 _arena = _Arena()
+
+
+def bits(x: Tensor) -> np.ndarray:
+    """The same memory, for moving values only. numpy starts a small copy several times sooner than torch."""
+    return x.view(getattr(torch, f"int{8 * x.itemsize}")).numpy()
 
 
 def scratch(*shapes: Sequence[int]) -> list[Tensor]:

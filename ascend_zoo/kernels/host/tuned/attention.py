@@ -1,7 +1,7 @@
 """Dense attention that takes all decoding requests at once, and works out their places once a step."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -24,18 +24,13 @@ class Group(NamedTuple):
     """B decodes of Q queries each, padded to L keys with their own last: other slots may hold NaN."""
 
     rows: Tensor  # [B, Q]
-    places: Tensor  # of [B, L, key heads, D]
-    mask: Tensor  # [B, 1, Q * heads a key head, L], to add to the scores
-    q: Tensor  # scratch, like the rest: [B, key heads, Q * heads a key head, D]
-    gathered: Sequence[Tensor]  # keys, then values, in the cache's type and pieces
-    wide: Sequence[Tensor]  # the same in float32
-    k: Tensor  # and again, as [B, key heads, L, D]
-    v: Tensor
+    q: Tensor  # scratch: [B, key heads, Q * heads a key head, D]
+    attend: Callable[[Tensor, Tensor, float], None]  # of keys, values and scale; the result replaces q
 
 
 class Plan(NamedTuple):
     decodes: list[Group]
-    prefills: list[tuple[slice, Tensor]]  # rows, and the places of [L, key heads, D]
+    prefills: list[tuple[slice, Tensor]]  # rows, and the places of [key heads, L, D]
 
 
 def attend(
@@ -57,30 +52,28 @@ def attend(
     check_causal_mask(atten_mask)
     tokens, heads, size = query.shape
     kv_heads = num_key_value_heads or heads
-    sharing, keys, values = heads // kv_heads, key.flatten(0, -2), value.flatten(0, -2)
+    sharing, piece = heads // kv_heads, min(size, key.shape[-1])
+    keys, values = key.view(-1, piece), value.view(-1, piece)
     table, ends = block_table.numpy(), tuple(actual_seq_lengths)
     out, sizes = torch.empty_like(query), (key.shape, key.dtype, tokens, kv_heads, sharing)
     # The queries that share a key head are one matrix.
     q, y = (each.view(tokens, kv_heads, sharing, size) for each in (query, out))
-
-    def decode(group: Group) -> Tensor:
-        for cache, gathered, wide in zip((keys, values), group.gathered, group.wide, strict=True):
-            wide.copy_(torch.index_select(cache, 0, group.places, out=gathered))
-        return functional.scaled_dot_product_attention(group.q, group.k, group.v, group.mask, scale=scale)
 
     def run() -> None:
         plan = _plan(table.tobytes(), ends, tuple(actual_seq_lengths_kv), *sizes)
         for group in plan.decodes:
             if group.rows.shape[0] == tokens:  # the usual step, which needs no reordering
                 group.q.copy_(q)
-                y.copy_(decode(group))
+                group.attend(keys, values, scale)
+                y.copy_(group.q)
                 return
             queries = q[group.rows].transpose(1, 2)
             group.q.view(queries.shape).copy_(queries)
-            y[group.rows] = decode(group).view(queries.shape).transpose(1, 2).to(out.dtype)
+            group.attend(keys, values, scale)
+            y[group.rows] = group.q.view(queries.shape).transpose(1, 2).to(out.dtype)
         for rows, places in plan.prefills:
             wide = (each.index_select(0, places).float() for each in (keys, values))
-            k, v = (each.view(1, -1, kv_heads, size).transpose(1, 2) for each in wide)
+            k, v = (each.view(1, kv_heads, -1, size) for each in wide)
             _causal(q[rows].transpose(0, 1), k, v, y[rows].transpose(0, 1), scale)
 
     return Prepared((out, out.new_empty(0, dtype=torch.float32)), run)
@@ -117,7 +110,7 @@ def _plan(
     for rows, length, blocks in spans(block_table.tolist(), (cache[0], cache[-2]), ends, lengths, tokens):
         slots = (np.array(blocks)[:, None] * cache[-2] + np.arange(cache[-2])).ravel()[:length]
         if len(rows) > _DECODE_QUERIES and length > _SHORT_PROMPT:
-            plan.prefills.append((slice(rows.start, rows.stop), _places(slots, cache)))
+            plan.prefills.append((slice(rows.start, rows.stop), _places(slots, cache, kv_heads)))
         else:
             # Lengths within a factor of two go together, as do all short ones.
             alike[len(rows), 1 << max(length - 1, 255).bit_length()].append((rows, slots))
@@ -137,24 +130,34 @@ def _group(
 ) -> Group:
     rows, slots = zip(*members, strict=True)
     lengths = np.array([each.shape for each in slots])
-    batch, queries, positions, ends = len(rows), len(rows[0]), np.arange(lengths.max()), lengths.cumsum(0)
-    places = _places(np.concatenate(slots)[np.minimum(ends - lengths + positions, ends - 1)].ravel(), cache)
-    mask = _mask(positions <= (lengths + np.arange(-queries, 0))[:, None, :, None], sharing)
+    queries, positions, ends = len(rows[0]), np.arange(lengths.max()), lengths.cumsum(0)
+    places = _places(np.concatenate(slots)[np.minimum(ends - lengths + positions, ends - 1)], cache, kv_heads)
+    visible = positions <= (lengths + np.arange(-queries, 0))[:, :, None]
+    mask = _mask(visible.repeat(kv_heads, 0), sharing)
     size = cache[2] // kv_heads if len(cache) == 3 else cache[2] * cache[4]
-    shape = batch, len(positions), kv_heads, size
-    q, narrow, k, v = scratch((batch, kv_heads, queries * sharing, size), shape, shape, shape)
-    gathered = narrow.view(dtype).view(2, len(places), -1).unbind()
-    wide, by_head = (k.view(-1, cache[-1]), v.view(-1, cache[-1])), (k.transpose(1, 2), v.transpose(1, 2))
-    return Group(torch.from_numpy(np.array(rows)), places, mask, q, gathered, wide, *by_head)
+    shape = len(mask), len(positions), size
+    # Keys and then values pass through one buffer, which so stays in the processor's cache.
+    q, scores, narrow, wide = scratch((*mask.shape[:2], size), mask.shape, shape, shape)
+    gathered, flipped = narrow.view(dtype).flatten()[: wide.numel()].view(len(places), -1), wide.mT
+    pieces = wide.view(gathered.shape)
+
+    def attend(keys: Tensor, values: Tensor, scale: float) -> None:
+        pieces.copy_(torch.index_select(keys, 0, places, out=gathered))
+        torch.softmax(torch.baddbmm(mask, q, flipped, alpha=scale, out=scores), -1, out=scores)
+        pieces.copy_(torch.index_select(values, 0, places, out=gathered))
+        torch.bmm(scores, wide, out=q)
+
+    return Group(torch.from_numpy(np.array(rows)), q.unflatten(0, (-1, kv_heads)), attend)
 
 
-def _places(slots: np.ndarray, cache: torch.Size) -> Tensor:
-    """Where these slots lie in a cache, counted in its unbroken pieces: tokens, or NZ's sixteens."""
-    if len(cache) == 5:
-        pieces, block = cache[1] * cache[2], cache[3]
-        starts = slots // block * (pieces * block) + slots % block
-        slots = (starts[:, None] + block * np.arange(pieces)).ravel()
-    return torch.from_numpy(slots)
+def _places(slots: np.ndarray, cache: torch.Size, kv_heads: int) -> Tensor:
+    """Where slots [..., L] lie, as [..., key heads, L], in a cache's unbroken pieces: heads, or NZ's 16s."""
+    slots, heads = slots[..., None, :, None], np.arange(kv_heads)[:, None, None]
+    if len(cache) == 3:
+        return torch.from_numpy((slots * kv_heads + heads).ravel())
+    pieces, block = cache[2], cache[3]
+    starts = (slots // block * kv_heads + heads) * (pieces * block) + slots % block
+    return torch.from_numpy((starts + block * np.arange(pieces)).ravel())
 
 
 def _mask(visible: np.ndarray, sharing: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ascend_zoo.kernels.host.tuned import Prepared, scratch
+from ascend_zoo.kernels.host.tuned import Prepared, bits, scratch
 
 _FEW_ROWS = 2  # widening a weight costs more than reading it once for each of these
 _SMALL_WEIGHT = 1 << 17  # below this, packing and oneDNN's compiling of each new shape are not repaid
@@ -107,11 +107,12 @@ def _by_strips(input: Tensor, strips: Tensor, columns: int) -> Prepared:
     """
     rows, depth = strips.shape[0], input.shape[1]
     x = scratch((rows,))[0].view(input.dtype)[:rows]
-    repeated, operands = x.view(-1, depth), (strips, *_bags(rows, depth), False, 0, False, x, True)
+    row, repeated = bits(input), bits(x).reshape(-1, depth)
+    operands = strips, *_bags(rows, depth), False, 0, False, x, True
     sums = input.new_empty(rows // depth, _STRIP)
 
     def run() -> None:
-        repeated.copy_(input)
+        repeated[...] = row
         sums.copy_(torch._embedding_bag_forward_only(*operands)[0])
 
     return Prepared(sums.view(1, -1)[:, :columns], run)

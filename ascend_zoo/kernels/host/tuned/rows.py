@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascend_zoo.kernels.host.limits import check_positions, check_slots
-from ascend_zoo.kernels.host.tuned import Prepared, scratch
+from ascend_zoo.kernels.host.tuned import Prepared, bits, scratch
 
 _TILE = 1 << 18  # elements widened at a time: few enough for the processor's cache
 
@@ -80,14 +80,17 @@ def mrope(
     angles, x, y = scratch((tokens, head_size), *[(tokens, sum(widths))] * 2)
     halves = tokens, -1, 2, head_size // 2
     cos, sin = angles.view(halves).chunk(2, 2)
+    chosen = cos_sin_cache.new_empty(angles.shape)
+    table, rows, index = bits(cos_sin_cache), bits(chosen), positions.numpy()
     pairs, new_pairs = x.view(halves), y.view(halves)
     (a, b), (new_a, new_b) = pairs.chunk(2, 2), new_pairs.chunk(2, 2)
     (q, k), (new_q, new_k) = x.split_with_sizes(widths, 1), y.split_with_sizes(widths, 1)
     new_query, new_key = query.new_empty(query.shape), key.new_empty(key.shape)
 
     def run() -> None:
-        check_positions(positions, cos_sin_cache)
-        angles.copy_(cos_sin_cache.index_select(0, positions))
+        check_positions(index, cos_sin_cache)
+        rows[...] = table[index]
+        angles.copy_(chosen)
         q.copy_(query)
         k.copy_(key)
         torch.mul(pairs, cos, out=new_pairs)
@@ -102,11 +105,11 @@ def mrope(
 def store_both(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, **_: Any
 ) -> Prepared:
-    keys, values, slots = key_cache.flatten(0, 1), value_cache.flatten(0, 1), (slot_mapping,)
+    keys, values = bits(key_cache.flatten(0, 1)), bits(value_cache.flatten(0, 1))
+    new_keys, new_values, slots = bits(key), bits(value), slot_mapping.numpy()
 
     def run() -> None:
-        check_slots(slot_mapping, keys.shape[0])
-        keys.index_put_(slots, key)
-        values.index_put_(slots, value)
+        check_slots(slots, len(keys))
+        keys[slots], values[slots] = new_keys, new_values
 
     return Prepared(None, run)
