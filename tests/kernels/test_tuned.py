@@ -141,22 +141,22 @@ def processor(request, monkeypatch, dtype):
         monkeypatch.setattr(onednn._linear_pointwise, "default", widened)
 
 
-@pytest.mark.parametrize(
-    ("rows", "biased"), [(1, False), (1, True), (2, False), (2, True), (16, True), (70, False)]
-)
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("rows", [1, 2, 16, 70, 260])
 def test_linear(rows, biased, dtype, processor):
     weight, bias = constant(torch.randn(3100, 70).to(dtype)), torch.randn(3100).to(dtype) if biased else None
     assert_as_plain("npu_linear", strided(rows, 70, dtype=dtype), weight, bias)
 
 
 @pytest.mark.parametrize("flipped", [False, True])
-def test_a_weight_that_may_change_is_read_on_every_run(flipped, dtype):
-    x, weight = torch.randn(2, 64, 64).to(dtype)
-    prepared = TWINS["npu_linear"].prepare(x[:5], weight := weight.T if flipped else weight)
+@pytest.mark.parametrize(("rows", "size"), [(5, 64), (260, 384)])
+def test_a_weight_that_may_change_is_read_on_every_run(rows, size, flipped, dtype):
+    x, weight = torch.randn(2, size, size).to(dtype)
+    prepared = TWINS["npu_linear"].prepare(x[:rows], weight := weight.T if flipped else weight)
     for _ in range(2):
         weight.normal_()
         prepared.run()
-        assert_rounded(prepared.results, x[:5].double() @ weight.double().T, dtype)
+        assert_rounded(prepared.results, x[:rows].double() @ weight.double().T, dtype)
 
 
 @pytest.mark.parametrize("largest", [0, 1e-30, 1e-6, 1, 65280, 1e9, 1e30, torch.inf])

@@ -1,7 +1,7 @@
 """torch's fastest product for each shape and processor."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from ascend_zoo.kernels.host.tuned import Prepared, bits, scratch
 _FEW_ROWS = 2  # widening a weight costs more than reading it once for each of these
 _SMALL_WEIGHT = 1 << 17  # below this, packing and oneDNN's compiling of each new shape are not repaid
 _MANY_ROWS = 64  # beyond these, oneDNN's rearranging of a plain weight on every call no longer shows
+_PROMPT_ROWS = 256  # from here on, widening a weight once costs less than FBGEMM's widening for every six
 _WIDENED_WHOLE = 1 << 19  # the formula widens a larger weight a tile at a time
 _PANEL = 3072  # FBGEMM goes through all its columns for every six rows, so they should fit in a cache
 _STRIP = 96  # columns whose sums fit in AVX2's registers
@@ -50,6 +51,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Prepare
     if native and 1 < rows <= _MANY_ROWS and (packed := _packed(weight, _for_onednn)) is not None:
         multiply = partial(torch.ops.mkldnn._linear_pointwise.default, input, packed, bias, "none", [], "")
         return Prepared(out, lambda: out.copy_(multiply()))
+    if rows >= _PROMPT_ROWS and not native:  # oneDNN's float32 is quicker, but keeps 1 MiB for each length
+        return _widened(input, weight, bias, out)
     if HAS_FBGEMM and large and not native:
         if rows == 1 and bias is None and (packed := _packed(weight, _in_strips)) is not None:
             return _by_strips(input, packed, weight.shape[0])
@@ -66,16 +69,23 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Prepare
 
 
 def _widened(input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Prepared:
-    flipped = weight.stride(0) == 1
-    x, wide, y = scratch(input.shape, weight.T.shape if flipped else weight.shape, out.shape)
-    wide, operand = (wide.T, wide) if flipped else (wide, wide.T)
+    flipped, parts = weight.stride(0) == 1, []
+    for panel, shift, target in zip(weight.split(_PANEL), *_panels(bias, out), strict=True):
+        x, wide, y = scratch(input.shape, panel.T.shape if flipped else panel.shape, target.shape)
+        parts.append((panel, shift, target, wide.T if flipped else wide, y))
 
     def run() -> None:
-        wide.copy_(weight)
-        torch.mm(x.copy_(input), operand, out=y)
-        out.copy_(y if bias is None else y.add_(bias))
+        x.copy_(input)
+        for panel, shift, target, wide, y in parts:
+            torch.mm(x, wide.copy_(panel).T, out=y)
+            target.copy_(y if shift is None else y.add_(shift))
 
     return Prepared(out, run)
+
+
+def _panels(bias: Tensor | None, out: Tensor) -> tuple[Sequence[Tensor | None], Sequence[Tensor]]:
+    targets = out.split(_PANEL, 1)
+    return [None] * len(targets) if bias is None else bias.split(_PANEL), targets
 
 
 def _packed(weight: Tensor, pack: Callable[[Tensor], Any]) -> Any:
@@ -140,8 +150,7 @@ def _by_fbgemm(
     input: Tensor, panels: list[Any], factor: Tensor, bias: Tensor | None, out: Tensor
 ) -> Prepared:
     (x,), multiply = scratch(input.shape), torch.ops.quantized.linear_dynamic_fp16.default
-    biases = [None] * len(panels) if bias is None else bias.split(_PANEL)
-    parts = list(zip(panels, biases, out.split(_PANEL, 1), strict=True))
+    parts = list(zip(panels, *_panels(bias, out), strict=True))
 
     def run() -> None:
         x.copy_(input).mul_(factor)
