@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
 from torch import Tensor
 
 from ascend_zoo.checkpoint.errors import CheckpointError, some
 from ascend_zoo.checkpoint.folder import open_weights
 from ascend_zoo.checkpoint.reading import read_json
+from ascend_zoo.hub import download
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
@@ -48,7 +48,7 @@ def locate(path: str) -> Path:
     """A local folder, or else a repository on the hub."""
     folder = Path(path).expanduser()
     if not (folder.exists() or folder.is_absolute() or path.startswith(".")):
-        folder = Path(snapshot_download(path, allow_patterns=[SETTINGS, TENSORS]))
+        folder = download(path, [SETTINGS, TENSORS])
     for name in (SETTINGS, TENSORS):
         if not (folder / name).is_file():
             raise CheckpointError(f"there is no {name}; give a folder that PEFT's save_pretrained wrote")

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from vllm import envs
 from vllm.config import ModelConfig, VllmConfig
 
 from ascend_zoo import registry
@@ -15,6 +13,7 @@ from ascend_zoo.checkpoint.adapter import LoraLimits
 from ascend_zoo.checkpoint.formats import DESCRIPTION, BlockFp8, Format, recipe_changes_inputs
 from ascend_zoo.checkpoint.reading import read_json
 from ascend_zoo.checkpoint.sources import PICKLE
+from ascend_zoo.hub import download
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import CausalLM, Layer, StateCache
 from ascend_zoo.layers.sparse import use_int8_caches
@@ -42,18 +41,13 @@ def fetch(config: VllmConfig, model: ModelConfig, pattern: str) -> Path:
     """The checkpoint's folder. From a hub, only matches are downloaded; a bare pattern means top level."""
     if Path(model.model).is_dir():
         return Path(model.model)
-    download = snapshot_download
-    if envs.VLLM_USE_MODELSCOPE:
-        from modelscope import snapshot_download as download  # type: ignore[no-redef]
-    return Path(
-        download(
-            model.model,
-            revision=model.revision,
-            cache_dir=config.load_config.download_dir,
-            allow_patterns=[pattern],
-            ignore_patterns=[] if "/" in pattern else ["*/*"],
-            token=model.hf_token,
-        )
+    return download(
+        model.model,
+        [pattern],
+        revision=model.revision,
+        cache_dir=config.load_config.download_dir,
+        ignore_patterns=[] if "/" in pattern else ["*/*"],
+        token=model.hf_token,
     )
 
 

@@ -36,6 +36,10 @@ class Offloading(Section):
     offload_prompt_only: bool = True
     self_describing_kv_events: bool = False
 
+    @property
+    def settled(self) -> bool:
+        return self.spec_name == SPEC and self.model_fields_set == set(Offloading.model_fields)
+
 
 def accept_offloading(config: VllmConfig) -> None:
     """Runs before vLLM tries to import the connector, and spells out --kv-offloading-size."""
@@ -76,7 +80,7 @@ def read_offloading(config: VllmConfig) -> Offloading | None:
 def settle_offloading(config: VllmConfig, judge: Judge) -> None:
     """Once the layout is final, turn the limit into a number of chunks for the scheduler and the workers."""
     asked = read_offloading(config)
-    if asked is None or asked.spec_name == SPEC:
+    if asked is None or asked.settled:
         return
     stages, tp = judge.caches(), Group(size=judge.layout.tp)
     blocks_per_chunk = chunk_blocks(asked, stages[0])

@@ -65,8 +65,11 @@ class Settings(Section):
 def on_command_line(flag: str) -> bool:
     """vLLM's configuration cannot tell a default from the same value given by the user."""
     words = [part for word in sys.argv for part in word.split("=", 1)]
-    if words[1:2] == ["serve"] and "--config" in words:  # vLLM has already read this file
+    serving = words[1:2] == ["serve"]
+    if serving and "--config" in words:  # vLLM has already read this file
         words += [
             f"--{key}" for key in yaml.safe_load(Path(words[words.index("--config") + 1]).read_bytes()) or ()
         ]
-    return any(word.replace("_", "-") == flag for word in words)
+    # vLLM's parser takes the start of a flag for the flag, unless that start is a flag itself.
+    starts = {flag[:end] for end in range(3, len(flag))} - {"--tokenizer"} if serving else set()
+    return any(word.replace("_", "-") in {flag, *starts} for word in words)

@@ -208,6 +208,7 @@ def test_the_full_model_is_refused_from_its_config_alone():
         (True, (), "hf"),
         (False, (), "deepseek_v32"),
         (True, ("--tokenizer_mode", "deepseek_v32"), "deepseek_v32"),
+        (True, ("--tokenizer-mo=deepseek_v32",), "deepseek_v32"),
     ],
 )
 def test_the_chat_template_tells_exp_from_v3_2(tmp_path, monkeypatch, exp_template, flags, mode):

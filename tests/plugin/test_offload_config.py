@@ -67,6 +67,7 @@ def test_every_spelling_of_the_limit():
     fit = (1 << 26) // block_bytes(folder)
     assert slots(folder, *offloading(1 << 26)) == slots(folder, "--kv-offloading-size", "0.0625") == fit
     assert slots(folder, *offloading(1 << 26, blocks_per_chunk=7, **ASCEND)) == fit // 7 * 7
+    assert slots(folder, *offloading(1 << 26, spec_name="HostSpec")) == fit
     assert slots(folder, *offloading(None, num_cpu_blocks=10, block_size=256, **ASCEND)) == 20
 
 

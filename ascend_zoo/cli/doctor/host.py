@@ -19,6 +19,7 @@ from packaging.requirements import Requirement
 
 from ascend_zoo.cli.doctor import probe
 from ascend_zoo.cli.doctor.report import Report
+from ascend_zoo.hub import uses_modelscope
 from ascend_zoo.plugin import choice
 
 GIB = 1 << 30
@@ -79,10 +80,6 @@ def stay_offline() -> None:
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
     if uses_modelscope():  # which has no offline mode, so launch.py looks in its cache
         os.environ["VLLM_USE_MODELSCOPE"] = "false"
-
-
-def uses_modelscope() -> bool:
-    return os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("true", "1")
 
 
 def examine(report: Report) -> Machine | None:

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ascend_zoo.hub import folder_of
+
 # What a served copy needs beside its weights, and the licence that must travel with it
 SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"]
 
@@ -32,17 +34,7 @@ class Source:
         return self.fetch([*SETTINGS, "*.safetensors"])
 
     def fetch(self, patterns: list[str]) -> Path:
-        path = Path(self.name)
-        if path.is_dir():
-            return path.resolve()
-        if path.exists() or self.name.startswith(("/", ".", "~")) or self.name.count("/") != 1:
-            raise ValueError(f"{self.name} is not a folder: give a checkpoint's folder or its hub name")
-        from huggingface_hub import snapshot_download
-
-        try:
-            return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-        except (OSError, ValueError) as error:
-            raise OSError(f"{self.name} is not a folder, and the hub did not supply it: {error}") from error
+        return folder_of(self.name, patterns, ignore_patterns=["*/*"]).resolve()
 
     def copy_settings(self, target: Path) -> None:
         """The tokenizer and its like as they are, and config.json without FP8's settings."""
