@@ -44,14 +44,15 @@ class Footprint:
         held = Segments()
         for size in weights:
             held.take(size)
-        traces = [run.buffers, largest, decode] if sizes else [run.buffers, largest]
+        rounding = held.reserved - sum(weights) + run.buffers.segments.reserved - run.buffers.live_bytes
+        steps = [largest, decode] if sizes else [largest]
         return cls(
             sum(weights),
             run.buffers.live_bytes + runner.caches.spare_bytes(runner.spare_slots),
             communication_bytes(calls, mesh),
             largest.peak_bytes,
             max(decode.peak_bytes, kept) if sizes else 0,
-            held.reserved - sum(weights) + sum(each.segments.reserved - each.peak_bytes for each in traces),
+            rounding + sum(each.segments.reserved - each.peak_bytes for each in steps),
             runner.caches,
             calls,
         )
