@@ -34,6 +34,7 @@ def server(request):
     env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     with Server(base, *SMALL, *flags, device=device, env=env) as running:
         running.folders = {str(base): None} | {kind: adapter(base, kind) for kind in KINDS}
+        running.ranks = 2 if TP2[0] in flags else 1
         yield running
 
 
@@ -89,7 +90,8 @@ def test_an_adapter_adds_no_launch_copy_or_wait_to_a_decode(server):
     if server.device == "npu":
         server.complete([5], 1, model="all")
         events = decode_events(server, 6, model="all")
-        assert events == decode_events(server, 6) and events["replay"] == events["wait"] >= 6
+        assert events == decode_events(server, 6)
+        assert events["replay"] / server.ranks == events["wait"] >= 6  # only one rank reads the result
     else:
         assert "Decode graphs for batches of [1, 2, 4, 6]" in server.log
 

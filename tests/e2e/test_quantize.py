@@ -31,7 +31,9 @@ def float_perplexity(windows):
 
 
 @pytest.mark.shared
-@pytest.mark.parametrize("text", ["gsm8k", pytest.param("default", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "text", ["gsm8k", pytest.param("default", marks=[pytest.mark.full, pytest.mark.timeout(2400)])]
+)
 def test_w8a8_keeps_perplexity_within_3_percent_and_passes_its_gate(text, tmp_path):
     """The default text takes minutes here. A few sums are quicker, and no nearer to WikiText."""
     folder, sums, windows = tmp_path / "w8a8", tmp_path / "sums.jsonl", wikitext()
