@@ -11,12 +11,13 @@ class Inspection:
 
     def gate_settings(self: Any) -> dict[str, Any]:
         config, runner = self.vllm_config, self.runner
+        settings = Settings.read(config.additional_config)
         return {
             "device": self.current_platform.get_device_name(),
             "block_size": runner.caches.block_size,
             "seats": runner.options.max_requests,
-            "fp8_weights": Settings.read(config.additional_config).fp8_weights,
-            "int8_caches": Settings.read(config.additional_config).int8_caches,
+            "fp8_weights": settings.fp8_weights,
+            "int8_caches": settings.int8_caches,
             "speculation": config.speculative_config and config.speculative_config.method,
             "overrides": config.model_config.hf_overrides or {},
         }

@@ -72,4 +72,4 @@ def on_command_line(flag: str) -> bool:
         ]
     # vLLM's parser takes the start of a flag for the flag, unless that start is a flag itself.
     starts = {flag[:end] for end in range(3, len(flag))} - {"--tokenizer"} if serving else set()
-    return any(word.replace("_", "-") in {flag, *starts} for word in words)
+    return not {flag, *starts}.isdisjoint(word.replace("_", "-") for word in words)
