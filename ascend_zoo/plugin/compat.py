@@ -1,36 +1,22 @@
 """Every difference between the supported vLLM releases, each chosen by feature. See docs/upstream.md."""
 
-import math
-import os
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import torch
-from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import MambaSpec
-from vllm.v1.outputs import ModelRunnerOutput
 
-from ascend_zoo.runtime import graphs
 from ascend_zoo.runtime.requests import NO_DRAFT, Requests
 from ascend_zoo.runtime.types import Options
 
 # Since 0.35 a cache names its manager. Before, the class of its spec did.
 NAMED_MANAGERS = hasattr(kv_cache_interface, "KVCacheGroup")
-INDEXED_OUTPUT = "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__
 ABSENT = object()
-
-
-def choose_scheduler_dialect() -> None:
-    """0.33 has a second dialect, for its old runner, and takes it where Triton is missing."""
-    variable = "VLLM_USE_V2_MODEL_RUNNER"
-    if variable in envs.environment_variables and os.environ.setdefault(variable, "1") != "1":
-        raise ValueError(f"ascend-zoo does not support {variable}={os.environ[variable]}; unset it.")
 
 
 def setting(owner: Any, path: str) -> Any:
@@ -38,41 +24,10 @@ def setting(owner: Any, path: str) -> Any:
     return reduce(lambda found, name: getattr(found, name, ABSENT), path.split("."), owner)
 
 
-def memory_share(config: VllmConfig) -> float:
-    """--gpu-memory-utilization. Since 0.34 the field is None unless given."""
-    cache = config.cache_config
-    return getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization)
-
-
-def default_graph_sizes(config: VllmConfig) -> None:
-    """Unless sizes are given, graphs reach the largest batch that can decode, so that none runs eagerly."""
-    compilation, scheduler = config.compilation_config, config.scheduler_config
-    if compilation.cudagraph_capture_sizes is not None or compilation.max_cudagraph_capture_size is not None:
-        return
-    options = Options(
-        scheduler.max_num_seqs, scheduler.max_num_batched_tokens, 0, drafts=config.num_speculative_tokens
-    )
-    if not hasattr(compilation, "decode_cudagraph_capture_request_sizes"):  # 0.33 counts in tokens
-        compilation.cudagraph_capture_sizes = [size * options.width for size in graphs.graph_sizes(options)]
-    elif compilation.decode_cudagraph_capture_request_sizes is None:
-        most = min(options.max_requests, compilation.max_decode_cudagraph_capture_requests or math.inf)
-        sizes = graphs.graph_sizes(replace(options, max_requests=int(most)))
-        compilation.decode_cudagraph_capture_request_sizes = sizes
-
-
-def graph_sizes(config: VllmConfig) -> list[int]:
-    """The batches to capture, in requests."""
-    compilation, width = config.compilation_config, 1 + config.num_speculative_tokens
-    if not compilation.cudagraph_capture_sizes:
-        return []
-    if hasattr(compilation, "decode_cudagraph_capture_request_sizes"):
-        sizes = compilation.decode_cudagraph_capture_request_sizes
-        most_tokens = compilation.max_decode_cudagraph_capture_tokens or math.inf
-    else:
-        most = config.scheduler_config.max_num_seqs
-        sizes = {min(math.ceil(tokens / width), most) for tokens in compilation.cudagraph_capture_sizes}
-        most_tokens = compilation.max_cudagraph_capture_size
-    return sorted(size for size in sizes if size * width <= most_tokens)
+def given_graph_mode(config: VllmConfig) -> CUDAGraphMode | None:
+    """cudagraph_mode, or None while it is unset. Since 0.36 an unset one holds a placeholder."""
+    mode = config.compilation_config.cudagraph_mode
+    return mode if isinstance(mode, CUDAGraphMode) else None
 
 
 def align_states(config: VllmConfig) -> None:
@@ -126,21 +81,14 @@ def block_bytes(group: Any) -> int:
     return (group if NAMED_MANAGERS else group.kv_cache_spec).page_size_bytes
 
 
-def row_index(ids: list[str]) -> dict[str, Any]:
-    """0.33 wants each request's row in a step's result."""
-    return {"req_id_to_index": {name: row for row, name in enumerate(ids)}} if INDEXED_OUTPUT else {}
+def append_output(outputs: Any, output: Any) -> None:
+    """Add an output that has no tokens to a client's EngineCoreOutputs.
 
-
-def forbid_prefix_hits(request: Any) -> None:
-    """0.33 reads the first of these, and later releases the second."""
-    request.skip_reading_prefix_cache, request.prefix_cache_hit_limit = True, 0
-
-
-def report_failed_jobs(progress: Any, jobs: Iterable[int]) -> None:
-    """0.33 takes every offloading job for a success, and would serve blocks that were never copied."""
-    if not hasattr(progress, "failed_jobs"):
-        raise RuntimeError("A copy to or from host memory failed; vLLM 0.34 and later recover from that")
-    progress.failed_jobs.update(jobs)
+    Since 0.36 their log-probabilities are packed, and the API server looks up a first row for every output.
+    """
+    outputs.outputs.append(output)
+    if (packed := getattr(outputs, "packed_logprobs", None)) is not None:
+        packed.cu_num_generated_tokens.append(len(packed.logprobs))
 
 
 def reject_unseen_drafts(step: SchedulerOutput, table: Requests) -> None:

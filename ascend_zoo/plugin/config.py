@@ -15,7 +15,7 @@ from ascend_zoo.plugin import compat
 from ascend_zoo.plugin.chat import choose_chat_format
 from ascend_zoo.plugin.migration import Note, review_keys, review_variables
 from ascend_zoo.plugin.offload_config import accept_offloading, settle_offloading
-from ascend_zoo.plugin.options import runtime_options, wants_graphs
+from ascend_zoo.plugin.options import default_graph_sizes, runtime_options, wants_graphs
 from ascend_zoo.plugin.refusals import flag_faults
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.plugin.sizing import Judge, launch_host, settle_layout
@@ -35,10 +35,10 @@ def apply_defaults(config: VllmConfig) -> None:
     if not wants_graphs(config):
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         return
-    if compilation.cudagraph_mode not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
+    if compat.given_graph_mode(config) not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
         logger.info("cudagraph_mode %s runs as FULL_DECODE_ONLY", compilation.cudagraph_mode.name)
     compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
-    compat.default_graph_sizes(config)
+    default_graph_sizes(config)
 
 
 def review(config: VllmConfig, settings: Settings) -> list[Note]:

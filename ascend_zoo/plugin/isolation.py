@@ -38,7 +38,7 @@ class Scheduler(scheduler.Scheduler):
             error = errors[request.request_id]
             ending = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
             ending.stop_reason = error.message  # offline, vLLM drops `error`
-            outputs.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
+            compat.append_output(outputs.setdefault(request.client_index, EngineCoreOutputs()), ending)
         return outputs
 
     def forget_blocks(self, step: Any, names: set[str]) -> None:
@@ -59,7 +59,7 @@ class Scheduler(scheduler.Scheduler):
             logger.error("Request %s: %s", name, NAN)
             return False
         self.alone.add(request)
-        compat.forbid_prefix_hits(request)
+        request.prefix_cache_hit_limit = 0
         self.running.remove(request)
         self._preempt_request(request, time.monotonic(), drop_stale_output=True)
         return True

@@ -11,7 +11,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import Offlo
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 from vllm.v1.outputs import KVConnectorOutput
 
-from ascend_zoo.plugin import compat
 from ascend_zoo.runtime.host_cache import HostCache, Transfer
 
 
@@ -110,7 +109,7 @@ def report(ended: list[Batch]) -> KVConnectorOutput:
         requests = {job.req_id for job in jobs.values() if is_load}
         output.finished_recving |= requests
         if transfer.failed:
-            compat.report_failed_jobs(progress, jobs)
+            progress.failed_jobs.update(jobs)
             output.failed_recving |= requests
         else:
             stats = progress.transfer_stats.load if is_load else progress.transfer_stats.store

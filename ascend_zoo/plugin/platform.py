@@ -30,10 +30,8 @@ class AscendPlatform(Platform):
     @naming_missing_interfaces()
     def pre_register_and_update(cls, parser: Any = None) -> None:
         check_release()
-        from ascend_zoo.plugin.compat import choose_scheduler_dialect
         from ascend_zoo.plugin.quantization import register_quantization_names
 
-        choose_scheduler_dialect()
         register_quantization_names(cls.supported_quantization)
         if parser is not None:
             from ascend_zoo.plugin.arguments import adapt_parser

@@ -49,6 +49,9 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--distributed-timeout-seconds": ("parallel_config.distributed_timeout_seconds", OFF),
     "--cpu-distributed-timeout-seconds": ("parallel_config.cpu_distributed_timeout_seconds", OFF),
     "--model-loader-extra-config": ("load_config.model_loader_extra_config", ({},)),
+    "--model-share-config": ("model_share_config", OFF),
+    "--release-weight-page-cache": ("load_config.release_weight_page_cache", OFF),
+    "--all2all-timeout-seconds": ("parallel_config.all2all_timeout_seconds", OFF),
     "--enable-dbo": ("parallel_config.enable_dbo", OFF),
     "--ec-transfer-config": ("ec_transfer_config", OFF),
     "--weight-transfer-config": ("weight_transfer_config", OFF),
@@ -74,6 +77,8 @@ SPECULATION: dict[str, tuple[object, ...]] = {
     "subfolder": OFF,
     "max_model_len": OFF,
     "index_share_for_mtp_iteration": OFF,
+    "prefill_context_kv_only": OFF,
+    "prefill_skip_draft_verification": OFF,
 }
 
 

@@ -11,7 +11,7 @@ import vllm
 from ascend_zoo import plugin
 from ascend_zoo.log import logger
 
-TESTED = ("0.33", "0.34", "0.35")
+TESTED = ("0.34", "0.35", "0.36")
 
 
 @cache

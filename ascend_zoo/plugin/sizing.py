@@ -15,7 +15,6 @@ from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.kernels.table import bound, use_plain
 from ascend_zoo.log import logger
 from ascend_zoo.parallel import Layout, Mesh
-from ascend_zoo.plugin.compat import memory_share
 from ascend_zoo.plugin.models import Models, plan_models
 from ascend_zoo.plugin.options import runtime_options
 from ascend_zoo.plugin.planning import Host, planning
@@ -79,7 +78,7 @@ class Judge:
     def budget(self) -> int:
         if self.host is None:
             return psutil.virtual_memory().available
-        return int(self.host.memory * memory_share(self.config))
+        return int(self.host.memory * self.config.cache_config.resolved_gpu_memory_utilization)
 
     def stages(self, layout: Layout) -> list[Models]:
         """The models of each stage's first rank. A split that is impossible raises ValueError."""

@@ -16,7 +16,6 @@ from vllm.v1.outputs import (
     ModelRunnerOutput,
 )
 
-from ascend_zoo.plugin import compat
 from ascend_zoo.runtime.results import Pending
 from ascend_zoo.runtime.types import Adapter, Arrival, Sampling, Schedule, Work
 
@@ -92,9 +91,7 @@ class Output(ModelRunnerOutput):
 
 
 def output(ids: list[str], tokens: list[list[int]], transfers: KVConnectorOutput | None) -> Output:
-    return Output(
-        req_ids=ids, sampled_token_ids=tokens, kv_connector_output=transfers, **compat.row_index(ids)
-    )
+    return Output(req_ids=ids, sampled_token_ids=tokens, kv_connector_output=transfers)
 
 
 @dataclass

@@ -39,7 +39,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         self.profiler = Profiler(self.vllm_config, self.rank, on_npu)
         self.ranks = ranks.join(self, self.hardware.hardware)
         if isinstance(self.hardware, Npu):
-            allowed = int(self.hardware.total_bytes * compat.memory_share(self.vllm_config))
+            allowed = int(self.hardware.total_bytes * self.cache_config.resolved_gpu_memory_utilization)
             self.budget = min(allowed, self.free_at_start)
         else:
             self.budget = self.free_at_start // self.parallel_config.local_world_size

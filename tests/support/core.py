@@ -22,6 +22,13 @@ def prefill_first(**more):
     return "--additional-config", json.dumps({"ascend_scheduler_config": {"enabled": True}, **more})
 
 
+def logprobs_of(batch, place):
+    """As the API server reads them. Since vLLM 0.36 they are packed for the whole batch."""
+    if not hasattr(batch, "packed_logprobs"):
+        return batch.outputs[place].new_logprobs
+    return batch.packed_logprobs and batch.packed_logprobs.slice_request(place)
+
+
 @dataclass(eq=False)
 class Answer:
     id: str
@@ -85,12 +92,12 @@ class Core:
         for batch in (outputs or {}).values():
             if batch.scheduler_stats and (hits := batch.scheduler_stats.connector_prefix_cache_stats):
                 self.host_hits += hits.hits + hits.preempted_hits
-            for output in batch.outputs:
+            for place, output in enumerate(batch.outputs):
                 answer = self.answers[output.request_id]
                 answer.tokens += output.new_token_ids
                 answer.ending = None if output.finish_reason is None else str(output.finish_reason)
-                if output.new_logprobs is not None:
-                    answer.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+                if (rows := logprobs_of(batch, place)) is not None:
+                    answer.logprobs += rows.logprobs[:, 0].tolist()
 
     def drain(self):
         for _ in range(5000):

@@ -61,6 +61,7 @@ def test_all_lists_of_releases_agree():
 
 
 WORKER, PLATFORM = "v1/worker/worker_base.py", "platforms/interface.py"
+CHAT = "entrypoints/openai/chat_completion/protocol.py"
 # file, its text and a replacement; what the report then says, and whether that is a break
 CHANGES = {
     "a symbol is gone": (
@@ -90,6 +91,30 @@ CHANGES = {
     "a hook is new": (
         (PLATFORM, "class Platform:\n", "class Platform:\n    def wants_tea(self) -> bool: ...\n"),
         (r"`Platform.wants_tea` is new: `\(\) -> bool`", False),
+    ),
+    "an unset setting is no longer None": (
+        ("config/cache.py", "num_gpu_blocks_override: int | None = None", "num_gpu_blocks_override: int = 0"),
+        (r"`CacheConfig.num_gpu_blocks_override` was `field: int \| None = None` and is `field: int`", True),
+    ),
+    "a step carries a new order": (
+        (
+            "v1/core/sched/output.py",
+            "class SchedulerOutput:\n",
+            "class SchedulerOutput:\n    to_wipe: int = 0\n",
+        ),
+        (r"`SchedulerOutput.to_wipe` is new", False),
+    ),
+    "there is a new flag": (
+        ("engine/arg_utils.py", "class EngineArgs:\n", "class EngineArgs:\n    warmth: int = 0\n"),
+        (r"`EngineArgs.warmth` is new", False),
+    ),
+    "a request gains a field whose default pydantic takes by position": (
+        (
+            CHAT,
+            "    min_p: float | None = None\n",
+            "    min_p: float | None = None\n    tea: int = Field(0, ge=0)\n",
+        ),
+        (r"`\S+ChatCompletionRequest` gained `tea=...`", False),
     ),
     "the engine makes a new call": (
         ("v1/executor/abstract.py", 'collective_rpc("list_loras"', 'collective_rpc("count_loras"'),

@@ -21,7 +21,8 @@ UNANSWERED = {
     "vLLM's own runners, layers and memory profiler": """
         check_if_supports_dtype check_runner_kv_caches_multi_layer get_all_gpu_pci_bus_ids
         get_current_memory_usage get_device_total_memory get_device_uuid get_punica_wrapper manual_seed_all
-        num_compute_units stateless_init_device_torch_dist_pg get_cache_block_size_bytes""",
+        num_compute_units stateless_init_device_torch_dist_pg
+        get_accelerator_view_from_cpu_tensor""",
     "sleep mode and caches that grow": """
         sleep wake_up discard checkpoint_prepare checkpoint_restore extend_kv_cache
         set_kv_cache_reclaimable""",

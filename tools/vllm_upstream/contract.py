@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tools.vllm_upstream.interfaces import ABSTRACT, Interfaces
+from tools.vllm_upstream.interfaces import ABSTRACT, NONE_BY_DEFAULT, Interfaces
 from tools.vllm_upstream.source import Source
 from tools.vllm_upstream.uses import Uses
 
@@ -79,9 +79,9 @@ def split(text: str) -> tuple[dict[str, str], str]:
 
 
 def essence(name: str, text: str, uses: Uses) -> object:
-    """The part of a description that our code depends on. A field's type is not part of it."""
+    """The part of a description that our code depends on. Of a field, that is whether it starts as None."""
     if text.startswith("field"):
-        return "field"
+        return "field", text.endswith(NONE_BY_DEFAULT)
     parameters, returns = split(text)
     short = name.rpartition(".")[2]
     passed = len(parameters) if short in uses.definitions else uses.positional[short]

@@ -15,7 +15,19 @@ UNANNOUNCED = (
     "vllm.distributed.kv_transfer.kv_connector.v1.offloading.common.OffloadingConnectorMetadata",
     "vllm.v1.kv_offload.base.GPULoadStoreSpec",
 )
+# Every field of these is a setting or an order that a worker may have to act on, so all are recorded.
+# A new one changes no signature, and would otherwise be accepted and silently ignored.
+ORDERS = (
+    "vllm.engine.arg_utils.EngineArgs",
+    "vllm.config.SpeculativeConfig",
+    "vllm.config.KVTransferConfig",
+    "vllm.sampling_params.SamplingParams",
+    "vllm.v1.core.sched.output.SchedulerOutput",
+    "vllm.v1.core.sched.output.NewRequestData",
+    "vllm.v1.core.sched.output.CachedRequestData",
+)
 ABSTRACT, NO_DEFAULT = "abstract ", "no default "
+NONE_BY_DEFAULT = " = None"
 
 
 def plain(annotation: ast.AST) -> str:
@@ -37,11 +49,20 @@ def signature(function: ast.FunctionDef) -> str:
     return f"({plain(arguments)}){returns}"
 
 
+def is_none_by_default(field: ast.AnnAssign) -> bool:
+    """Our code takes None to mean that the user did not give a setting."""
+    default = field.value
+    if isinstance(default, ast.Call) and ast.unparse(default.func).lower().endswith("field"):
+        named = (keyword.value for keyword in default.keywords if keyword.arg == "default")
+        default = next(named, next(iter(default.args), None))
+    return isinstance(default, ast.Constant) and default.value is None
+
+
 def describe(node: ast.AST) -> str:
     if isinstance(node, ast.ClassDef):
         return "class"
     if isinstance(node, ast.AnnAssign):
-        return f"field: {plain(node.annotation)}"
+        return f"field: {plain(node.annotation)}" + NONE_BY_DEFAULT * is_none_by_default(node)
     if not isinstance(node, FUNCTIONS):
         return "field"
     if "property" in marks(node):
@@ -54,7 +75,8 @@ def describe(node: ast.AST) -> str:
 
 def has_default(field: ast.AnnAssign) -> bool:
     if isinstance(field.value, ast.Call) and ast.unparse(field.value.func).lower().endswith("field"):
-        return any(keyword.arg in ("default", "default_factory", "init") for keyword in field.value.keywords)
+        named = any(keyword.arg in ("default", "default_factory", "init") for keyword in field.value.keywords)
+        return named or any(ast.unparse(first) != "..." for first in field.value.args[:1])  # pydantic's way
     return field.value is not None
 
 
@@ -89,6 +111,7 @@ class Interfaces:
         self.reached = {node.name for node in seen}
         self.rpcs = list(source.search(RPC))
         self.add_rpcs()
+        self.add_orders()
 
     def add_symbol(self, name: str) -> None:
         if not (found := self.source.find(name)):
@@ -135,6 +158,12 @@ class Interfaces:
         for _, method in self.rpcs:
             text = signature(examples[method].node) if method in examples else "(*unknown)"
             self.described.setdefault(f"WorkerBase.{method}", NO_DEFAULT + text)
+
+    def add_orders(self) -> None:
+        for owner in filter(None, map(self.source.find, ORDERS)):
+            for member, (_, node) in self.source.members(owner).items():
+                if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+                    self.described.setdefault(f"{owner.node.name}.{member}", "field")
 
     def has_moved(self, name: str) -> bool:
         """Whether a member's class is no longer handed to us, while another class has such a member."""
