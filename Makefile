@@ -2,6 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 PYTHON ?= python3
 BIN := .venv/bin
+IN_PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 UV := $(or $(shell command -v uv),.cache/uv/bin/uv)
 
 # An environment made with NPU=1 stays one, so a later `make serve` keeps its CPU build of torch.
@@ -15,7 +16,7 @@ STAMP := .venv/.host
 INSTALL := --editable '.[eval,ray]'
 endif
 
-.PHONY: setup serve test test-full test-upstream lint contract
+.PHONY: setup serve test test-full test-seeds test-upstream lint contract
 
 setup: $(STAMP)
 
@@ -23,10 +24,20 @@ serve: setup
 	$(BIN)/vllm serve "$(MODEL)" --host 127.0.0.1 $(ARGS)
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile -m "not full" $(ARGS)
+	$(BIN)/pytest $(IN_PARALLEL) -m "not full" $(ARGS)
 
 test-full: setup
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(IN_PARALLEL) $(ARGS)
+
+# The parity tests on other weights and prompts, and for odd seeds with the processor held to AVX2.
+SEEDS ?= 1 2 3
+AVX2 := ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2
+PARITY := tests/models tests/quantization tests/lora tests/runtime tests/parallel tests/gates/test_faults.py
+test-seeds: setup
+	status=0; for seed in $(SEEDS); do \
+		env TEST_SEED=$$seed $$([ $$((seed % 2)) = 0 ] || echo $(AVX2)) \
+			$(BIN)/pytest $(IN_PARALLEL) -m "not full" $(or $(ARGS),$(PARITY)) || status=1; \
+	done; exit $$status
 
 test-upstream: setup
 	$(BIN)/pytest tests/upstream/test_older.py $(ARGS)

@@ -1,8 +1,15 @@
 """Downloads from the hub that vLLM would use: Hugging Face, or ModelScope under VLLM_USE_MODELSCOPE."""
 
 import os
+import shutil
+import tempfile
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
+
+GIB = 1 << 30
 
 
 def uses_modelscope() -> bool:
@@ -15,10 +22,55 @@ def download(name: str, patterns: list[str], **options: Any) -> Path:
             from modelscope import snapshot_download
         except ImportError as error:
             raise OSError(f"VLLM_USE_MODELSCOPE is set ({error}); install modelscope, or unset it") from error
+        options["token"] = os.environ.get("MODELSCOPE_API_TOKEN")  # a given one is Hugging Face's
     else:
         from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(name, allow_patterns=patterns, **options))
+    with host_lock(name):
+        return Path(snapshot_download(name, allow_patterns=patterns, **options))
+
+
+def host_lock(name: str) -> FileLock:
+    """One process a host downloads; the others then find the files in the cache."""
+    digest = sha256(name.encode()).hexdigest()[:16]
+    return FileLock(Path(tempfile.gettempdir(), f"ascend-zoo-{os.getuid()}-{digest}.lock"), is_singleton=True)
+
+
+def download_weights(name: str, patterns: list[str], **options: Any) -> Path:
+    """`download`, once it is known that the disk has room."""
+    with host_lock(name):
+        folder = download(name, ["config.json"], **options)
+        missing, free = bytes_to_download(name, folder, patterns, options), shutil.disk_usage(folder).free
+        if missing > free:
+            raise OSError(
+                f"{name} needs {missing / GIB:.1f} GiB more in {folder}, whose disk has {free / GIB:.1f} GiB "
+                "free; make room there, or give --download-dir a folder on another disk."
+            )
+        return download(name, patterns, **options)
+
+
+def bytes_to_download(name: str, folder: Path, patterns: list[str], options: dict[str, Any]) -> int:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import DryRunError
+    from huggingface_hub.utils import filter_repo_objects
+
+    if uses_modelscope():
+        from modelscope.hub.api import HubApi
+
+        api = HubApi(token=os.environ.get("MODELSCOPE_API_TOKEN"))
+        sizes = {
+            file["Path"]: file["Size"]
+            for file in api.get_model_files(name, options.get("revision"), recursive=True)
+        }
+        wanted = filter_repo_objects(
+            sizes, allow_patterns=patterns, ignore_patterns=options.get("ignore_patterns")
+        )
+        return sum(sizes[path] for path in wanted if not (folder / path).exists())
+    try:
+        files = snapshot_download(name, allow_patterns=patterns, dry_run=True, **options)
+    except DryRunError:  # the hub is out of reach, so only the cache will be read
+        return 0
+    return sum(file.file_size for file in files if file.will_download)
 
 
 def folder_of(name: str | Path, patterns: list[str], **options: Any) -> Path:

@@ -1,14 +1,20 @@
 """Settings for the whole suite, and the rule for tests that need ../shared."""
 
+import json
 import os
+import subprocess
 
 import pytest
 
-from tests.support.paths import SHARED
+from tests.support.paths import ROOT, SHARED, VIRTUAL_NPU
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(RAY_USAGE_STATS_ENABLED="0")
+# The queue costs a virtual NPU a switch of threads for each launch. A few tests ask for it.
+os.environ.setdefault("TASK_QUEUE_ENABLE", "0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # two test processes and their servers already fill the cores
+
+LONGEST = ("e2e/", "plugin/test_trial", "doctor/", "gates/test_faults", "parallel/", "speed/", "models/")
 
 
 def pytest_addoption(parser):
@@ -16,6 +22,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    # A process runs a whole file, so the long ones go first, and the short ones fill in at the end.
+    items.sort(
+        key=lambda item: next((n for n, part in enumerate(LONGEST) if part in item.nodeid), len(LONGEST))
+    )
     if SHARED.is_dir():
         return
     if config.getoption("--no-skips"):
@@ -28,3 +38,25 @@ def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if session.config.getoption("--no-skips") and reporter.stats.get("skipped"):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session")
+def on_npu():
+    """Calls a function of tests/support/on_npu.py, on a virtual A3."""
+    options = "--soc", "a3", "--devices", "2", "--memory", "4"
+    command = [VIRTUAL_NPU, *options, "python", "-m", "tests.support.on_npu"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT, text=True
+    ) as process:
+
+        def call(function, *words, **arguments):
+            print(
+                json.dumps([function, {"words": list(map(str, words)), **arguments}]),
+                file=process.stdin,
+                flush=True,
+            )
+            answer = json.loads(process.stdout.readline())
+            assert answer, "it raised; see standard error"
+            return answer
+
+        yield call

@@ -53,6 +53,8 @@ class Int8Keys:
         basis = torch.tensor(signs) / 128**0.5
         return (rounded_by_tile(k.float() @ basis) @ basis).to(k.dtype)
 
+    update_compressed_states = update_indexer  # transformers has used both names
+
 
 def round_sparse_caches(model: nn.Module, parts: Collection[str]) -> None:
     for path, module in model.named_modules():

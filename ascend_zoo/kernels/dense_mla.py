@@ -57,10 +57,10 @@ def packed_attention(
 ) -> Partial:
     """Attention of q [T, N, 128] over k and v [S, N, 128], sequence after sequence; causal if given the mask.
 
-    q_rope is [T, N, 64] and k_rope [S, 1, 64]. The operator has this form in bf16 only.
+    q_rope is [T, N, 64] and k_rope [S, 1, 64].
     """
     k_rope = k_rope.expand(-1, q.shape[1], -1)
-    q, q_rope, k, k_rope, v = (x.bfloat16().contiguous() for x in (q, q_rope, k, k_rope, v))
+    q, q_rope, k, k_rope, v = (x.contiguous() for x in (q, q_rope, k, k_rope, v))
     return ops.npu_fused_infer_attention_score(
         q,
         k,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.matmul import FRACTAL_NZ, IGNORED_SCALE_BITS, MAX_INNER_SIZE
+from ascend_zoo.kernels.host.matmul import FRACTAL_NZ, IGNORED_SCALE_BITS
 from ascend_zoo.kernels.host.tuned.matmul import constants
 from ascend_zoo.kernels.table import ops
 
@@ -52,7 +52,4 @@ def int8_matmul(
 
 def head_matmul(x: Tensor, w: Tensor) -> Tensor:
     """One product a head: x [T, N, k] and w [N, k, n] give [T, N, n]."""
-    if x.shape[1] * x.shape[2] > MAX_INNER_SIZE:
-        # The operator cannot stride over a token this wide, so it gets a head-first operand.
-        return ops.npu_transpose_batchmatmul(x.transpose(0, 1), w, perm_y=(1, 0, 2))
     return ops.npu_transpose_batchmatmul(x, w, perm_x1=(1, 0, 2), perm_y=(1, 0, 2))

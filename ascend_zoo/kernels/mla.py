@@ -53,7 +53,8 @@ def write_latent(
 def mla_prolog_fits(hidden: int, q_rank: int, heads: int, nope_size: int, dtype: torch.dtype) -> bool:
     """Whether `mla_prolog` takes a model of these sizes."""
     return (
-        dtype == torch.bfloat16
+        "npu_mla_prolog_v3" not in ops.plain
+        and dtype == torch.bfloat16
         and hidden in PROLOG_HIDDEN_SIZES
         and q_rank in PROLOG_QUERY_RANKS
         and heads in MLA_HEADS

@@ -101,7 +101,7 @@ def grouped_int8_swiglu(
     rows: Tensor, row_scale: Tensor, w: Tensor, w_scale: Tensor, counts: Tensor, *, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """`grouped_int8_matmul` by gate‖up, NZ [E, k, 2I] with float32 scales, then `swiglu_quant`."""
-    if w.shape[2] > GROUPED_SWIGLU_WIDTH:
+    if w.shape[2] > GROUPED_SWIGLU_WIDTH or "npu_grouped_matmul_swiglu_quant_v2" in ops.plain:
         w_scale = grouped_scale(w_scale, dtype)
         return swiglu_quant(grouped_int8_matmul(rows, row_scale, w, w_scale, counts, dtype=dtype))
     return ops.npu_grouped_matmul_swiglu_quant_v2(rows, [w], [w_scale], row_scale, counts, group_list_type=1)

@@ -1,7 +1,7 @@
 """The one table through which kernels reach operators, and what it is bound to."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -14,9 +14,25 @@ from ascend_zoo.kernels.host import TWINS, Twin
 Binding = Literal["npu", "host", "shapes"]
 
 CANN_WITH_NZ_CACHES = (9, 2, 1)
+CAST = "npu_format_cast"
+# Their callers can make the same values with other operators, and do so when these are in `ops.plain`.
+SEPARABLE = frozenset(
+    {
+        "npu_all_gather_base_mm",
+        "npu_grouped_matmul_swiglu_quant_v2",
+        "npu_mla_prolog_v3",
+        "npu_mm_reduce_scatter_base",
+        "npu_moe_distribute_combine_v2",
+        "npu_moe_distribute_dispatch_v2",
+        "npu_qkv_rms_norm_rope_cache",
+    }
+)
+# Plain torch cannot read the NZ layout, so without one of these the weights or the caches do not take it.
+FOR_NZ_WEIGHTS = frozenset({CAST, "npu_grouped_matmul", "npu_quant_matmul"})
+FOR_NZ_CACHES = frozenset({"npu_fused_infer_attention_score", "npu_qkv_rms_norm_rope_cache"})
 
 # Beside the operators it holds two facts that layers read at load, and that a run on shapes keeps:
-# `nz_caches`, whether Qwen3's fused prolog may be used, and `plain`, the operators that plain torch replaces.
+# `nz_caches`, whether Qwen3's fused prolog may be used, and `plain`, the operators that are replaced.
 ops = SimpleNamespace()
 
 
@@ -28,7 +44,7 @@ def bind(kind: Binding) -> None:
         # Without this a cast to NZ only warns, and leaves the weight as it was.
         torch_npu.npu.config.allow_internal_format = True
         ops.nz_caches, ops.plain = has_nz_caches(torch_npu.utils.get_cann_version()), frozenset()
-        vars(ops).update({name: getattr(torch.ops.npu, name).default for name in TWINS})
+        vars(ops).update({name: vendor_operator(name) for name in TWINS})
     elif kind == "host":
         ops.nz_caches, ops.plain = True, frozenset()
         vars(ops).update({name: twin.host for name, twin in TWINS.items()})
@@ -38,6 +54,15 @@ def bind(kind: Binding) -> None:
         raise ValueError(f"unknown operator binding {kind!r}: use 'npu', 'host' or 'shapes'")
 
 
+def vendor_operator(name: str) -> Callable[..., Any]:
+    """One that torch_npu lacks fails only when it is called, so that the trial can replace it."""
+
+    def missing(*args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(f"torch_npu has no {name}")
+
+    return getattr(torch.ops.npu, name).default if hasattr(torch.ops.npu, name) else missing
+
+
 def has_nz_caches(cann: str) -> bool:
     """CANN's versions look like 9.2.1, 9.2.0-beta.1 or 8.3.RC1.alpha001."""
     numbers = re.match(r"(\d+)\.(\d+)(?:\.(\d+))?", cann)
@@ -45,17 +70,22 @@ def has_nz_caches(cann: str) -> bool:
 
 
 def use_plain(names: Collection[str]) -> None:
-    """After `bind` and before loading: replace these operators by their twins' torch, on the device.
+    """After `bind` and before loading: replace these operators by their composed forms.
 
-    Plain torch cannot read the NZ layout, so nothing takes it, and the operators that need it go plain too.
-    Those that communicate are never called: their callers use separate collectives.
+    That is separate operators for those in SEPARABLE, and for the others their twins' torch, on the device.
     """
-    if not names:
-        return
-    ops.nz_caches = False
-    ops.plain = frozenset({*names, "npu_format_cast", *(name for name, twin in TWINS.items() if twin._nz)})
-    vars(ops).update({name: partial(on_device, TWINS[name]) for name in ops.plain})
-    ops.npu_format_cast = lambda weight, layout: weight
+    ops.plain |= frozenset(names)
+    if ops.plain & FOR_NZ_CACHES:
+        ops.nz_caches = False
+    vars(ops).update({name: partial(on_device, TWINS[name]) for name in ops.plain - SEPARABLE})
+    if ops.plain & FOR_NZ_WEIGHTS:
+        ops.plain |= {CAST, *(name for name, twin in TWINS.items() if twin.nz)}
+        ops.npu_format_cast = lambda weight, layout: weight
+
+
+def can_capture(plain: Collection[str]) -> bool:
+    """Whether a graph can hold the composed forms of these operators."""
+    return not any(TWINS[name].waits for name in plain)
 
 
 def on_device(twin: Twin, first: Any, *args: Any, **kwargs: Any) -> Any:

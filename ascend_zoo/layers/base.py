@@ -1,6 +1,6 @@
 """A layer is built from sizes alone, and gets its tensors from `load`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import ClassVar, Generic, TypeVar, cast
 
 from torch import nn
@@ -41,7 +41,7 @@ class Layers(Layer, Generic[Kind]):
         for number, layer in enumerate(layers):
             self.add_module(str(number), layer)
 
-    def keep(self, numbers: range, weights: Weights) -> None:
+    def keep(self, numbers: Container[int], weights: Weights) -> None:
         """Drop the others, whose tensors another rank reads."""
         self.dropped |= {name for name in self._modules if int(name) not in numbers}
         for name in self.dropped:

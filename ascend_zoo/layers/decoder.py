@@ -89,7 +89,7 @@ class Decoder(Layer):
         self.layers.keep(self.stage, weights / "layers")
         if any(layer.follows_earlier_layer for layer in next(iter(self.layers)).find(Layer).values()):
             raise CheckpointError(
-                f"Layer {self.stage.start} needs the one before it, so no pipeline stage can start there; "
+                f"Layer {self.stage[0]} needs the one before it, so no pipeline stage can start there; "
                 "move the cut with VLLM_PP_LAYER_PARTITION"
             )
         embeds = mesh.is_first_stage or (self.is_last and self.lends_embedding)
@@ -103,7 +103,7 @@ class Decoder(Layer):
     @property
     def input_width(self) -> int:
         """The residual stream, and beside it the taps of earlier stages."""
-        return self.norm.size * (1 + len({tap for tap in self.taps if tap < self.stage.start}))
+        return self.norm.size * (1 + len({tap for tap in self.taps if tap < self.stage[0]}))
 
     def forward(self, x: Tensor, positions: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The normed final states, and what a draft reads: the taps side by side, or else the same.

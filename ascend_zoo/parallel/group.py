@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+Item = TypeVar("Item")
 TILE = 16  # int8 products take whole tiles of channels
 
 # The table through which groups reach their peers. Each entry takes the group, the result and the operand.
@@ -93,6 +94,13 @@ class Group:
         arrived = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
         wire.all_to_all(self, arrived, x, received, sent)
         return arrived
+
+    def gather_objects(self, mine: Item) -> list[Item]:
+        """Every rank's, over a group on the host."""
+        everyone = [mine] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyone, mine, self.handle)
+        return everyone
 
     def read_totals(self, counts: Tensor, rows: int) -> list[list[int]]:
         """Wait for counts [n, ranks, m], and sum each rank's. Shape-only ones spread `rows` evenly."""

@@ -2,7 +2,10 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -12,7 +15,7 @@ import torch.distributed as dist
 from ascend_zoo.parallel.group import ALONE, Group
 
 Hardware = Literal["a2", "a3"]
-AXES = {"dp": (0,), "pp": (1,), "tp": (2,), "ep": (0, 2), "replica": (1, 2)}
+AXES = {"dp": (0,), "pp": (1,), "tp": (2,), "ep": (0, 2), "replica": (1, 2), "all": (0, 1, 2)}
 BUFFER_MIB = 200  # HCCL's default. A communicator takes twice its size
 NODE = 8  # the devices that have fast links to each other, on any hardware
 
@@ -28,6 +31,7 @@ class Layout:
     sequence_parallel: bool = False
     hardware: Hardware = "a2"
     stage_layers: tuple[int, ...] = ()  # how many layers each stage has, if there are several
+    only_layers: tuple[int, ...] = ()  # for the operator trial: the layers to keep, in place of a stage's
 
     @property
     def ranks(self) -> int:
@@ -55,14 +59,17 @@ class Mesh:
     sequence: Group = ALONE  # the ranks that split the residual stream's rows; see `in_sequence`
 
     @classmethod
-    def of(cls, layout: Layout, rank: int = 0, backend: str | None = None) -> "Mesh":
+    def of(
+        cls, layout: Layout, rank: int = 0, backend: str | None = None, timeout: timedelta | None = None
+    ) -> "Mesh":
         """Every rank must call this together. Without a backend it gives one rank's view, for planning."""
-        tp, dp, ep, pp = (join(layout, name, rank, backend) for name in ("tp", "dp", "ep", "pp"))
-        mesh = cls(layout, tp, dp, ep, pp, head=join(layout, "dp", rank, backend, run=layout.head_replicas))
+        group = partial(join, layout, rank=rank, backend=backend, timeout=timeout)
+        tp, dp, ep, pp = map(group, ("tp", "dp", "ep", "pp"))
+        mesh = cls(layout, tp, dp, ep, pp, head=group("dp", run=layout.head_replicas))
         if layout.sequence_parallel:
             mesh = replace(mesh, tp=named(mesh.tp, backend))
         if layout.expert_parallel and mesh.ep.size > 1:
-            dispatch = named(join(layout, "ep", rank, backend, roomy=True), backend)
+            dispatch = named(group("ep", roomy=True), backend)
             mesh = replace(mesh, dispatch=dispatch, buffer_mib=smallest_buffer(backend))
         return mesh
 
@@ -78,14 +85,23 @@ class Mesh:
     def is_last_stage(self) -> bool:
         return self.pp.rank == self.pp.size - 1
 
-    def stage(self, depth: int) -> range:
+    def stage(self, depth: int) -> Sequence[int]:
         """The numbers of this stage's layers."""
+        if self.layout.only_layers:
+            return self.layout.only_layers
         counts = self.layout.stage_layers or (depth,)
         return range(sum(counts[: self.pp.rank]), sum(counts[: self.pp.rank + 1]))
 
 
 def join(
-    layout: Layout, name: str, rank: int, backend: str | None, *, run: int = 0, roomy: bool = False
+    layout: Layout,
+    name: str,
+    rank: int,
+    backend: str | None,
+    *,
+    run: int = 0,
+    roomy: bool = False,
+    timeout: timedelta | None = None,
 ) -> Group:
     """A new group of the ranks that differ from this one only along `AXES[name]` of [dp, pp, tp].
 
@@ -99,7 +115,7 @@ def join(
     if not backend or size == 1:
         return Group(mine.index(rank), size)
     options = default_buffer() if backend == "hccl" and not roomy else None
-    handle, _ = dist.new_subgroups_by_enumeration(groups, backend=backend, pg_options=options)
+    handle, _ = dist.new_subgroups_by_enumeration(groups, timeout, backend, pg_options=options)
     return Group(mine.index(rank), size, cast(dist.ProcessGroup, handle))
 
 
@@ -123,10 +139,7 @@ def named(group: Group, backend: str | None) -> Group:
 
 def smallest_buffer(backend: str | None) -> int:
     """HCCL_BUFFSIZE bounds the fused exchange, so nodes that differ in it must still choose alike."""
-    given = os.environ.get("HCCL_BUFFSIZE", str(BUFFER_MIB))
-    if not given.isdecimal():
-        raise ValueError(f"HCCL_BUFFSIZE is {given!r}; set it to a whole number of MiB, such as 1024")
-    size = torch.tensor(int(given))
+    size = torch.tensor(int(os.environ.get("HCCL_BUFFSIZE", BUFFER_MIB)))
     if backend:
         dist.all_reduce(size, dist.ReduceOp.MIN)
     return int(size)

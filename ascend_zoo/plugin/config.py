@@ -11,14 +11,16 @@ from ascend_zoo import registry
 from ascend_zoo.checkpoint.folder import check_folder
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
-from ascend_zoo.plugin import compat
+from ascend_zoo.plugin import compat, exits
 from ascend_zoo.plugin.chat import choose_chat_format
 from ascend_zoo.plugin.migration import Note, review_keys, review_variables
 from ascend_zoo.plugin.offload_config import accept_offloading, settle_offloading
 from ascend_zoo.plugin.options import default_graph_sizes, runtime_options, wants_graphs
+from ascend_zoo.plugin.planning import planning
 from ascend_zoo.plugin.refusals import flag_faults
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.plugin.sizing import Judge, launch_host, settle_layout
+from ascend_zoo.runtime.environment import variable_faults, variable_warnings
 
 
 def apply_defaults(config: VllmConfig) -> None:
@@ -44,11 +46,16 @@ def apply_defaults(config: VllmConfig) -> None:
 def review(config: VllmConfig, settings: Settings) -> list[Note]:
     """The settings of a launch that are ignored. Those that are refused raise, all in one error."""
     notes = [*review_keys(config.additional_config, Settings.model_fields), *review_variables(os.environ)]
-    faults = [*flag_faults(config), *(note.text for note in notes if note.verdict == "refused")]
+    faults = [
+        *flag_faults(config),
+        *variable_faults(),
+        *(note.text for note in notes if note.verdict == "refused"),
+    ]
     if config.model_config.enforce_eager and settings.torchair_graph_config.enabled:
         faults.append("torchair_graph_config asks for graphs and --enforce-eager for none; drop one.")
     if faults:
         raise ValueError("\n".join(faults))
+    notes += [Note("environment", "costly", text) for text in variable_warnings()]
     if config.parallel_config.enable_eplb:
         text = "Ignoring --enable-eplb. Experts are not balanced; each stays in its first place."
         notes.append(Note("--enable-eplb", "costly", text))
@@ -79,6 +86,12 @@ def choose_scheduler(config: VllmConfig, *, prefill_first: bool) -> None:
     scheduling.scheduler_cls = chosen
 
 
+def check_headers(judge: Judge) -> None:
+    """Hold the weights that are already here to the model, before any worker starts. doctor has its own."""
+    if planning.get() is None and any(Path(judge.config.model_config.model).glob("*.safetensors*")):
+        judge.stages(judge.layout)[-1].check_local_files()
+
+
 def check_and_update(config: VllmConfig) -> None:
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = "ascend_zoo.plugin.worker.Worker"
@@ -102,5 +115,7 @@ def check_and_update(config: VllmConfig) -> None:
             logger.log(logging.WARNING if note.verdict == "costly" else logging.INFO, "%s", note.text)
         settle_layout(judge)
         warn_of_eager_batches(config)
+        check_headers(judge)
+        exits.listen()
     settle_offloading(config, judge)
     compat.align_states(config)

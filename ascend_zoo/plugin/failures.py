@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ascend_zoo.log import logger
+from ascend_zoo.plugin import exits
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 GRACE_SECONDS = 10  # in an orderly shutdown, this process has ended by then
@@ -29,6 +30,7 @@ def watch_neighbour() -> None:
             dist.recv(torch.zeros(1), neighbour, group)
         time.sleep(GRACE_SECONDS)
         logger.error("Rank %d has ended, so this one ends too", neighbour)
+        exits.leave(f"Rank {neighbour} has ended. The cause is in the log of the host that ran it.")
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True, name="neighbour").start()
@@ -38,11 +40,12 @@ def fatal(method: Method) -> Method:
     """vLLM only logs an error on a rank that does not reply, and the others would wait for it for ever."""
 
     @wraps(method)
-    def guarded(worker: Any, *args: Any) -> Any:
+    def guarded(worker: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            return method(worker, *args)
-        except Exception:
-            if worker.ranks.mesh.layout.ranks == 1:
+            return method(worker, *args, **kwargs)
+        except BaseException as error:
+            exits.leave()
+            if worker.parallel_config.world_size_across_dp == 1 or not isinstance(error, Exception):
                 raise
             logger.exception("This rank failed, so it ends")
             os._exit(1)

@@ -10,7 +10,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
 
 from ascend_zoo.log import logger
-from ascend_zoo.plugin import compat, translate
+from ascend_zoo.plugin import compat, exits, translate
 
 NAN = "The model computed NaN for this request. Check its weights and adapter; with float16, try bfloat16."
 
@@ -21,6 +21,10 @@ class Scheduler(scheduler.Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.alone: WeakSet[Any] = WeakSet()  # requests that met NaN, and now take no prefix hits
+
+    def shutdown(self) -> None:
+        exits.leave()
+        super().shutdown()
 
     def update_from_output(self, step: Any, result: Any) -> dict[int, EngineCoreOutputs]:
         refused = result.refused if isinstance(result, translate.Output) else {}

@@ -1,4 +1,4 @@
-"""Finds the checkpoint that vLLM's flags name, checks that the model fits, and only then fetches it."""
+"""Finds the checkpoints that vLLM's flags name, lists their models, and later fetches and loads them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,22 +8,25 @@ from pathlib import Path
 from vllm.config import ModelConfig, VllmConfig
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import CheckpointError, detect_format
+from ascend_zoo.checkpoint import CheckpointError, Files, detect_format
 from ascend_zoo.checkpoint.adapter import LoraLimits
 from ascend_zoo.checkpoint.formats import DESCRIPTION, BlockFp8, Format, recipe_changes_inputs
 from ascend_zoo.checkpoint.reading import read_json
 from ascend_zoo.checkpoint.sources import PICKLE
-from ascend_zoo.hub import download
+from ascend_zoo.hub import download, download_weights
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import CausalLM, Layer, StateCache
 from ascend_zoo.layers.sparse import use_int8_caches
 from ascend_zoo.log import logger
 from ascend_zoo.parallel import Mesh
+from ascend_zoo.plugin.offload import HostSize
 from ascend_zoo.plugin.planning import planning
 from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.drafting import ModelProposer, NgramProposer, Proposer
+from ascend_zoo.runtime.footprint import Footprint
+from ascend_zoo.runtime.host_cache import device_bytes
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.memory import Need
 from ascend_zoo.runtime.types import Options
@@ -36,12 +39,41 @@ class Models:
     loaders: list[tuple[ModelConfig, Loader]]  # one for each checkpoint
     need: Need
 
+    def footprint(self, config: VllmConfig, options: Options, mesh: Mesh) -> Footprint:
+        """Before loading. A step that breaks an operator's limit raises LimitError."""
+        weights = [size for _, loader in self.loaders for size in loader.weights.allocated]
+        footprint = Footprint.of(self.target, self.proposer, weights, options, mesh)
+        if config.kv_transfer_config:
+            footprint.buffers += device_bytes(footprint.caches, HostSize.of(config).slots)
+        return footprint
 
-def fetch(config: VllmConfig, model: ModelConfig, pattern: str) -> Path:
+    def check_local_files(self) -> None:
+        with naming_mtp(self.target):
+            for source, loader in self.loaders:
+                if Path(source.model).is_dir():
+                    loader.open(Path(source.model), pickle=source.trust_remote_code)
+
+    def open(self, config: VllmConfig) -> list[Files]:
+        """Download what is missing and check the headers. A bad draft must not wait for the target."""
+        with naming_mtp(self.target):
+            return [
+                loader.open(fetch_weights(config, source), pickle=source.trust_remote_code)
+                for source, loader in reversed(self.loaders)
+            ][::-1]
+
+    def load(self, config: VllmConfig, files: list[Files], device: Device, mesh: Mesh) -> None:
+        if isinstance(self.target.format, BlockFp8) and mesh.tp.rank == mesh.pp.rank == 0:
+            logger.info("%s", self.target.format)
+        progress = config.load_config.use_tqdm_on_load and mesh.tp.rank == 0
+        for (_, loader), own in zip(self.loaders, files, strict=True):
+            loader.read(own, device.torch, progress=progress)
+
+
+def fetch(config: VllmConfig, model: ModelConfig, pattern: str, *, large: bool = False) -> Path:
     """The checkpoint's folder. From a hub, only matches are downloaded; a bare pattern means top level."""
     if Path(model.model).is_dir():
         return Path(model.model)
-    return download(
+    return (download_weights if large else download)(
         model.model,
         [pattern],
         revision=model.revision,
@@ -52,9 +84,9 @@ def fetch(config: VllmConfig, model: ModelConfig, pattern: str) -> Path:
 
 
 def fetch_weights(config: VllmConfig, model: ModelConfig) -> Path:
-    folder = fetch(config, model, "*.safetensors")
+    folder = fetch(config, model, "*.safetensors", large=True)
     wants_pickle = model.trust_remote_code and not any(folder.glob("*.safetensors"))
-    return fetch(config, model, PICKLE) if wants_pickle else folder
+    return fetch(config, model, PICKLE, large=True) if wants_pickle else folder
 
 
 def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], options: Options, mesh: Mesh) -> Loader:
@@ -129,19 +161,3 @@ def naming_mtp(model: CausalLM) -> Iterator[None]:
             f"Speculative method mtp needs the draft layer's tensors; drop --speculative-config, "
             f"or use a checkpoint that has them. {error}"
         ) from error
-
-
-def load(config: VllmConfig, options: Options, mesh: Mesh, device: Device, budget: int) -> Models:
-    models = plan_models(config, options, mesh)
-    if shortfall := models.need.shortfall(budget):
-        raise MemoryError(shortfall)
-    if isinstance(models.target.format, BlockFp8) and mesh.tp.rank == mesh.pp.rank == 0:
-        logger.info("%s", models.target.format)
-    progress = config.load_config.use_tqdm_on_load and mesh.tp.rank == 0
-    with naming_mtp(models.target):
-        for source, loader in models.loaders[1:]:  # a bad draft must not wait for the target to load
-            loader.open(fetch_weights(config, source), pickle=source.trust_remote_code)
-        for source, loader in models.loaders:
-            folder = fetch_weights(config, source)
-            loader.load(folder, device.torch, progress=progress, pickle=source.trust_remote_code)
-    return models

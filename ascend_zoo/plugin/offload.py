@@ -19,6 +19,11 @@ class HostSpec(CPUOffloadingSpec):
 
     cpu_info: Any
 
+    @classmethod
+    def get_extra_config_keys(cls, extra_config: Any) -> frozenset[str]:
+        """vLLM refuses the keys of kv_connector_extra_config that no spec claims."""
+        return super().get_extra_config_keys(extra_config) | {"num_cpu_blocks"}
+
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.num_chunks = self.extra_config["num_cpu_blocks"]

@@ -5,15 +5,17 @@ import math
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 
+from ascend_zoo.kernels.table import can_capture
 from ascend_zoo.plugin import compat
 from ascend_zoo.plugin.settings import Settings
+from ascend_zoo.runtime.environment import launches_block
 from ascend_zoo.runtime.graphs import graph_sizes
 from ascend_zoo.runtime.types import Options, Reasoning
 
 
 def wants_graphs(config: VllmConfig) -> bool:
     settings, mode = Settings.read(config.additional_config), compat.given_graph_mode(config)
-    if settings.plain_ops or config.model_config.enforce_eager:  # plain torch may wait for the device
+    if config.model_config.enforce_eager or launches_block() or not can_capture(settings.plain_ops):
         return False
     if settings.torchair_graph_config.enabled:  # in vllm-ascend it took the place of cudagraph_mode
         return True

@@ -1,5 +1,7 @@
 """The vLLM platform. It loads in the middle of `import vllm.config`, so most imports must wait."""
 
+import logging
+import os
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -10,6 +12,13 @@ from ascend_zoo.plugin.releases import check_release, naming_missing_interfaces
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+START_UP_SECONDS = 24 * 3600  # time to download and read a model of 640 GiB. A failure ends the wait sooner
+
+# vLLM's API servers give up on the engines after 600 s, and read this as they are imported.
+os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(START_UP_SECONDS))
+# vLLM imports this module, which warns if it finds a CUDA toolkit but no GPU.
+logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in record.msg)
 
 
 class AscendPlatform(Platform):
@@ -56,15 +65,19 @@ class AscendPlatform(Platform):
     @naming_missing_interfaces()
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from ascend_zoo.plugin.config import apply_defaults
+        from ascend_zoo.plugin.exits import refusing
 
-        apply_defaults(vllm_config)
+        with refusing():
+            apply_defaults(vllm_config)
 
     @classmethod
     @naming_missing_interfaces()
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from ascend_zoo.plugin.config import check_and_update
+        from ascend_zoo.plugin.exits import refusing
 
-        check_and_update(vllm_config)
+        with refusing():
+            check_and_update(vllm_config)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

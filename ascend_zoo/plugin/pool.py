@@ -6,7 +6,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_config_builder import KVCacheConfigBuilder
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheTensor
 
-from ascend_zoo.plugin import compat
+from ascend_zoo.plugin import compat, exits
 from ascend_zoo.runtime.caches import Caches
 
 
@@ -30,6 +30,7 @@ class SharedPool(KVCacheConfigBuilder):
 
     def get_kv_cache_groups(self, vllm_config: VllmConfig, layer_configs: dict[str, Any]) -> list[Any]:
         """All the paged caches, then each state entry alone: it already stands for a group of layers."""
+        exits.join()  # this is the first of our code that runs in the engine's own process
         states = {name: entry for name, entry in layer_configs.items() if compat.is_state(entry)}
         paged = {name: entry for name, entry in layer_configs.items() if name not in states}
         return [compat.cache_group(group) for group in (paged, *({n: e} for n, e in states.items()))]

@@ -1,6 +1,7 @@
 """Joins a worker to the other ranks."""
 
 import os
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from vllm.platforms import current_platform
 from ascend_zoo.parallel import ALONE, Group, Hardware, Layout, Mesh
 from ascend_zoo.parallel import mesh as meshes
 from ascend_zoo.plugin.failures import watch_neighbour
+from ascend_zoo.plugin.platform import START_UP_SECONDS
 from ascend_zoo.plugin.settings import Settings
 
 
@@ -20,6 +22,7 @@ class Ranks(NamedTuple):
     replicas: Group  # the data-parallel group again, on the host
     results: Group  # the pipeline's group again, for the way back
     peers: Group  # under --enable-lora, the ranks of this replica, on the host
+    everyone: Group  # on the host, and patient enough to wait for another host's download
 
 
 def given_layout(config: VllmConfig, hardware: Hardware) -> Layout:
@@ -53,15 +56,36 @@ def join(worker: Any, hardware: Hardware) -> Ranks:
     """vLLM makes the world, on the host, since its executors build their queues on it."""
     layout, parallel = given_layout(worker.vllm_config, hardware), worker.parallel_config
     if layout.ranks == 1:
-        return Ranks(Mesh.of(layout), ALONE, ALONE, ALONE)
+        return Ranks(Mesh.of(layout), ALONE, ALONE, ALONE, ALONE)
+    seconds = parallel.distributed_timeout_seconds
+    timeout, on_host = (
+        None if seconds is None else timedelta(seconds=seconds),
+        parallel.cpu_distributed_timeout,
+    )
     address = worker.distributed_init_method
-    init_distributed_environment(parallel.world_size, worker.rank, address, worker.local_rank, "gloo")
+    init_distributed_environment(
+        parallel.world_size, worker.rank, address, worker.local_rank, "gloo", timeout
+    )
     rank, backend = dist.get_rank(), current_platform.dist_backend
     if layout.dp > 1 or parallel.nnodes > 1:
         watch_neighbour()
     return Ranks(
-        Mesh.of(layout, rank, backend),
-        meshes.join(layout, "dp", rank, "gloo"),
-        meshes.join(layout, "pp", rank, backend),
-        meshes.join(layout, "replica", rank, "gloo") if worker.vllm_config.lora_config else ALONE,
+        Mesh.of(layout, rank, backend, timeout),
+        meshes.join(layout, "dp", rank, "gloo", timeout=on_host),
+        meshes.join(layout, "pp", rank, backend, timeout=timeout),
+        meshes.join(layout, "replica", rank, "gloo", timeout=on_host)
+        if worker.vllm_config.lora_config
+        else ALONE,
+        meshes.join(layout, "all", rank, "gloo", timeout=timeout or timedelta(seconds=START_UP_SECONDS)),
     )
+
+
+def wait_for(everyone: Group) -> None:
+    try:
+        if everyone.size > 1:
+            dist.barrier(everyone.handle)
+    except RuntimeError as error:
+        raise ConnectionError(
+            f"Another rank ended while starting, or took too long ({str(error)[:200]}). See that rank's log, "
+            "or raise --distributed-timeout-seconds."
+        ) from error

@@ -46,8 +46,6 @@ FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
     "--prefill-context-parallel-size": ("parallel_config.prefill_context_parallel_size", (1,)),
     "--enable-elastic-ep": ("parallel_config.enable_elastic_ep", OFF),
     "--expert-placement-strategy": ("parallel_config.expert_placement_strategy", ("linear",)),
-    "--distributed-timeout-seconds": ("parallel_config.distributed_timeout_seconds", OFF),
-    "--cpu-distributed-timeout-seconds": ("parallel_config.cpu_distributed_timeout_seconds", OFF),
     "--model-loader-extra-config": ("load_config.model_loader_extra_config", ({},)),
     "--model-share-config": ("model_share_config", OFF),
     "--release-weight-page-cache": ("load_config.release_weight_page_cache", OFF),

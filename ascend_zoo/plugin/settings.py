@@ -6,11 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from ascend_zoo.checkpoint.formats import Fp8Weights
 from ascend_zoo.kernels.host import TWINS
 from ascend_zoo.plugin.migration import honoured, nearest
+from ascend_zoo.runtime.trial.rehearsal import GRAPH
 
 
 class Section(BaseModel):
@@ -28,7 +37,8 @@ class TorchairGraphs(Section):
 
 class Settings(Section):
     fp8_weights: Fp8Weights = "int8"
-    plain_ops: list[str] = []
+    plain_ops: list[str] = []  # operators to replace by their composed forms, without a trial
+    trusted_ops: list[str] = []  # operators to keep, without a trial
     enable_flashcomm1: bool = Field(
         default_factory=lambda: os.environ.get("VLLM_ASCEND_ENABLE_FLASHCOMM1") or False,
         validate_default=True,
@@ -44,12 +54,13 @@ class Settings(Section):
         halves = {"latents": self.enable_sparse_sfa_c8, "keys": self.enable_sparse_li_c8}
         return [part for part, on in halves.items() if (self.enable_sparse_c8 if on is None else on)]
 
-    @field_validator("plain_ops")
+    @field_validator("plain_ops", "trusted_ops")
     @classmethod
-    def known_operators(cls, names: list[str]) -> list[str]:
+    def known_operators(cls, names: list[str], info: ValidationInfo) -> list[str]:
+        known = [*TWINS, GRAPH] if info.field_name == "trusted_ops" else list(TWINS)
         for name in names:
-            if name not in TWINS:
-                raise ValueError(f"no operator is called {name!r}; the nearest is {nearest(name, TWINS)}")
+            if name not in known:
+                raise ValueError(f"no operator is called {name!r}; the nearest is {nearest(name, known)}")
         return names
 
     @classmethod
@@ -71,5 +82,9 @@ def on_command_line(flag: str) -> bool:
             f"--{key}" for key in yaml.safe_load(Path(words[words.index("--config") + 1]).read_bytes()) or ()
         ]
     # vLLM's parser takes the start of a flag for the flag, unless that start is a flag itself.
-    starts = {flag[:end] for end in range(3, len(flag))} - {"--tokenizer"} if serving else set()
+    starts = (
+        {flag[:end] for end in range(3, len(flag))} - {"--tokenizer", "--data-parallel-size"}
+        if serving
+        else set()
+    )
     return not {flag, *starts}.isdisjoint(word.replace("_", "-") for word in words)

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ascend_zoo.plugin import exits
+
 GRACE_SECONDS = 5
 
 
@@ -20,4 +22,5 @@ class BoundedShutdown:
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":
             scope["app"].state.server.config.timeout_graceful_shutdown = GRACE_SECONDS
+            exits.listen()
         await self.app(scope, receive, send)

@@ -118,14 +118,23 @@ class Judge:
             if works:
                 yield layout
 
-    def advice(self, fits: Callable[[Layout], bool]) -> str:
-        def describe(layout: Layout) -> str:
-            hosts = -(-layout.ranks // self.host.devices) if self.host else 1
-            devices = f"{layout.ranks} device" + "s" * (layout.ranks > 1)
-            return f"{flags(layout)} ({devices}{f' on {hosts} hosts' * (hosts > 1)})"
+    def flags_for(self, layout: Layout) -> list[str]:
+        """The flags that, after the launch's own, give it this layout on as few hosts as will hold it."""
+        parallel, words = self.config.parallel_config, flags(layout).split()
+        hosts = -(-layout.ranks // self.host.devices) if self.host else 1
+        for flag, now, wanted in (
+            ("--data-parallel-size", parallel.data_parallel_size, layout.dp),
+            ("--pipeline-parallel-size", parallel.pipeline_parallel_size, layout.pp),
+        ):
+            words += [flag, "1"] * (now > 1 == wanted)
+        if layout.dp == 1 and on_command_line("--data-parallel-size-local"):
+            words += ["--data-parallel-size-local", "1"]
+        return words + ["--nnodes", str(hosts)] * (hosts != parallel.nnodes and not parallel.use_ray)
 
-        found = "; ".join(map(describe, islice(self.working(fits), 2)))
-        return found and f"Layouts that work: {found}."
+    def advice(self) -> str:
+        found = "; ".join(" ".join(self.flags_for(layout)) for layout in islice(self.working(self.roomy), 2))
+        doctor = "Put `ascend-zoo doctor` in place of `vllm serve` for other changes that fit."
+        return f"Layouts that work: {found}. {doctor}" if found else doctor
 
     def missing_devices(self) -> str | None:
         parallel = self.config.parallel_config
@@ -155,7 +164,7 @@ def settle_layout(judge: Judge) -> None:
     if fault and (planned := planning.get()):
         planned.fault = fault  # doctor goes on, to give all the figures
     elif fault:
-        raise ValueError(f"Cannot start with {flags(given)}. {fault} {judge.advice(judge.roomy)}".rstrip())
+        raise ValueError(f"Cannot start with {flags(given)}. {fault} {judge.advice()}")
     elif host:
         limit_requests(judge)
 

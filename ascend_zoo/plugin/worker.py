@@ -8,21 +8,24 @@ from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from ascend_zoo.kernels.table import use_plain
+from ascend_zoo.kernels.table import ops, use_plain
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.log import logger
-from ascend_zoo.plugin import compat, models, ranks, translate
+from ascend_zoo.plugin import compat, exits, ranks, translate
 from ascend_zoo.plugin.failures import fatal, refusable
+from ascend_zoo.plugin.models import Models, plan_models
 from ascend_zoo.plugin.offload import Connector, HostSize
 from ascend_zoo.plugin.options import runtime_options
 from ascend_zoo.plugin.pool import declare_caches
 from ascend_zoo.plugin.profiler import Profiler
 from ascend_zoo.plugin.settings import Settings
+from ascend_zoo.plugin.trial import try_operators
 from ascend_zoo.runtime import host_cache, memory
 from ascend_zoo.runtime.adapters import Adapters
-from ascend_zoo.runtime.device import Device, Npu
+from ascend_zoo.runtime.device import GIB, Device, Npu
 from ascend_zoo.runtime.pipeline import Stage
 from ascend_zoo.runtime.runner import Runner
+from ascend_zoo.runtime.types import Options
 
 LOG_SECONDS = 10
 
@@ -30,7 +33,10 @@ LOG_SECONDS = 10
 class Worker(compat.OlderCalls, WorkerBase):
     connector: Connector | None = None
 
+    @fatal
     def init_device(self) -> None:
+        if not self.parallel_config.use_ray:  # Ray kills its workers, even in an orderly shutdown
+            exits.join()
         on_npu = self.current_platform.device_type == "npu"
         self.hardware = Npu(ranks.device_index(self.vllm_config, self.local_rank)) if on_npu else Device()
         use_plain(Settings.read(self.vllm_config.additional_config).plain_ops)
@@ -46,12 +52,49 @@ class Worker(compat.OlderCalls, WorkerBase):
             if self.rank == 0:
                 logger.info("No Ascend NPU is in use: running on the CPU, with the operators' host twins")
 
+    @fatal
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        options, (mesh, replicas, results, peers) = runtime_options(self.vllm_config), self.ranks
-        loaded = models.load(self.vllm_config, options, mesh, self.hardware, self.budget)
-        self.model = loaded.target
-        parts = self.model, loaded.proposer, options, self.hardware, replicas, peers
+        """Whatever can fail does so, on every rank, before any rank begins the long part."""
+        config, (mesh, replicas, results, peers, everyone) = self.vllm_config, self.ranks
+        options = runtime_options(config)
+        models = plan_models(config, options, mesh)
+        if shortfall := models.need.shortfall(self.budget):
+            raise MemoryError(shortfall)
+        if isinstance(self.hardware, Npu):
+            choices = ops.plain, ops.nz_caches
+            options = try_operators(config, models, options, self.hardware, mesh, everyone)
+            if choices != (ops.plain, ops.nz_caches):
+                models = plan_models(config, options, mesh)
+            self.check_footprint(models, options)
+        ranks.wait_for(everyone)
+        files = models.open(config)
+        ranks.wait_for(everyone)
+        models.load(config, files, self.hardware, mesh)
+        # HCCL makes a communicator at its first use, and then waits only minutes for the other ranks.
+        ranks.wait_for(everyone)
+        self.model = models.target
+        parts = self.model, models.proposer, options, self.hardware, replicas, peers
         self.runner = Runner(*parts) if mesh.pp.size == 1 else Stage(*parts, forth=mesh.pp, back=results)
+
+    def check_footprint(self, models: Models, options: Options) -> None:
+        """The least that start-up will measure after loading. The trial has made HCCL take its buffers."""
+        footprint, cache = models.footprint(self.vllm_config, options, self.ranks.mesh), self.cache_config
+        given = footprint.given_cache(cache.num_gpu_blocks_override, cache.kv_cache_memory_bytes)
+        parts = {
+            "weights": footprint.weights,
+            "buffers": footprint.buffers + self.free_at_start - self.hardware.free_bytes(),
+            "activations": footprint.activations,
+            "graphs": footprint.graphs,
+            "cache": given or footprint.least_cache(models.need.tokens),
+        }
+        budget = self.free_at_start if given else self.budget
+        if (missing := sum(parts.values()) - budget) > 0:
+            listed = " + ".join(f"{size / GIB:.2f} {part}" for part, size in parts.items())
+            raise MemoryError(
+                f"The launch does not fit, by {missing / GIB:.2f} GiB a device: {budget / GIB:.2f} GiB must "
+                f"hold {listed}. Lower --max-model-len, --max-num-batched-tokens or --max-num-seqs, or put "
+                "`ascend-zoo doctor` in place of `vllm serve` for values that fit."
+            )
 
     def get_model(self) -> CausalLM:
         return self.model
@@ -68,6 +111,10 @@ class Worker(compat.OlderCalls, WorkerBase):
 
     @fatal
     def determine_available_memory(self) -> int:
+        caches = self.runner.caches
+        return min(self.cache_bytes(), caches.most_blocks(self.runner.spare_slots) * caches.block_bytes)
+
+    def cache_bytes(self) -> int:
         if given := self.cache_config.kv_cache_memory_bytes:
             return given
         if isinstance(self.hardware, Npu):
@@ -187,6 +234,9 @@ class Worker(compat.OlderCalls, WorkerBase):
             logger.info(
                 "So far: %s", ", ".join(f"{count} {name}" for name, count in self.step_counts().items())
             )
+
+    def shutdown(self) -> None:
+        exits.leave()
 
     def synchronize_device(self) -> None:
         self.hardware.mark()()

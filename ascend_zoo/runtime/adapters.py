@@ -4,7 +4,6 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ascend_zoo.checkpoint import CheckpointError
@@ -95,11 +94,8 @@ class Adapters:
                     contents[layer] = list(map(Tensor.copy_, staged, pair))
         except Exception as error:  # whatever a stranger's files hold, the engine must go on
             fault = str(error) if isinstance(error, CheckpointError) else f"it cannot be read ({error!r})"
-        outcomes = [
-            (fault, {part.weights.name for layer in contents for part in layer.parts})
-        ] * self.peers.size
-        if self.peers.size > 1:
-            dist.all_gather_object(outcomes, outcomes[0], self.peers.handle)
+        adapted = {part.weights.name for layer in contents for part in layer.parts}
+        outcomes = self.peers.gather_objects((fault, adapted))
         fault = next((fault for fault, _ in outcomes if fault), None)
         if not fault and (strays := sorted(modules.difference(*(names for _, names in outcomes)))):
             fault = (

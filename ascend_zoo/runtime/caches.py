@@ -15,6 +15,8 @@ from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import Layer, PagedCache, StateCache
 from ascend_zoo.runtime.types import Options
 
+MOST_VALUES = 1 << 32  # in one cache. Some CANN releases hold an offset into it in 32 bits
+
 
 class Caches:
     """Block 0 is never handed out and stays zero: padding rows read it. They write to spare blocks."""
@@ -65,8 +67,19 @@ class Caches:
         """The delta rule's operator wants no fewer states than tokens, in the largest graph too."""
         return self.options.max_requests * self.options.drafts if self.states else 0
 
+    def most_blocks(self, spare_slots: int) -> int:
+        """How many the scheduler can have before some layer's cache reaches MOST_VALUES."""
+        page = max(math.prod(cache.page_shape) for cache in self.paged.values())
+        return (MOST_VALUES - 1) // (page * self.block_size // BLOCK_SIZE) - blocks_for(
+            spare_slots, self.block_size
+        )
+
     def allocate(self, blocks: int, spare_slots: int, device: torch.device) -> None:
         """After the scheduler's blocks come the spare slots, and then a spare state for each row."""
+        if device.type != "meta" and blocks > (most := self.most_blocks(spare_slots)):
+            raise ValueError(
+                f"Attention may misread a cache of {blocks} blocks; lower --num-gpu-blocks-override to {most}"
+            )
         self.page_pools, self.state_pools = [], []
         self.first_spare_slot, pages = blocks * self.block_size, self.block_size // BLOCK_SIZE
         self.first_spare_state = blocks = blocks + blocks_for(spare_slots, self.block_size)

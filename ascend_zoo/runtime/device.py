@@ -1,6 +1,5 @@
 """The little that differs between a CPU and an NPU: memory, copies, events and graph capture."""
 
-import os
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -12,11 +11,10 @@ from torch import Tensor
 from ascend_zoo.kernels.recording import Recording
 from ascend_zoo.kernels.table import bind
 from ascend_zoo.parallel import Hardware
+from ascend_zoo.runtime.environment import prepare_environment
 
 Output = TypeVar("Output")
 GIB = 1 << 30
-# As in vllm-ascend. In fixed segments a DeepSeek rank loses gigabytes.
-ALLOCATOR, EXPANDABLE = "PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True"
 
 
 class Graph(Generic[Output]):
@@ -110,7 +108,7 @@ class Npu(Device):
     pins_memory = True
 
     def __init__(self, index: int = 0) -> None:
-        os.environ.setdefault(ALLOCATOR, EXPANDABLE)
+        prepare_environment()
         bind("npu")
         self.torch = torch.device("npu", index)
         npu().set_device(self.torch)

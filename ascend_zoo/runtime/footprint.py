@@ -63,6 +63,10 @@ class Footprint:
             self.weights + self.buffers + self.communication + self.activations + self.graphs + self.rounding
         )
 
+    def given_cache(self, blocks: int | None, size: int | None) -> int | None:
+        """The cache's bytes, if --num-gpu-blocks-override or --kv-cache-memory-bytes sets them."""
+        return blocks * self.caches.block_bytes if blocks else size
+
     def least_cache(self, tokens: int) -> int:
         """With less than this, vLLM will not start for requests of `tokens`. Block 0 is never handed out."""
         caches = self.caches

@@ -40,11 +40,11 @@ class Loader:
         files.verify(self.listing)
         return files
 
+    def load(self, folder: Path, device: torch.device, *, pickle: bool = False) -> None:
+        self.read(self.open(folder, pickle=pickle), device)
+
     @torch.inference_mode()
-    def load(
-        self, folder: Path, device: torch.device, *, progress: bool = False, pickle: bool = False
-    ) -> None:
-        files = self.open(folder, pickle=pickle)
+    def read(self, files: Files, device: torch.device, *, progress: bool = False) -> None:
         weights = replace(self.weights, source=files, device=device, allocated=[])
         files.ahead = ReadAhead(files.fetch, reads := self.listing.reads)
         bar = tqdm(desc="Loading weights", total=len(reads), unit="tensor", disable=not progress)

@@ -61,7 +61,7 @@ class Runner:
         self.step = Step(
             model, proposer, self.sampler, self.table, self.caches, mask, self.states, self.adapters
         )
-        if model.model.stage.start:
+        if model.model.stage[0]:
             self.step.received = model.make_empty_intermediate_tensors(
                 options.max_tokens, model.dtype, device.torch
             )

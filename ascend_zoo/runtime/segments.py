@@ -1,18 +1,17 @@
 """A model of torch_npu's caching allocator, which takes whole segments from the device and keeps them."""
 
-import os
 from bisect import bisect_left, insort
 from collections.abc import Callable
 
 from ascend_zoo.kernels.collective import MIB, align
-from ascend_zoo.runtime.device import ALLOCATOR, EXPANDABLE
+from ascend_zoo.runtime.environment import EXPANDABLE, allocator_settings
 
 
 class Segments:
     """Best fit, in one pool for sizes up to 1 MiB and in another for the rest."""
 
     def __init__(self) -> None:
-        self.expandable = EXPANDABLE in os.getenv(ALLOCATOR, EXPANDABLE)
+        self.expandable = EXPANDABLE in allocator_settings()
         self.ends = {False: 0, True: 0}  # of each pool's addresses
         self.reserved = 0
         self.pools: dict[bool, list[tuple[int, int]]] = {False: [], True: []}  # free (size, address), sorted

@@ -1,6 +1,5 @@
 import json
 import os
-import subprocess
 import sys
 from unittest.mock import patch
 
@@ -8,7 +7,6 @@ import pytest
 
 from ascend_zoo.cli import doctor
 from ascend_zoo.cli.doctor.report import Report
-from tests.support.paths import ROOT, VIRTUAL_NPU
 
 
 @pytest.fixture
@@ -33,35 +31,3 @@ def plan():
         return json.loads(report.as_json())
 
     return report_of
-
-
-@pytest.fixture(scope="module")
-def on_npu():
-    """Calls a function of on_npu.py, on a virtual A3."""
-    command = [
-        VIRTUAL_NPU,
-        "--soc",
-        "a3",
-        "--devices",
-        "2",
-        "--memory",
-        "4",
-        "python",
-        "-m",
-        "tests.doctor.on_npu",
-    ]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT, text=True
-    ) as process:
-
-        def call(function, *words, **arguments):
-            print(
-                json.dumps([function, {"words": list(map(str, words)), **arguments}]),
-                file=process.stdin,
-                flush=True,
-            )
-            answer = json.loads(process.stdout.readline())
-            assert answer, "it raised; see standard error"
-            return answer
-
-        yield call

@@ -111,6 +111,15 @@ def test_each_trap_is_explained(examine, faults, subject, words):
     assert all(word in told for word in words), told
 
 
+@pytest.mark.parametrize(
+    ("version", "level"), [("24.1.rc3", "warning"), ("25.5.0", "ok"), ("26.0.RC1", "ok")]
+)
+def test_a_driver_older_than_cann_lists_gets_a_warning(examine, monkeypatch, tmp_path, version, level):
+    monkeypatch.setattr(host, "DRIVER", tmp_path / "version.info")
+    host.DRIVER.write_text(f"Version={version}\n")
+    assert version in found(examine(), level)["driver"]
+
+
 def test_a_torch_that_hangs_is_given_up(examine, monkeypatch):
     monkeypatch.setattr(host, "PROBE_SECONDS", 1)
     assert "did not end in 1 s" in failures(examine(torch_npu="import time; time.sleep(60)"))["torch-npu"]

@@ -2,7 +2,11 @@
 
 import json
 import re
+import shlex
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,9 +14,10 @@ from ascend_zoo.cli import main
 from tests.doctor.reading import failures, found
 from tests.support.adapters import adapter
 from tests.support.core import offloading
+from tests.support.families import NARROW
 from tests.support.miniatures import SPARSE_C8, miniature
 from tests.support.paths import SHARED
-from tests.support.server import speculate
+from tests.support.server import SMOLLM, speculate
 
 CONFIGS = SHARED / "data/configs"
 BRIEF = ("--max-model-len", "512", "--max-num-seqs", "4", "--max-num-batched-tokens", "32")
@@ -54,6 +59,7 @@ def test_a_sound_launch_passes_without_a_weight_being_read(plan, folder, monkeyp
         (["-dp", "32"], "layout", ["needs 32 devices on this host, and 16"]),
         (speculate("eagle3", 2, model="absent/draft"), "model", ["absent/draft", "hf download"]),
         (["--enable-lora", "--lora-modules", "sql=/absent"], "adapters", ["/absent"]),
+        (["--additional-config", '{"trusted_ops": ["graph"]}'], "flags", ["nearest is graph replay"]),
         (SPARSE_C8, "flags", ["enable_sparse_c8", "has none"]),
         (["--kv-cache-memory-bytes", "1000"], "memory", ["Give --kv-cache-memory-bytes"]),
     ],
@@ -62,6 +68,22 @@ def test_a_sound_launch_passes_without_a_weight_being_read(plan, folder, monkeyp
 def test_a_bad_flag_is_named(plan, flags, subject, words):
     faults = failures(plan(miniature("qwen"), *BRIEF, *flags))
     assert faults.keys() == {subject} and all(word in faults[subject] for word in words), faults
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        (
+            {"PYTORCH_ALLOC_CONF": "", "PYTORCH_NPU_ALLOC_CONF": ""},
+            "both PYTORCH_NPU_ALLOC_CONF and PYTORCH_ALLOC",
+        ),
+        ({"HCCL_CONNECT_TIMEOUT": "10000"}, "from 120 to 7200"),
+        ({"HCCL_BUFFSIZE": "1G"}, "HCCL_BUFFSIZE is '1G'"),
+        ({"INF_NAN_MODE_FORCE_DISABLE": "1"}, "infinities"),
+    ],
+)
+def test_a_variable_that_would_stop_the_device_is_named(plan, env, words):
+    assert words in failures(plan(miniature("qwen"), *BRIEF, env=env))["flags"]
 
 
 def edit(path, **changes):
@@ -117,20 +139,55 @@ def test_a_launch_that_does_not_fit_is_told_by_how_much_and_each_way_out_works(p
     weights = 2 * 8192 * (16 * (3 * 28672 + 4 * 4096) + 2 * 1024)
     missing = weights / 2**30 + 32 - 0.9 * 60.96
     assert float(re.search(r"by ([\d.]+) GiB", told)[1]) == pytest.approx(missing, abs=0.2)
-    ways = re.findall(
-        r"(--gpu-memory-utilization|--max-model-len|--tensor-parallel-size) (\d+(?:\.\d+)?)", told
-    )
-    assert ways[2:] == [("--tensor-parallel-size", "2"), ("--tensor-parallel-size", "4")], told
-    for way in ways[:3]:
+    ways = advice(told)
+    assert list(ways) == ["A shorter context", "More of each device", "More devices"], told
+    assert ways["More devices"] == ["--tensor-parallel-size", "2"]
+    for way in ways.values():
+        assert not found(plan(*flags, *way), "failure", "warning"), way
+
+
+def advice(told):
+    return {title: shlex.split(flags) for title, flags in re.findall(r"\. ([\w ]+): `(.*?)`", told)}
+
+
+def test_advice_runs_from_the_cheapest_change_to_more_hardware(plan, tmp_path):
+    """Each replica caches whole requests, and --gpu-memory-utilization makes the devices small."""
+    shutil.copy(miniature("deepseek_v3_2", **NARROW) / "config.json", tmp_path)
+    edit(tmp_path / "config.json", max_position_embeddings=1 << 20)
+    sizes = "--max-model-len", "512K", "--max-num-seqs", "256", "--max-num-batched-tokens", "8192"
+    flags = tmp_path, *sizes, "-dp", "2", "--gpu-memory-utilization", "0.04"
+    ways = advice(failures(plan(*flags))["memory"])
+    order = ["A shorter context", "Smaller batches", "More of each device", "Another layout", "int8 caches"]
+    assert list(ways)[: len(order)] == order, ways
+    for way in ways.values():
         assert not found(plan(*flags, *way), "failure", "warning"), way
 
 
 @pytest.mark.full
 @pytest.mark.shared
-def test_v3_2_on_one_a2_host_is_sent_to_two(plan):
-    flags = "--quantization", "ascend", "-tp", "8", "--enable-expert-parallel", "--max-model-len", "8192"
-    told = failures(plan(CONFIGS / "DeepSeek-V3.2", *flags, hardware="a2"))["memory"]
-    assert "--tensor-parallel-size 16 --enable-expert-parallel (16 devices on 2 hosts)" in told
+@pytest.mark.parametrize(
+    ("flags", "hardware", "title", "words"),
+    [
+        (("-tp", "8", "-ep", "--max-model-len", "8192"), "a2", "More devices", "--nnodes 2"),
+        (("-tp", "16", *speculate("mtp", 3)), "a3", "A shorter context", "--max-model-len"),
+        (("-tp", "8", "-dp", "2", "-ep", "--max-model-len", "8192"), "a2", "Another layout", "--nnodes 2"),
+    ],
+)
+def test_advice_for_v3_2_passes_when_tried(plan, flags, hardware, title, words):
+    launch = CONFIGS / "DeepSeek-V3.2", "--quantization", "ascend", *flags
+    ways = advice(" ".join(failures(plan(*launch, hardware=hardware)).values()))
+    print("ADVICE", ways)
+    assert words in " ".join(ways[title])
+    for way in ways.values():
+        assert not failures(plan(*launch, *way, hardware=hardware)), way
+
+
+def test_the_remedy_for_a_hub_name_ends_the_error(plan, tmp_path):
+    flags = SMOLLM, *BRIEF, "--download-dir", tmp_path
+    remedy = re.search(r"`(hf download .*?)`", failures(plan(*flags))["model"])[1]
+    program, *words = shlex.split(remedy)
+    subprocess.run([Path(sys.executable).with_name(program), *words, "--cache-dir", tmp_path], check=True)
+    assert not failures(plan(*flags))
 
 
 def test_an_adapter_is_held_to_the_model(plan):

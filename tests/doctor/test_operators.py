@@ -9,10 +9,10 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 
-from ascend_zoo.cli.doctor.comparison import TOLERANCE, difference
 from ascend_zoo.cli.doctor.operators import on_this_host
 from ascend_zoo.kernels.host.mla import pack
 from ascend_zoo.parallel import Layout
+from ascend_zoo.runtime.trial.comparison import TOLERANCE, difference
 from tests.doctor.reading import failures, found
 from tests.support.miniatures import SPARSE_C8, miniature
 from tests.support.paths import FIXTURES
@@ -30,12 +30,11 @@ def assert_all_tried(report):
     assert {"graph replay", "collective"} < found(report, "ok").keys()
 
 
-def test_v3_2s_operators_pass_on_two_ranks_with_the_unproven_ones_first(on_npu):
+def test_v3_2s_operators_pass_on_two_ranks(on_npu):
     report = on_npu("examine", miniature("deepseek_v3_2", "w8a8"), *BRIEF, *EXPERTS, *speculate("mtp", 1))
     assert_all_tried(report)
-    order = [call["operator"] for call in report["operators"] if call["operator"] != "npu_format_cast"]
-    assert order.index("npu_sparse_flash_attention") < order.index("npu_lightning_indexer")
-    assert {"npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"} < set(order)
+    exchanges = {"npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2", "npu_moe_init_routing_v2"}
+    assert exchanges < {call["operator"] for call in report["operators"]}
     assert "group of 2" in found(report, "ok")["collective"]
 
 
@@ -78,8 +77,8 @@ def test_the_operators_of_the_int8_caches_pass_and_go_plain_if_broken(on_npu):
     names = {"npu_kv_quant_sparse_flash_attention", "npu_quant_lightning_indexer"}
     assert_all_tried(report := on_npu("examine", *words))
     assert names < found(report, "ok").keys()
-    faults = failures(on_npu("examine", *words, broken=",".join(f"{name}=wrong" for name in names)))
-    assert faults.keys() == names and not any("still fails" in text for text in faults.values())
+    report = on_npu("examine", *words, broken=",".join(f"{name}=wrong" for name in names))
+    assert not failures(report) and found(report, "warning").keys() == names
 
 
 BROKEN = "npu_swiglu=wrong,npu_fused_infer_attention_score=raise,npu_mrope=abort"
@@ -87,20 +86,21 @@ BROKEN = "npu_swiglu=wrong,npu_fused_infer_attention_score=raise,npu_mrope=abort
 
 @pytest.fixture(scope="module")
 def broken(on_npu):
-    """doctor's failures for a Llama on a device with three bad operators, and the setting that it prints."""
+    """doctor's report for a Llama on a device with three bad operators, and the setting that it prints."""
     keys = ("--additional-config", '{"enable_cpu_binding": true}')
-    faults = failures(on_npu("examine", miniature("llama"), *BRIEF, *keys, broken=BROKEN))
-    return faults, shlex.split(re.search(r"--additional-config '.*'", faults["npu_swiglu"])[0])
+    report = on_npu("examine", miniature("llama"), *BRIEF, *keys, broken=BROKEN)
+    return report, shlex.split(re.search(r"--additional-config '.*'", failures(report)["npu_mrope"])[0])
 
 
 def test_broken_operators_are_named_and_pass_with_the_printed_setting(on_npu, broken):
-    faults, setting = broken
-    assert faults.keys() == {"npu_swiglu", "npu_fused_infer_attention_score", "npu_mrope"}
-    assert "off by" in faults["npu_swiglu"] and "ended the process" in faults["npu_mrope"]
-    assert "is broken" in faults["npu_fused_infer_attention_score"]
+    report, setting = broken
+    faults, replaced = failures(report), found(report, "warning")
+    assert faults.keys() == {"npu_mrope"} and "ended the process" in faults["npu_mrope"]
+    assert replaced.keys() == {"npu_swiglu", "npu_fused_infer_attention_score"}
+    assert "off by" in replaced["npu_swiglu"] and "is broken" in replaced["npu_fused_infer_attention_score"]
     assert "still fails" not in faults["npu_mrope"] and json.loads(setting[1])["enable_cpu_binding"]
     again = on_npu("examine", miniature("llama"), *BRIEF, *setting, broken=BROKEN)
-    assert not failures(again) and "as plain torch" in found(again, "ok")["npu_swiglu"]
+    assert not failures(again) and "as plain torch" in found(again, "ok")["npu_mrope"]
 
 
 @full
@@ -108,29 +108,30 @@ def test_the_printed_setting_serves_right_answers_on_the_broken_device(broken):
     flags, env = (*SMALL, *broken[1]), {"VIRTUAL_NPU_BROKEN": BROKEN}
     with Server(miniature("llama"), *flags, device="npu", env=env) as server:
         check_parity(server, prompts=[list(range(3, 3 + length)) for length in (5, 170)])
-        assert not [event for event in server.trace() if event[0] == "replay" or "Format" in event[1]]
+        assert not [event for event in server.trace() if event[0] == "replay"]
 
 
 @full
 def test_plain_ops_take_v3_2_off_nz_and_off_the_fused_exchange(on_npu):
     broken = "npu_moe_distribute_combine_v2=wrong,npu_lightning_indexer=wrong,npu_quant_matmul=raise"
-    faults = failures(on_npu("examine", miniature("deepseek_v3_2", "w8a8"), *BRIEF, *EXPERTS, broken=broken))
-    assert faults.keys() == {each.partition("=")[0] for each in broken.split(",")}
-    assert not any("still fails" in text for text in faults.values())
+    report = on_npu("examine", miniature("deepseek_v3_2", "w8a8"), *BRIEF, *EXPERTS, broken=broken)
+    assert not failures(report)
+    assert found(report, "warning").keys() == {each.partition("=")[0] for each in broken.split(",")}
 
 
 @pytest.mark.parametrize(
-    ("fault", "flags", "subject", "words"),
+    ("fault", "flags", "level", "subject", "words"),
     [
-        ("stale_graph", (), "graph replay", "Add --enforce-eager"),
-        pytest.param("dropped_writes", (), "npu_scatter_pa_kv_cache", "off by", marks=full),
-        ("mute_all_reduce", ("-tp", "2", "--enforce-eager"), "collective", "hccn_tool"),
-        pytest.param("hanging_swiglu", (), "npu_swiglu", "did not end", marks=full),
+        pytest.param("stale_graph", (), "warning", "graph replay", "turn graphs off", marks=full),
+        pytest.param("dropped_writes", (), "warning", "npu_scatter_pa_kv_cache", "off by", marks=full),
+        ("mute_all_reduce", ("-tp", "2", "--enforce-eager"), "failure", "collective", "hccn_tool"),
+        pytest.param("impatience", (), "failure", "npu_swiglu", "did not end", marks=full),
     ],
 )
-def test_other_faults_of_the_device_are_named(on_npu, fault, flags, subject, words):
+def test_other_faults_of_the_device_are_named(on_npu, fault, flags, level, subject, words):
     model = "qwen" if fault == "stale_graph" else "llama"  # which takes Qwen3's fused prolog through doctor
-    faults = failures(on_npu("examine", miniature(model), *BRIEF, *flags, fault=fault))
+    broken = "npu_swiglu=hang" * (fault == "impatience")
+    faults = found(on_npu("examine", miniature(model), *BRIEF, *flags, fault=fault, broken=broken), level)
     assert faults.keys() == {subject} and words in faults[subject]
 
 
@@ -181,7 +182,7 @@ def test_what_the_vendor_leaves_open_does_not_count():
     assert 0 < difference("", [x.bfloat16().float()], [x]) < TOLERANCE / 5
     undefined = x.index_fill(0, rows(3), torch.nan)
     assert difference("", [x], [undefined]) == 0 and difference("", [undefined], [x]) == math.inf
-    one_row_off = x * rows(1, 1, 1.05, 1)[:, None]
+    one_row_off = x * rows(1, 1, 1.15, 1)[:, None]
     assert difference("", [one_row_off], [x]) > TOLERANCE
 
     values, scale = (x * 30).to(torch.int8), rows(1, 1, 1, torch.nan)
@@ -210,7 +211,7 @@ def test_what_the_vendor_leaves_open_does_not_count():
 
 def test_an_int8_latent_cache_is_compared_by_its_values_and_not_its_bytes():
     x = torch.randn(1, 128, 1, 576, generator=torch.Generator().manual_seed(0))
-    exact, near, far = (pack(x[..., :512] * f, (x[..., 512:] * f).bfloat16()) for f in (1, 1.004, 1.05))
+    exact, near, far = (pack(x[..., :512] * f, (x[..., 512:] * f).bfloat16()) for f in (1, 1.004, 1.15))
     assert difference("", [near], [exact]) < TOLERANCE < difference("", [far], [exact])
 
 
@@ -219,4 +220,4 @@ def test_an_int8_latent_cache_is_compared_by_its_values_and_not_its_bytes():
     [(Layout(tp=4, dp=4), 16, 4, 4), (Layout(tp=8, dp=4), 16, 8, 2), (Layout(tp=16, pp=2), 12, 8, 1)],
 )
 def test_a_layout_that_spans_hosts_is_rehearsed_on_this_ones_devices(layout, devices, tp, dp):
-    assert on_this_host(layout, devices, 4) == Layout(tp=tp, dp=dp, stage_layers=(4,))
+    assert on_this_host(layout, devices, (0, 3)) == Layout(tp=tp, dp=dp, only_layers=(0, 3))

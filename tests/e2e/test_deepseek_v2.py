@@ -10,7 +10,7 @@ from tests.support.server import SMALL, Server, check_parity, check_prefix_hits,
 @pytest.fixture(
     scope="module",
     params=[
-        on("npu", "deepseek_v3", "bf16", "mtp"),
+        on("npu", "deepseek_v3", "bf16", "mtp", full=True),
         on("cpu", "deepseek_v3", "w8a8", "mtp", full=True),
         on("npu", "deepseek_v2_lite", "bf16", "plain", full=True),
         on("cpu", "deepseek_v2", "fp8", "plain", full=True),

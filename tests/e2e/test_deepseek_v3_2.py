@@ -20,9 +20,9 @@ FLAGS = {
 @pytest.fixture(
     scope="module",
     params=[
-        on("npu", "bf16"),
-        on("cpu", "fp8"),
-        on("npu", "w8a8", shared=True),
+        on("npu", "bf16", full=True),
+        on("cpu", "fp8", full=True),
+        on("npu", "w8a8", shared=True, full=True),
         on("cpu", "bf16", full=True),
         on("npu", "c8", full=True),
         on("npu", "fp8", full=True),

@@ -30,6 +30,7 @@ def gate(folder, *arguments):
     return status, report, {check["name"]: check for check in report["checks"]}
 
 
+@pytest.mark.full
 def test_a_fail_names_the_layer_and_every_stage_reports(tmp_path, capsys):
     """The reference's shared expert is three times as strong, and a random draft is seldom right."""
     folder = small("deepseek_v3_2")

@@ -8,6 +8,7 @@ from tests.support.paths import ROOT
 from tests.support.server import (
     SMOLLM,
     Server,
+    check_clean_start,
     check_parity,
     check_prefix_hits,
     decode_events,
@@ -15,7 +16,7 @@ from tests.support.server import (
 )
 
 
-@pytest.fixture(scope="module", params=[on("cpu"), on("npu")])
+@pytest.fixture(scope="module", params=[on("cpu"), on("npu", full=True)])
 def server(request):
     """As users start it, but for a smaller batch: the virtual NPU really computes its profiling step."""
     flags = ("--max-num-seqs", "6", "--max-num-batched-tokens", "160")
@@ -24,7 +25,9 @@ def server(request):
 
 
 def only(device):
-    return pytest.mark.parametrize("server", [on(device)], indirect=True, scope="module")
+    return pytest.mark.parametrize(
+        "server", [on(device, full=device == "npu")], indirect=True, scope="module"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -34,13 +37,13 @@ def text():
 
 def test_it_says_which_device_it_chose(server):
     assert server.log.count("running on the CPU") == (server.device == "cpu")
+    check_clean_start(server)
 
 
 def test_it_chats_sensibly(server):
     assert "Paris" in server.chat("What is the capital of France?", temperature=0, max_tokens=20)["content"]
 
 
-@only("npu")
 def test_parity(server, text):
     starts_and_lengths = [(300, 1), (400, 40), (500, 127), (700, 129), (900, 200), (1200, 257), (1500, 20)]
     check_parity(server, prompts=[text[start:][:length] for start, length in starts_and_lengths])
@@ -63,6 +66,7 @@ def test_dense_decodes_replay_with_one_task_update_a_layer(server):
         assert "Decode graphs for batches of [1, 2, 4, 6]" in server.log
 
 
+@pytest.mark.full
 @pytest.mark.shared
 @only("cpu")
 def test_the_gate_passes_and_scores_agree_with_transformers(server, tmp_path):
@@ -77,12 +81,13 @@ def test_the_gate_passes_and_scores_agree_with_transformers(server, tmp_path):
     assert perplexities[0] == pytest.approx(perplexities[1], rel=0.005)
 
 
+@pytest.mark.full
 @only("cpu")
 @pytest.mark.parametrize("backend", ["local-completions", "local-chat-completions"])
 def test_lm_eval_reaches_the_server(server, backend, tmp_path):
     assert plain_lm_eval(tmp_path, backend, server) == 1
 
 
-@pytest.mark.parametrize("device", [on("cpu"), on("npu", full=True)])
+@pytest.mark.parametrize("device", [on("cpu", full=True), on("npu", full=True)])
 def test_lm_eval_runs_the_engine_itself(device, tmp_path):
     assert plain_lm_eval(tmp_path, "vllm", device=device) == 1

@@ -173,8 +173,7 @@ def test_copies_cost_a_decode_step_nothing_and_the_host_no_wait(server):
 )
 def test_the_command_ends_with_the_refusal(flags, message):
     with Server(miniature("qwen"), *SMALL, *flags, wait=False) as refused:
-        refused.process.wait(120)
-        assert message in refused.log[-1500:]
+        assert message in refused.last_words
 
 
 def events(server, prompt):

@@ -30,8 +30,8 @@ LAUNCHES = {
 @pytest.mark.parametrize(
     "launch",
     [
-        on("npu", "v32", shared=True),
-        on("cpu", "stages"),
+        on("npu", "v32", shared=True, full=True),
+        on("cpu", "stages", full=True),
         on("cpu", "v32", full=True, shared=True),
         on("npu", "flashcomm", full=True),
         on("cpu", "next", full=True),

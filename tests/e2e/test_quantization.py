@@ -11,6 +11,7 @@ from tests.support.server import SMALL, Server, check_parity, check_prefix_hits,
 EXPORTS = ["qwen3-w8a8c8", "llama-w8a16", "qwen3_moe-w4a8", "qwen2-w8a8-fp16"]
 
 
+@pytest.mark.full
 def test_every_scheme_in_one_model_with_an_int8_cache_and_drafts(tmp_path):
     """Layer n has scheme n in its attention and its experts. The description lies in config.json."""
     export = Export(miniature("qwen3_moe", num_hidden_layers=len(SCHEMES))).quantize_cache()
@@ -69,5 +70,5 @@ def test_start_up_stops_with_the_remedy(tmp_path, settings, flags, message):
     export = Export(miniature("llama"))
     export.config |= {"quantization_config": settings} if settings else {}
     with Server(export.write(tmp_path / "model", None), *SMALL, *flags, spawn=True, wait=False) as server:
-        assert server.process.wait(300) != 0
-        assert message in server.log
+        assert server.status() != 0
+        assert message in server.log[-1500:]

@@ -30,10 +30,9 @@ def float_perplexity(windows):
     return torch.stack([model(row, labels=row).loss for row in torch.tensor(windows).split(1)]).mean().exp()
 
 
+@pytest.mark.full
 @pytest.mark.shared
-@pytest.mark.parametrize(
-    "text", ["gsm8k", pytest.param("default", marks=[pytest.mark.full, pytest.mark.timeout(2400)])]
-)
+@pytest.mark.parametrize("text", ["gsm8k", pytest.param("default", marks=pytest.mark.timeout(2400))])
 def test_w8a8_keeps_perplexity_within_3_percent_and_passes_its_gate(text, tmp_path):
     """The default text takes minutes here. A few sums are quicker, and no nearer to WikiText."""
     folder, sums, windows = tmp_path / "w8a8", tmp_path / "sums.jsonl", wikitext()

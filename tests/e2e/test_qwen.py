@@ -14,8 +14,8 @@ YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 
 @pytest.fixture(
     scope="module",
     params=[
-        on("npu", "qwen", "bf16", "eagle3"),
-        on("cpu", "qwen3_moe", "bf16", "yarn"),
+        on("npu", "qwen", "bf16", "eagle3", full=True),
+        on("cpu", "qwen3_moe", "bf16", "yarn", full=True),
         on("cpu", "qwen", "fp8", "eagle3", full=True),
         on("npu", "qwen3_moe", "w8a8", "plain", full=True),
         on("cpu", "qwen2", "bf16", "plain", full=True),

@@ -34,7 +34,7 @@ FLAGS = {
     scope="module",
     params=[
         on("cpu", "mtp"),
-        on("npu", "w8a8", shared=True),
+        on("npu", "w8a8", shared=True, full=True),
         on("npu", "mtp", full=True),
         on("cpu", "bf16", full=True),
         on("cpu", "mtp7sync", full=True),

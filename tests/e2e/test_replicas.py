@@ -1,15 +1,15 @@
 """Data parallelism: replicas that share experts, with the faults that others have had there."""
 
-import time
-
 import pytest
 
+from tests.support import late
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature
 from tests.support.server import (
     LEAN,
     Server,
     assert_parity,
+    check_clean_start,
     check_death,
     check_parity,
     free_port,
@@ -25,6 +25,7 @@ LIMITS = ("--max-model-len", "128", "--max-num-seqs", "4", "--max-num-batched-to
 ONE_FRONT = ("--api-server-count", "1")
 REDUNDANT = ("--enable-eplb", "--eplb-config", '{"num_redundant_experts": 4}')
 LAUNCHES = {
+    "late": lambda: (miniature("deepseek_v3_2", "w8a8"), *EP, *speculate("mtp", 2), *late.FLAGS),
     "mtp": lambda: (miniature("deepseek_v3", hidden_size=256, q_lora_rank=128), *EP, *speculate("mtp", 3)),
     "tp2": lambda: (miniature("qwen3_moe"), "-tp", "2", *EP, *REDUNDANT),
     "tp2_eager": lambda: (miniature("qwen3_moe"), "-tp", "2", "--enforce-eager"),
@@ -36,17 +37,25 @@ PROMPTS = [random_tokens(length, length) for length in (1, 7, 33, 64, 90)]
 @pytest.fixture(
     scope="module",
     params=[
-        on("npu", "mtp"),
-        on("cpu", "tp2"),
+        on("npu", "late"),
+        on("npu", "mtp", full=True),
+        on("cpu", "tp2", full=True),
         on("cpu", "tp2_eager", full=True),
         on("npu", "dense", full=True),
     ],
 )
 def server(request):
     device, name = request.param
-    with Server(*LAUNCHES[name](), *DP2, *LIMITS, *ONE_FRONT, device=device) as running:
+    env = {"VLLM_SERVER_DEV_MODE": "1"} | (late.ENV if name == "late" else {})
+    with Server(*LAUNCHES[name](), *DP2, *LIMITS, *ONE_FRONT, device=device, env=env) as running:
         running.name = name
         yield running
+
+
+def test_the_start_is_clean_and_tries_an_npus_operators(server):
+    check_clean_start(server)
+    assert ("Tried the operators" in server.log) == (server.device == "npu")
+    assert "failed its trial" not in server.log
 
 
 def ask(server, rank, length, wanted):
@@ -84,11 +93,9 @@ def test_a_request_to_the_length_limit_beside_an_idle_rank_and_then_another(serv
 
 def test_one_rank_goes_idle_and_both_keep_replaying(server):
     assert_parity(server.model, both=at_once(server, (0, 3, 4), (1, 4, 60)))
-    time.sleep(10)  # until the counts are logged again
-    at_once(server, (0, 3, 1), (1, 3, 1))
     counts = server.step_counts()
-    assert len(counts) == (4 if "tp2" in server.name else 2)
-    for captures, replays, eager in counts:
+    assert len(counts) == (2 if "tp2" in server.name else 1)
+    for captures, replays, eager in map(dict.values, counts):
         assert (
             (captures, replays) == (0, 0) if "eager" in server.name else captures == 9 and replays > eager > 0
         )

@@ -44,7 +44,7 @@ WEATHER = {
     scope="module",
     params=[
         on("cpu", "mtp", "async"),
-        on("npu", "ngram", "sync"),
+        on("npu", "ngram", "sync", full=True),
         on("npu", "mtp", "sync", full=True),
         on("cpu", "ngram", "async", full=True),
     ],

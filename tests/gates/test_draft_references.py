@@ -38,6 +38,14 @@ def future(queries, keys):
     return torch.full((1, 1, queries, keys), -torch.inf).triu(keys - queries + 1)
 
 
+def mask_for(model, ids):
+    """The mask that transformers gives the last layer. Its form depends on the family and the release."""
+    seen = {}
+    with model.layers[-1].register_forward_pre_hook(lambda *call: seen.update(call[2]), with_kwargs=True):
+        model(ids)
+    return seen["attention_mask"]
+
+
 @pytest.mark.parametrize(("name", "overrides", "names"), MTP)
 @torch.no_grad()
 def test_mtp_matches_transformers_layer_at_every_depth(name, overrides, names):
@@ -55,7 +63,7 @@ def test_mtp_matches_transformers_layer_at_every_depth(name, overrides, names):
     for depth in range(1 + len(DRAFTS)):
         ids = torch.tensor([TOKENS[1:] + DRAFTS[:depth]])
         positions = 1 + torch.arange(ids.shape[1])[None]
-        rope, mask = target.rotary_emb(states, positions), future(ids.shape[1], ids.shape[1])
+        rope, mask = target.rotary_emb(states, positions), mask_for(target, ids)
         last = layer(embedding[ids], states, rope, mask, positions, None)[:, -1:]
         states = torch.cat([states, last], 1)
         expected.append(head @ last[0, 0])

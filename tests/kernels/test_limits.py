@@ -72,7 +72,6 @@ CASES = [
     ("quant_matmul", {"scale": Tensor.long}, "scale must be"),
     ("quant_matmul", {"pertoken_scale": lambda x: x[:, None]}, "pertoken_scale must have shape"),
     ("quant_matmul", {"x2": ones(64, 65536, dtype=torch.int8)}, "65535"),
-    ("transpose_batchmatmul", {"input": ones(3, 128, 512), "perm_x1": (1, 0, 2)}, "batch · k"),
     ("transpose_batchmatmul", {"weight": ones(128, 512, 8)}, "multiples of 16"),
     ("mrope", {"rotary_mode": "interleaved"}, "rotary_mode"),
     ("mrope", {"cos_sin_cache": ones(200, 16)}, "multiples of 32"),

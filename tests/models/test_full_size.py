@@ -1,11 +1,13 @@
 """The published models at their real sizes, on shape-only tensors. A twin raises at any broken limit."""
 
+import json
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache, partial
 
 import pytest
 
+from ascend_zoo import registry
 from ascend_zoo.kernels.host.limits import LimitError
 from ascend_zoo.parallel import Layout
 from ascend_zoo.runtime.memory import largest_step
@@ -16,6 +18,7 @@ from tests.support.paths import SHARED
 pytestmark = pytest.mark.shared
 CONFIGS, K = SHARED / "data" / "configs", 1024
 ATTENTION = {"npu_fused_infer_attention_score", "npu_sparse_flash_attention"}
+EVERY_FAMILY = [*USUAL, Deployment("GLM-5.1", "bf16", experts(tp=16, dp=2), drafts=3)]
 whole = cache(partial(Rank, CONFIGS))
 
 
@@ -45,15 +48,26 @@ def run_largest_steps(rank):
     return decode
 
 
-def test_every_config_is_run():
-    assert {each.model for each in USUAL} | set(EAGLES.values()) == {path.name for path in CONFIGS.iterdir()}
+def test_every_family_is_run():
+    configs = (json.loads((CONFIGS / each.model / "config.json").read_text()) for each in EVERY_FAMILY)
+    assert {config["architectures"][0] for config in configs} == set(registry.MODELS)
 
 
-@pytest.mark.parametrize("deployment", [*map(drafting, USUAL)], ids=named)
+ALWAYS = ("DeepSeek-V3.2", "DeepSeek-R1", "GLM-5.1", "Llama-3.1-8B", "Qwen3-8B", "Qwen3-Next-80B-A3B")
+
+
+@pytest.mark.parametrize(
+    "deployment",
+    [
+        pytest.param(drafting(each), marks=[pytest.mark.full] * (each.model not in ALWAYS))
+        for each in EVERY_FAMILY
+    ],
+    ids=named,
+)
 def test_a_prefill_a_decode_and_drafts_pass_every_limit(deployment):
     calls = run_largest_steps(whole(deployment)).calls
     has_network = deployment.eagle or deployment.model.startswith(
-        ("DeepSeek-V3", "DeepSeek-R1", "Qwen3-Next")
+        ("DeepSeek-V3", "DeepSeek-R1", "GLM", "Qwen3-Next")
     )
     depths = sum(call.layer.startswith("draft.") and call.name in ATTENTION for call in calls)
     assert depths == (deployment.drafts if has_network else 0)

@@ -1,13 +1,13 @@
 """What vLLM's flags come to on this platform, short of starting an engine."""
 
 import json
+import re
 import shutil
 import sys
 
 import pytest
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.graphs import graph_sizes
@@ -27,12 +27,14 @@ def torchair(**settings):
     return "--additional-config", json.dumps({"torchair_graph_config": settings})
 
 
-def load(folder, *flags, budget=1 << 30):
-    from ascend_zoo.plugin import models
+def load(folder, *flags):
+    from ascend_zoo.plugin.models import plan_models
     from ascend_zoo.plugin.options import runtime_options
 
     config = configure(folder, *flags)
-    return models.load(config, runtime_options(config), Mesh(), Device(), budget)
+    models = plan_models(config, runtime_options(config), Mesh())
+    models.load(config, models.open(config), Device(), Mesh())
+    return models
 
 
 def edited(source, tmp_path, name="config.json", **changes):
@@ -79,7 +81,7 @@ def test_the_registered_class_is_the_one_that_runs():
             [5, 16, 20],
         ),
         (["--max-num-seqs", "2", *speculate("ngram", 2, enforce_eager=True)], [1, 2]),
-        (["--additional-config", '{"plain_ops": ["npu_rms_norm"]}'], []),
+        (["--additional-config", '{"plain_ops": ["npu_lightning_indexer"]}'], []),
     ],
 )
 def test_graph_sizes(flags, sizes):
@@ -170,7 +172,7 @@ def test_an_architecture_outside_the_zoo_is_named_beside_those_in_it():
 
 
 def test_quantization_ascend_on_a_float_folder_is_refused():
-    with pytest.raises(CheckpointError, match=r"not quantized.*drop the flag"):
+    with pytest.raises(ValueError, match=r"not quantized.*drop the flag"):
         load(miniature("llama"), "--quantization", "ascend")
 
 
@@ -184,9 +186,7 @@ def test_a_description_outranks_stale_fp8_settings(tmp_path, flags):
 @pytest.mark.parametrize("form", ["bf16", "w8a8"])
 def test_mtp_without_its_tensors_is_refused_by_name(tmp_path, form):
     source = miniature("deepseek_v3_2", form, hidden_size=256, q_lora_rank=128, miniature={"mtp": None})
-    with pytest.raises(
-        CheckpointError, match=r"method mtp needs the draft layer's tensors.*model\.layers\.2"
-    ):
+    with pytest.raises(ValueError, match=r"method mtp needs the draft layer's tensors.*model\.layers\.2"):
         load(edited(source, tmp_path, num_nextn_predict_layers=1), *speculate("mtp", 1))
 
 
@@ -198,8 +198,12 @@ def test_mtp_from_another_checkpoint_is_refused(tmp_path):
 
 @pytest.mark.shared
 def test_the_full_model_is_refused_from_its_config_alone():
-    with pytest.raises(MemoryError, match=r"does not fit, by 59\d\.\d\d GiB"):
-        load(SHARED / "data/configs/DeepSeek-V3.2", "--skip-tokenizer-init", budget=59 << 30)
+    from ascend_zoo.plugin.models import plan_models
+    from ascend_zoo.plugin.options import runtime_options
+
+    config = configure(SHARED / "data/configs/DeepSeek-V3.2", "--skip-tokenizer-init")
+    need = plan_models(config, runtime_options(config), Mesh()).need
+    assert re.search(r"does not fit, by 59\d\.\d\d GiB", need.shortfall(59 << 30))
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_v3_2_on_eight_devices_is_refused_with_what_would_work(launch):
             r"does not fit.*work: --tensor-parallel-size [24] --enable-ex",
         ),
         (8, 0.008, ["--tensor-parallel", "1"], "does not fit"),
-        (1, 1, ["-tp", "2"], r"needs 2 devices on this host, and 1 are visible.*--tensor-parallel-size 1 "),
+        (1, 1, ["-tp", "2"], r"needs 2 devices on this host, and 1 are visible.*--tensor-parallel-size 1;"),
         (8, 1, ["-dp", "2", "-pp", "2"], "more than two steps in flight"),
         (8, 1, ["--all2all-backend", "deepep_low_latency"], "--all2all-backend; drop it"),
         (8, 1, ["-pp", "3"], "stage would have none of the 2 layers"),
@@ -81,7 +81,7 @@ def test_no_layout_is_listed_twice(launch, gib, spreads):
 
     with patch.object(sizing, "plan_models", wraps=sizing.plan_models) as listing:
         config = launch(8, gib, miniature("qwen3_moe"), *offloading())
-    sizes = [call.args[2].tp.size for call in listing.call_args_list]
+    sizes = [call.args[2].tp.size for call in listing.call_args_list if call.args[0].model_config.is_moe]
     assert sizes == sorted(set(sizes))
     assert (config.parallel_config.world_size > 1) == spreads
 

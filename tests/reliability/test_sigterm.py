@@ -30,6 +30,7 @@ def test_with_a_stream_open_and_a_client_that_stalls(flags):
         stream = server.stream("/v1/completions", prompt=[5], max_tokens=500, ignore_eos=True)
         next(stream)
         assert not survivors_of_sigterm(server)
+        assert server.status() == 0 and "ascend-zoo stopped" not in server.log
         stream.close()
 
 

@@ -16,6 +16,7 @@ from ascend_zoo.runtime.drafting import ModelProposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.types import Arrival, Options, Sampling, Schedule, Work
+from tests.support.miniatures import SEED
 from tests.support.parity import Sample
 
 POSITIONS = 1024
@@ -52,7 +53,9 @@ def load(folder, device=None, **settings):
 
 
 def random_tokens(length, seed, vocabulary=500):
-    return torch.randint(3, vocabulary, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+    return torch.randint(
+        3, vocabulary, (length,), generator=torch.Generator().manual_seed(seed + 10_000 * SEED)
+    ).tolist()
 
 
 class Unrecorded(Device):

@@ -3,10 +3,11 @@
 import atexit
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
+import threading
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -38,6 +39,12 @@ class Launcher:
 launcher = cache(Launcher)
 
 
+def keep_status(child, log):
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    with suppress(FileNotFoundError):  # the test is over
+        Path(log).with_name("status").write_text(str(status))
+
+
 def serve_forks():
     import vllm.entrypoints.cli.benchmark.main
     import vllm.entrypoints.cli.serve
@@ -52,14 +59,13 @@ def serve_forks():
     # Merely asking for CUDA makes vLLM start each engine and worker afresh. Nothing here uses CUDA.
     system_utils.cuda_is_in_bad_fork = lambda: False
     parser()  # vLLM caches what it learns of its own flags
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # ended servers are reaped at once
     for line in sys.stdin:
         arguments, env, log = json.loads(line)
         if child := os.fork():
+            threading.Thread(target=keep_status, args=(child, log), daemon=True).start()
             print("started", child, flush=True)
             continue
         os.setsid()
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for stream in (1, 2):
             os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)

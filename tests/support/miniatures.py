@@ -14,12 +14,14 @@ import torch
 from ascend_zoo.cli.miniature import write_miniature
 from tests.support.reference import Reference
 
+SEED = int(os.environ.get("TEST_SEED", 0))  # `make test-seeds` tries others, for weights and for prompts
 INT8_CACHES = ["latents", "keys"]
 SPARSE_C8 = ("--additional-config", '{"enable_sparse_c8": true}')
 
 
 def miniature(name, form="bf16", **overrides) -> Path:
     """Overrides are write_miniature's: seed, keys of config.json, and miniature={recipe fields}."""
+    overrides["seed"] = overrides.get("seed", 0) + SEED
     return _written(name, form, json.dumps(overrides, sort_keys=True))
 
 

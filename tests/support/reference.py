@@ -80,6 +80,6 @@ def chosen_positions(
     for indexer in indexers:
         if indexer is None:  # this layer shares the last choice made
             chosen.append(chosen[-1])
-        else:  # top-k over a row with fewer than k candidates returns future positions too
-            chosen.append([{s for s in row if s <= t} for t, row in enumerate(picks[indexer])])
+        else:  # top-k over a row with fewer than k candidates returns future positions or -1 too
+            chosen.append([{s for s in row if 0 <= s <= t} for t, row in enumerate(picks[indexer])])
     return chosen

@@ -112,13 +112,30 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
+    def status(self, seconds=120):
+        """Wait for the exit status."""
+        if isinstance(self.process, psutil.Popen):
+            return self.process.wait(seconds)
+        file, deadline = self.log_path.with_name("status"), time.monotonic() + seconds
+        while not (file.exists() and file.read_text()):
+            assert time.monotonic() < deadline, "the server has not ended"
+            time.sleep(0.1)
+        return int(file.read_text())
+
+    @property
+    def last_words(self):
+        """The cause that ends the log of a launch that failed."""
+        assert self.status() == 1
+        _, found, cause = self.log.rpartition("ascend-zoo stopped: ")
+        assert found and cause.count("\n") <= 2, cause[-2000:]
+        return cause
+
     def processes(self):
         return [psutil.Process(self.process.pid), *psutil.Process(self.process.pid).children(recursive=True)]
 
     def step_counts(self):
-        """Each rank's latest counts of captures, replays and eager steps, from the log."""
-        rows = re.findall(r"pid=(\d+).*So far: (\d+) captures, (\d+) replays, (\d+) eager", self.log)
-        return list({pid: tuple(map(int, counts)) for pid, *counts in rows}.values())
+        """Captures, replays and eager steps on each rank of one replica. It needs VLLM_SERVER_DEV_MODE."""
+        return self.post("/collective_rpc", method="step_counts")["results"]
 
     def trace(self):
         """The virtual NPU's events so far, each a list of words."""
@@ -232,3 +249,10 @@ def check_death(server, *others):
             assert '"finish_reason":"length"' not in "".join(lines)
     _, alive = psutil.wait_procs(everyone, timeout=60)
     assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    assert f"process {workers[-1].pid} was killed" in servers[-1].last_words
+    assert all(each.last_words for each in servers)
+
+
+def check_clean_start(server):
+    assert "Traceback" not in server.log
+    assert not re.findall(r".*(?:WARNING|\[W\d+|^W\d+|Warning).*CUDA.*", server.log, re.MULTILINE)

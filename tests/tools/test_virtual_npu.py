@@ -29,7 +29,7 @@ def test_child_processes_share_the_options_and_the_trace(tmp_path):
     (tmp_path / "trace").write_text("earlier\n")
     options = ["--trace", "trace", "--memory", "0.5", "--devices", "4", "--soc", "a3"]
     allocator = "PYTORCH_NPU_ALLOC_CONF=expandable_segments:True"
-    settings = [allocator, "ASCEND_RT_VISIBLE_DEVICES=1,3", "GLOO_SOCKET_IFNAME=lo"]
+    settings = [allocator, "ASCEND_RT_VISIBLE_DEVICES=1,3", "GLOO_SOCKET_IFNAME=lo", "TASK_QUEUE_ENABLE=1"]
     command = ["env", "--chdir=/", *settings, "python", HERE / "two_ranks.py", tmp_path / "store"]
     result = run(*options, *command, cwd=tmp_path)
     assert result.returncode == 0, result.stderr

@@ -9,13 +9,27 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { BAD_DEVICE = 107001, NO_CONTEXT = 107002, CAPTURED = 107027, NO_MEMORY = 207001, REFUSED = 500000 };
 
 /* Shared with driver.py, which describes the fields. */
-static __thread struct { int inside, worked, capturing, updating, stalled; } thread;
-void *virtual_thread(void) { return &thread; }
+typedef struct { int inside, worked, capturing, updating, stalled; } Flags;
+static __thread Flags own;
+void *virtual_thread(void) { return &own; }
+
+/* torch_npu's task queue launches on a thread of its own, for the thread that last called virtual_issue. */
+static Flags *_Atomic issuer;
+void virtual_issue(void) { issuer = &own; }
+static Flags *flags(void) {
+  static __thread char name[16];
+  if (!*name) prctl(PR_GET_NAME, name);
+  return issuer && !strcmp(name, "acl_thread") ? issuer : &own;
+}
+#define thread (*flags())
 
 static __thread const char *message = "";
 static int fail(int code, const char *why) { message = why; return code; }
@@ -199,6 +213,35 @@ int aclmdlRICaptureTaskGrpEnd(void *s, void **group) { return handle(group); }
 int aclmdlRICaptureTaskUpdateBegin(void) { thread.updating = 1; return 0; }
 int aclmdlRICaptureTaskUpdateEnd(void) { thread.updating = 0; return 0; }
 int aclmdlRIExecuteAsync(void) { return virtual_note("replay", "graph"); }
+
+/* HCCL. A communicator is made as on hardware: its ranks must all arrive in time. Its collectives move nothing. */
+enum { HCCL_BAD_PARAMETER = 1, HCCL_TIMEOUT = 9, ROOT_INFO_BYTES = 4108 };
+int HcclGetRootInfo(char *path) {
+  snprintf(path, ROOT_INFO_BYTES, "%s/virtual-hccl-XXXXXX", getenv("TMPDIR") ?: "/tmp");
+  return close(mkstemp(path)) ? fail(HCCL_BAD_PARAMETER, "virtual-npu: cannot make a file for HCCL's ranks") : 0;
+}
+int HcclCommInitRootInfo(uint32_t ranks, const char *path, uint32_t rank, void **communicator) {
+  int seconds = atoi(getenv("HCCL_CONNECT_TIMEOUT") ?: "120");
+  if (seconds < 120 || seconds > 7200) return fail(HCCL_BAD_PARAMETER, "HCCL_CONNECT_TIMEOUT must be 120 to 7200");
+  const char *hurried = getenv("VIRTUAL_NPU_HCCL_SECONDS");
+  time_t deadline = time(0) + (hurried ? atoi(hurried) : seconds + 20);
+  /* Each rank adds a byte to the root's file. A rank that gives up deletes it, as does one that finds all there. */
+  int file = open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
+  struct stat arrived = {0};
+  if (file >= 0 && write(file, "", 1) == 1)
+    while (!fstat(file, &arrived) && arrived.st_size < ranks && time(0) <= deadline) usleep(2000);
+  unlink(path), close(file);
+  if (arrived.st_size < ranks) return fail(HCCL_TIMEOUT, "virtual-npu: a rank did not come within HCCL's connect timeout");
+  return handle(communicator);
+}
+typedef struct { char reserved[24]; uint32_t buffer_mib; } HcclCommConfig;
+int HcclCommInitRootInfoConfig(uint32_t ranks, const char *path, uint32_t rank, HcclCommConfig *config, void **communicator) {
+  char size[40];
+  snprintf(size, sizeof size, "%ux%uMiB", ranks, config->buffer_mib);
+  return HcclCommInitRootInfo(ranks, path, rank, communicator) ?: virtual_note("communicator", size);
+}
+int HcclGetCommAsyncError(void *communicator, int *error) { *error = 0; return 0; }
+int HcclGetCommName(void *communicator, char *name) { sprintf(name, "%p", communicator); return 0; }
 
 /* To report success for these would lose their work silently. */
 #define UNMODELLED { return fail(REFUSED, "virtual-npu: this driver call is not modelled"); }

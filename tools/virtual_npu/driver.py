@@ -1,7 +1,10 @@
 """Python's side of driver.c."""
 
 import ctypes
-import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -17,6 +20,7 @@ SHARED_ALLOCATOR_OPTIONS = {
 
 library = ctypes.PyDLL("libvirtualnpu.so")
 library.virtual_thread.restype = ctypes.c_void_p
+one_issuer = threading.Lock()
 
 
 class Flags(ctypes.Structure):
@@ -36,14 +40,32 @@ def flags() -> Flags:
     return Flags.from_address(library.virtual_thread())
 
 
+@contextmanager
+def issuing() -> Iterator[None]:
+    """Around a wrapper's call. What it leaves in torch_npu's task queue is launched before the block ends."""
+    own = flags()
+    with one_issuer:
+        library.virtual_issue()
+        own.inside, own.worked = True, False
+        try:
+            yield
+            drain_queue()
+        finally:
+            own.inside = False
+
+
+def drain_queue() -> None:
+    if torch.npu.is_initialized():
+        npu = sys.modules["torch_npu"]._C
+        npu._npu_getCurrentRawStream(npu._npu_getDevice())
+
+
 def note(kind: str, name: str) -> None:
     if library.virtual_note(kind.encode(), name.encode()):
         raise OSError("virtual-npu: cannot write the trace")
 
 
 def make_way_for_torch_npu() -> None:
-    # The queue would launch on a thread of its own, out of reach of the caller's flags.
-    os.environ["TASK_QUEUE_ENABLE"] = "0"
     if torch.version.cuda:
         forget_cuda_allocator_options()
 

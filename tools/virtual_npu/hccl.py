@@ -1,37 +1,52 @@
-"""gloo under the backend name `hccl`. As there, a group takes device tensors only."""
+"""The real ProcessGroupHCCL, with a gloo group of the same ranks that moves the values."""
 
+import os
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-backends: list["Backend"] = []  # torch holds only their C++ halves
+on_host_groups: dict[str, dist.ProcessGroup] = {}  # by the name of the group that each doubles
 
 
-class Backend(dist.ProcessGroupGloo):
-    """`on_host` is the same ranks as a group for CPU tensors, which twins find by its name."""
+def exec_timeout() -> timedelta:
+    """How long a device waits in a collective for the others. HCCL takes 0 to mean for ever."""
+    seconds = float(os.environ.get("VIRTUAL_NPU_HCCL_SECONDS") or os.environ.get("HCCL_EXEC_TIMEOUT", 1836))
+    return timedelta(seconds=seconds) if seconds else timedelta.max
 
-    def __init__(self, options: Any, _: object) -> None:
-        place = options.store, options.group_rank, options.group_size
-        super().__init__(*place, options.timeout)
-        self.on_host = dist.ProcessGroup(*place)
-        self.on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, self)
-        self.on_host._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
-        self.comm_name = f"virtual_{len(backends)}"
-        torch._C._distributed_c10d._register_process_group(self.comm_name, self.on_host)
-        backends.append(self)
 
-    def get_hccl_comm_name(self, rank: int, init_comm: bool = True) -> str:
-        return self.comm_name
+def host_double(options: Any) -> dist.ProcessGroup:
+    place = dist.PrefixStore("values", options.store), options.group_rank, options.group_size
+    group, gloo = dist.ProcessGroup(*place), dist.ProcessGroup.BackendType.GLOO
+    backend = dist.ProcessGroupGloo(*place, options.timeout)
+    backend._set_default_timeout(min(options.timeout, exec_timeout()))
+    group._register_backend(torch.device("cpu"), gloo, backend)
+    group._set_default_backend(gloo)
+    return group
 
 
 def on_host(boxed: torch.ScriptObject) -> torch.ScriptObject:
     """The group that serves CPU views of this one's operands."""
-    backend = dist.ProcessGroup.unbox(boxed)._get_backend(torch.device("npu"))
-    return backend.on_host.boxed()
+    return on_host_groups[dist.ProcessGroup.unbox(boxed).group_name].boxed()
 
 
 def install() -> None:
+    from torch_npu._C._distributed_c10d import ProcessGroupHCCL
     from torch_npu._init.registry import distributed
 
-    distributed._new_process_group_hccl_helper = Backend
+    make, name_of = distributed._new_process_group_hccl_helper, ProcessGroupHCCL.get_hccl_comm_name
+
+    def make_both(options: Any, hccl_options: Any) -> Any:
+        on_host_groups[options.group_id] = host_double(options)
+        return make(options, hccl_options)
+
+    def get_hccl_comm_name(backend: Any, *args: Any, **kwargs: Any) -> str:
+        """The twins of fused operators find the gloo group under the communicator's name."""
+        name = name_of(backend, *args, **kwargs)
+        torch._C._distributed_c10d._unregister_process_group(name)
+        torch._C._distributed_c10d._register_process_group(name, on_host_groups[backend.options.group_id])
+        return name
+
+    distributed._new_process_group_hccl_helper = make_both
+    ProcessGroupHCCL.get_hccl_comm_name = get_hccl_comm_name

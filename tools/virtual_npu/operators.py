@@ -99,11 +99,8 @@ class Kernel:
         flags = stream.flags
         if flags.inside:  # a part of another operator, whose twin gives the values
             return self.wrapper(keys, *args, **kwargs)
-        flags.inside, flags.worked = True, False
-        try:
+        with driver.issuing():
             results = self.wrapper(keys, *args, **kwargs)
-        finally:
-            flags.inside = False
         if not flags.worked:
             return results
 
@@ -151,11 +148,13 @@ def describe(x: Tensor | None) -> str:
 
 
 class Collective(Kernel):
-    """Runs on gloo. torch_npu's HCCL code is not exercised."""
+    """Passes through the real ProcessGroupHCCL, and then gets its values from gloo."""
 
     running: ClassVar[list[tuple[Work, object]]] = []  # with their operands, whose memory must not be reused
 
     def __call__(self, keys: torch.DispatchKeySet, *args: Any) -> Any:
+        with driver.issuing():
+            Work.unbox(flat(self.wrapper(keys, *args))[-1]).wait()
         driver.note("collective", self.op.overloadpacket.__name__.strip("_"))
         operands = [hccl.on_host(x) if is_group(x) else host(x) for x in args]
 

@@ -1,11 +1,14 @@
 """The function of CPU tensors that gives each operator its values."""
 
 import os
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
@@ -34,26 +37,52 @@ ATEN = {
 }
 
 
+class RoundedThroughout(TorchDispatchMode):
+    """Rounds every float32 result to bf16: the coarsest order of rounding that a sound kernel could have."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = op(*args, **kwargs or {})
+        for result in [] if op.is_view else tree_leaves(results):
+            if isinstance(result, Tensor) and result.dtype == torch.float32:
+                result.copy_(result.bfloat16())
+        return results
+
+
+def rounded(twin: Callable[..., Any], first: Any, *args: Any, **kwargs: Any) -> Any:
+    """An operator on float32 operands, such as a router's, keeps that precision on a chip too."""
+    if tree_leaves(first)[0].dtype == torch.float32:
+        return twin(first, *args, **kwargs)
+    with RoundedThroughout():
+        return twin(first, *args, **kwargs)
+
+
 def broken(name: str, twin: Callable[..., Any]) -> Callable[..., Any]:
-    """VIRTUAL_NPU_BROKEN lists faults to play, each as OPERATOR=wrong, OPERATOR=raise or OPERATOR=abort."""
+    """VIRTUAL_NPU_BROKEN lists faults to play, each as OPERATOR=KIND or OPERATOR=KIND@DEVICE."""
     faults = dict(each.split("=") for each in os.environ.get("VIRTUAL_NPU_BROKEN", "").split(",") if each)
+    kind, _, device = faults.get(name, faults.get("npu_*", "") * name.startswith("npu_")).partition("@")
+    if not kind or (device and int(device) != torch.npu.current_device()):
+        return twin
+    if kind == "rounded":
+        return partial(rounded, twin)
 
     def faulty(*args: Any, **kwargs: Any) -> Any:
-        if faults[name] == "abort":
+        if kind == "abort":
             os.abort()
-        if faults[name] != "wrong":
+        if kind == "hang":
+            threading.Event().wait()
+        if kind != "wrong":
             raise RuntimeError(f"virtual-npu: {name} is broken")
         results = twin(*args, **kwargs)
-        for result in tree_leaves(results):
+        for result in [] if results is None else tree_leaves(results):
             result.copy_(result.roll(1, -1) if result.ndim else result)
         return results
 
-    return faulty if name in faults else twin
+    return faulty
 
 
 def find(op: torch._ops.OpOverload) -> Callable[..., Any]:
     if op.namespace != "npu":
-        return ATEN.get(op.name(), op._op)
+        return broken(op.overloadpacket.__name__, ATEN.get(op.name(), op._op))
 
     from ascend_zoo.kernels.host import TWINS
 

@@ -5,12 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import try_to_load_from_cache
 
 from ascend_zoo.checkpoint import Format
 from ascend_zoo.cli.quantize.recipe import Recipe, catalogue
 
 WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
+MARKERS = ("config.json", "tokenizer_config.json", "adapter_config.json")  # of a model, tokenizer or adapter
 RELATIVES = {"GlmMoeDsaForCausalLM": "DeepseekV32ForCausalLM"}  # which have the same layers
 
 
@@ -24,15 +25,22 @@ def local_folder(name: str, revision: str | None, cache: str | None) -> Path:
         return Path(name)
     if Path(name).is_absolute() or name.startswith(".") or Path(name).exists():
         raise ValueError(f"{name} is not a folder; check the path")
-    with suppress(OSError, ValueError):
-        return Path(snapshot_download(name, revision=revision, cache_dir=cache, local_files_only=True))
-    modelscope = Path(cache or os.environ.get("MODELSCOPE_CACHE") or Path.home() / ".cache/modelscope/hub")
-    for folder in (modelscope / "models" / name, modelscope / name):
+    with suppress(ValueError):  # the name cannot be a hub's
+        for file in MARKERS:
+            if isinstance(cached := try_to_load_from_cache(name, file, cache, revision), str):
+                return Path(cached).parent
+    root = Path(cache or os.environ.get("MODELSCOPE_CACHE") or Path.home() / ".cache/modelscope")
+    # ModelScope's layouts, newest first
+    snapshot = Path("models", name.replace("/", "--"), "snapshots", revision or "master")
+    for folder in (
+        base / path for base in (root, root / "hub") for path in (snapshot, Path("models", name), name)
+    ):
         if folder.is_dir():
             return folder
     raise ValueError(
-        f"{name} is not a folder, no hub's cache here has it, and doctor opens no connection; "
-        f"give a folder with its config.json, or first run `hf download {name} --include '*.json'`"
+        f"{name} is not a folder, no hub's cache here has it, and doctor opens no connection; give a folder "
+        f"with its config.json, or first run `hf download {name} --include '*.json'` or, for ModelScope, "
+        f"`modelscope download --model {name} --include '*.json'`"
     )
 
 

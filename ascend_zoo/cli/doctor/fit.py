@@ -1,6 +1,7 @@
-"""Whether a launch fits its devices, by how much it misses, and what would fit."""
+"""Whether a launch fits its devices, and by how much it misses."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +11,12 @@ from ascend_zoo.cli.doctor.report import Report
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.plugin.models import Models
-from ascend_zoo.plugin.offload import HostSize
 from ascend_zoo.plugin.planning import Planning
 from ascend_zoo.plugin.sizing import Judge, flags
 from ascend_zoo.runtime.footprint import Footprint
-from ascend_zoo.runtime.host_cache import device_bytes
 from ascend_zoo.runtime.memory import modest_cache_bytes
 
 PARTS = ("weights", "buffers", "communication", "activations", "graphs", "rounding")
-MOST_UTILIZATION = 0.95
 MARGIN = GIB // 2  # an allowance for the vendor's workspaces, which are unknown
 
 
@@ -43,16 +41,12 @@ class Fit:
 
     def stages(self, layout: Layout) -> list[Footprint]:
         if layout not in self.footprints:
-            stages = []
-            for stage, models in enumerate(self.judge.stages(layout)):
-                weights = [size for _, loader in models.loaders for size in loader.weights.allocated]
-                parts = models.target, models.proposer, weights, self.options
-                footprint = Footprint.of(*parts, Mesh.of(layout, stage * layout.tp))
-                if self.config.kv_transfer_config:
-                    footprint.buffers += device_bytes(footprint.caches, HostSize.of(self.config).slots)
-                if not self.machine.devices:
-                    footprint = replace(footprint, communication=0, graphs=0, rounding=0)
-                stages.append(footprint)
+            stages = [
+                models.footprint(self.config, self.options, Mesh.of(layout, stage * layout.tp))
+                for stage, models in enumerate(self.judge.stages(layout))
+            ]
+            if not self.machine.devices:
+                stages = [replace(stage, communication=0, graphs=0, rounding=0) for stage in stages]
             self.footprints[layout] = stages
         return self.footprints[layout]
 
@@ -66,39 +60,44 @@ class Fit:
 
     def given_cache(self, stage: Footprint) -> int | None:
         cache = self.config.cache_config
-        blocks = cache.num_gpu_blocks_override
-        return blocks * stage.caches.block_bytes if blocks else cache.kv_cache_memory_bytes
+        return stage.given_cache(cache.num_gpu_blocks_override, cache.kv_cache_memory_bytes)
 
     def spare(self, layout: Layout, stage: Footprint) -> int:
         """What is left beside the smallest cache that will do."""
         return self.budget(layout) - stage.total - (self.given_cache(stage) or stage.least_cache(self.length))
 
-    def fits(self, layout: Layout) -> bool:
-        need = self.judge.need(layout)
-        hopeless = need.weights + need.cache > (self.machine.memory or self.judge.budget)
-        return not hopeless and all(self.spare(layout, stage) >= 0 for stage in self.stages(layout))
+    @property
+    def tightest(self) -> Footprint:
+        return min(self.stages(self.layout), key=lambda stage: self.spare(self.layout, stage))
 
-    def advice(self) -> str:
-        return self.judge.advice(self.fits) or "No tensor-parallel layout fits as it is."
+    @property
+    def margin(self) -> int:
+        return min(MARGIN, self.budget(self.layout) // 100)
 
-    def examine(self, report: Report) -> None:
+    def works(self) -> bool:
+        """Whether doctor would pass its layout and memory without a warning."""
+        if self.planning.fault or self.judge.missing_devices():
+            return False
+        stage = self.tightest
+        holds_a_request = (self.given_cache(stage) or math.inf) >= stage.least_cache(self.length)
+        return holds_a_request and self.spare(self.layout, stage) >= self.margin
+
+    def examine(self, report: Report, advice: Callable[[], str]) -> None:
         layout = self.layout
         try:
-            stages = self.stages(layout)
+            stage = self.tightest
         except CheckpointError:
             raise
         except ValueError as error:  # an impossible split, or an operator's limit
-            report.fail("launch", "layout", f"{flags(layout)}: {error}.", self.advice())
+            report.fail("launch", "layout", f"{flags(layout)}: {error}.", advice())
             return
         if fault := self.judge.missing_devices():
-            remedy = f"Spread it over hosts (docs/parallelism.md), or use another layout. {self.advice()}"
-            report.fail("launch", "layout", fault, remedy)
+            report.fail("launch", "layout", fault, advice())
         else:
             text = f"{flags(layout)}: the largest step and decode are within every operator's limits."
             report.ok("launch", "layout", text)
-        stage = min(stages, key=lambda stage: self.spare(layout, stage))
         report.memory = self.figures(stage)
-        self.judge_memory(stage, report)
+        self.judge_memory(stage, report, advice)
 
     def figures(self, stage: Footprint) -> dict[str, int]:
         budget, stages = self.budget(self.layout), self.stages(self.layout)
@@ -120,7 +119,7 @@ class Fit:
             "longest_request": length,
         }
 
-    def judge_memory(self, stage: Footprint, report: Report) -> None:
+    def judge_memory(self, stage: Footprint, report: Report, advice: Callable[[], str]) -> None:
         figures, spare = report.memory, self.spare(self.layout, stage)
         parts = " + ".join(f"{figures[part] / GIB:.2f} {part}" for part in PARTS)
         text = f"Of {figures['budget'] / GIB:.2f} GiB on each device, {parts}"
@@ -134,31 +133,14 @@ class Fit:
             text += f" + {(given or least) / GIB:.2f} cache"
             text += "" if given else f" for one request of {self.length:,} tokens"
             text = f"It does not fit, by {-spare / GIB:.2f} GiB a device. {text}."
-            report.fail("launch", "memory", text, " ".join([*self.easements(stage, -spare), self.advice()]))
+            report.fail("launch", "memory", text, advice())
         elif self.planning.fault and not self.judge.missing_devices():
-            report.fail("launch", "memory", self.planning.fault, self.advice())
+            report.fail("launch", "memory", self.planning.fault, advice())
         else:
             text += f" leave {figures['cache'] / GIB:.2f} for the cache: {figures['cache_tokens']:,} tokens"
             text += f", in requests of up to {figures['longest_request']:,}."
-            if spare < min(MARGIN, figures["budget"] // 100):
+            if spare < self.margin:
                 text += f" Only {spare / GIB:.2f} GiB is spare, and the vendor's workspaces are not counted."
                 report.warn("launch", "memory", text, "If start-up then stops, lower --max-model-len.")
             else:
                 report.ok("launch", "memory", text)
-
-    def easements(self, stage: Footprint, missing: int) -> list[str]:
-        """What would make this very layout fit. Each alone is enough."""
-        machine, budget, found = self.machine, self.budget(self.layout), []
-        margin = min(MARGIN, budget // 100)
-        if self.given_cache(stage):
-            return ["Give the cache less."]
-        if machine.devices and budget < self.judge.budget:
-            found.append(f"Other processes leave only {budget / GIB:.2f} GiB free; end them.")
-        elif machine.devices and (share := (budget + missing + margin) / machine.memory) <= MOST_UTILIZATION:
-            found.append(f"It fits with --gpu-memory-utilization {math.ceil(share * 100) / 100}.")
-        stages = self.stages(self.layout)
-        if longest := min(each.longest(budget - margin - each.total) for each in stages):
-            found.append(f"It fits with --max-model-len {longest}.")
-        elif missing < stage.buffers + stage.activations + stage.graphs:
-            found.append("A lower --max-num-seqs or --max-num-batched-tokens frees buffers and activations.")
-        return found

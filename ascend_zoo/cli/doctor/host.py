@@ -23,7 +23,7 @@ from ascend_zoo.hub import uses_modelscope
 from ascend_zoo.plugin import choice
 
 GIB = 1 << 30
-LOWEST_CANN = (9, 1)
+LOWEST_CANN, LOWEST_DRIVER = (9, 1), (25, 5)
 DRIVER = Path("/usr/local/Ascend/driver/version.info")
 SHARED_MEMORY = Path("/dev/shm")
 PROBE_SECONDS = 300
@@ -164,18 +164,25 @@ def recorded_version(*files: Path) -> str | None:
     return None
 
 
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def check_ascend_files(report: Report) -> None:
     """What can be told without torch_npu."""
-    if driver := recorded_version(DRIVER):
-        report.ok("host", "driver", driver)
-    else:
+    if not (driver := recorded_version(DRIVER)):
         report.note("host", "driver", f"Its version is unknown, as there is no {DRIVER}.")
+    elif release(driver) < LOWEST_DRIVER:
+        text = f"{driver} is older than any that CANN 9.1 lists."
+        report.warn("host", "driver", text, "If an operator fails its trial, install driver 25.5 or later.")
+    else:
+        report.ok("host", "driver", driver)
     if home := os.environ.get("ASCEND_HOME_PATH"):
         parts = (Path(home, part, "version.info") for part in ("opp", "compiler", "runtime"))
         cann = recorded_version(*Path(home).glob("*-linux/ascend_toolkit_install.info"), *parts)
         if not cann:
             report.note("host", "CANN", f"No file in {home} gives its version.")
-        elif tuple(map(int, re.findall(r"\d+", cann)[:2])) < LOWEST_CANN:
+        elif release(cann) < LOWEST_CANN:
             remedy = "Install CANN 9.1.0 or later, with the operator package for this chip."
             report.fail("host", "CANN", f"{cann} in {home} is too old.", remedy)
         else:

@@ -4,7 +4,8 @@ import logging
 import re
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from pydantic import ValidationError
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint.reading import read_json
+from ascend_zoo.cli.doctor.advice import Advice
 from ascend_zoo.cli.doctor.files import WEIGHTS, ByRecipe, holds, local_folder, usual_w8a8
 from ascend_zoo.cli.doctor.fit import Fit
 from ascend_zoo.cli.doctor.host import Machine
@@ -56,12 +58,29 @@ def examined(words: Sequence[str], machine: Machine, report: Report) -> Iterator
     """The plan of a launch that passes. Its assumptions hold for the length of the `with` block."""
     if machine.is_npu:
         torch.set_num_threads(1)  # the ranks that try the operators are forks, which a thread pool forbids
-    host = Host(machine.devices, machine.memory, generation(machine.chip)) if machine.devices else None
-    planning = Planning(host, usual_w8a8, elsewhere=bool(host) and not machine.is_npu)
-    with planning.active(), command.as_typed(words), bound("shapes"):
+    with bound("shapes"), planned(words, machine) as planning:
         ops.nz_caches = machine.cann is None or has_nz_caches(machine.cann)
         fit = examine(words, machine, planning, report)
         yield fit if report.passed else None
+
+
+@contextmanager
+def planned(words: Sequence[str], machine: Machine) -> Iterator[Planning]:
+    host = Host(machine.devices, machine.memory, generation(machine.chip)) if machine.devices else None
+    planning = Planning(host, usual_w8a8, elsewhere=bool(host) and not machine.is_npu)
+    with planning.active(), command.as_typed(words):
+        yield planning
+
+
+def replan(words: Sequence[str], machine: Machine, more: list[str]) -> Fit | None:
+    """The launch with more flags after its own, or None if that is refused."""
+    with planned([*words, *more], machine) as planning, suppress(ValueError):
+        arguments = command.parse([*words, *more])
+        find_files(arguments)
+        fit = Fit(command.configure(arguments), machine, planning, arguments.additional_config)
+        fit.stages(fit.layout)  # while its own assumptions hold
+        return fit
+    return None
 
 
 def examine(words: Sequence[str], machine: Machine, planning: Planning, report: Report) -> Fit | None:
@@ -88,7 +107,7 @@ def examine(words: Sequence[str], machine: Machine, planning: Planning, report: 
     with checking(report, "adapters"):
         check_adapters(fit, arguments, report)
     with checking(report, "memory"):
-        fit.examine(report)
+        fit.examine(report, Advice(fit, partial(replan, words, machine)))
     return fit
 
 

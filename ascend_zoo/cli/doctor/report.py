@@ -10,7 +10,7 @@ from typing import Any, Literal, TextIO
 Part = Literal["host", "launch", "operators"]
 Level = Literal["ok", "note", "warning", "failure"]
 
-RELEVANT = ("ASCEND_", "ACL_", "HCCL_", "GLOO_", "VLLM_", "PYTORCH_NPU", "TORCH_DEVICE", "TASK_QUEUE", "OMP_")
+RELEVANT = ("ASCEND_", "ACL_", "HCCL_", "GLOO_", "VLLM_", "PYTORCH_", "TORCH_DEVICE", "TASK_QUEUE", "OMP_")
 SECRET = re.compile(r"api[-_]key|hf[-_]token|[-_]token$|secret|password", re.IGNORECASE)
 HIDDEN = "<hidden>"
 

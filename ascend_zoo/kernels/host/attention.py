@@ -74,7 +74,7 @@ def _attend(
     return out, None
 
 
-@twin(_attend, tuned=attend)
+@twin(_attend, tuned=attend, waits=True)
 def npu_fused_infer_attention_score(
     query: Tensor,
     key: Tensor,
@@ -144,7 +144,7 @@ def npu_fused_infer_attention_score(
         if block_table is None:
             dense_mla.check_packed(query, key, kv_heads)
         else:
-            documented(not softmax_lse_flag, "absorbed attention has no softmax_lse_flag")
+            implemented(not softmax_lse_flag, "absorbed attention has no softmax_lse_flag")
             dense_mla.check_absorbed(query, key, kv_heads, block_size, query_ends, sparse_mode == 3)
     operand("value", value, key.shape, query.dtype)
     if sparse_mode == 3:

@@ -28,12 +28,12 @@ def check_absorbed(
         paged("key", key, (LATENT_SIZE,), query.dtype).shape[1] == block_size, "block_size must be key's"
     )
     most = max(end - start for start, end in pairwise([0, *query_ends]))
-    documented(most <= 16, "a sequence must have at most 16 queries")
+    implemented(most <= 16, "a sequence must have at most 16 queries")
     documented(causal == (most > 1), "sparse_mode must be 0 for one query a sequence, and 3 for more")
 
 
 def check_packed(query: Tensor, key: Tensor, kv_heads: int) -> None:
-    heads = operand("query", query, (None, None, 128), torch.bfloat16).shape[1]
+    heads = operand("query", query, (None, None, 128), *HALF).shape[1]
     implemented(kv_heads == heads, "each head must have its own keys")
     operand("key", key, (None, heads, 128), query.dtype)
 

@@ -74,13 +74,22 @@ def paged(name: str, cache: Tensor | None, row: Sequence[int], dtype: torch.dtyp
     return cache
 
 
+def on_host(values: Tensor | np.ndarray) -> bool:
+    """Limits on values are checked only there, since reading a device's values would wait for it."""
+    return isinstance(values, np.ndarray) or values.is_cpu
+
+
 def check_slots(slots: Tensor | np.ndarray, capacity: int) -> None:
+    if not on_host(slots):
+        return
     chosen = slots.tolist()
     documented(min(chosen) >= 0 and max(chosen) < capacity, "slots must lie inside the cache")
     documented(len(set(chosen)) == len(chosen), "slots must be distinct")
 
 
 def check_positions(positions: Tensor | np.ndarray, table: Tensor) -> None:
+    if not on_host(positions):
+        return
     chosen = positions.tolist()
     documented(min(chosen) >= 0 and max(chosen) < table.shape[0], "positions must be rows of cos_sin_cache")
 

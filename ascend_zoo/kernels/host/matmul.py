@@ -121,7 +121,4 @@ def npu_transpose_batchmatmul(
     n = operand("weight", weight, (batch, k, None), input.dtype, strided=True).shape[2]
     documented(k % 16 == 0 and n % 16 == 0, "k and n must be multiples of 16")
     documented(max(batch, k, n) <= MAX_INNER_SIZE, "batch, k and n must be at most 65535")
-    documented(
-        order[0] == 0 or batch * k <= MAX_INNER_SIZE, "batch · k must be at most 65535 to transpose input"
-    )
     return Result((m, batch, n), input.dtype)

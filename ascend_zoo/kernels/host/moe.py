@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels.host import narrow
-from ascend_zoo.kernels.host.limits import FLOAT, HALF, as_dtype, documented, implemented, operand
+from ascend_zoo.kernels.host.limits import FLOAT, HALF, as_dtype, documented, implemented, on_host, operand
 from ascend_zoo.kernels.host.maths import gate, product, quantize_rows, scaled_product
 from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE, unpack_scale
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
@@ -73,12 +73,13 @@ def npu_moe_gating_top_k(
 def _routing(
     x: Tensor, expert_idx: Tensor, expert_num: int, quant_mode: int, active_expert_range: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    experts, pairs = expert_idx.flatten().sort(stable=True)
-    documented(experts[0] >= 0 and experts[-1] < expert_num, "expert ids must be below expert_num")
-    first, last = active_expert_range
-    held = pairs[(experts >= first) & (experts < last)]
-    rows, order = x.new_full((len(pairs), x.shape[1]), torch.nan), torch.full_like(pairs, -1)
-    rows[: len(held)], order[held] = x[held // expert_idx.shape[1]], torch.arange(len(held))
+    experts, (first, last) = expert_idx.flatten(), active_expert_range
+    if on_host(experts):
+        documented(experts.min() >= 0 and experts.max() < expert_num, "expert ids must be below expert_num")
+    held = (experts >= first) & (experts < last)
+    pairs = torch.where(held, experts, expert_num).float().argsort(stable=True)  # the others' come last
+    rows = torch.where(held[pairs, None], x[pairs // expert_idx.shape[1]], torch.nan)
+    order = torch.where(held, torch.empty_like(pairs).scatter_(0, pairs, torch.arange(len(pairs))), -1)
     rows, scale = quantize_rows(rows) if quant_mode == 1 else (rows, None)
     counts = pairs.new_zeros(expert_num).scatter_add_(0, experts.long(), torch.ones_like(pairs))
     return rows, order, counts[first:last], scale
@@ -177,7 +178,7 @@ def _grouped_matmul(
     return [y.mul_(per_token_scale[0][:, None]) if per_token_scale else y]
 
 
-@twin(_grouped_matmul)
+@twin(_grouped_matmul, waits=True)
 def npu_grouped_matmul(
     x: Sequence[Tensor],
     weight: Sequence[Tensor],

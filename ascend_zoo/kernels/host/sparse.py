@@ -14,6 +14,7 @@ from ascend_zoo.kernels.host.limits import (
     ROPE_SIZE,
     documented,
     implemented,
+    on_host,
     operand,
     paged,
 )
@@ -21,6 +22,7 @@ from ascend_zoo.kernels.host.mla import unpack
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
 
 MOST_INT8_POSITIONS = 2048
+_GATHERED_KEYS = 1 << 16  # at a time: 144 MiB in float32
 
 
 def _check_batch(
@@ -68,7 +70,7 @@ def _best(
     return indices
 
 
-@twin(_select)
+@twin(_select, waits=True)
 def npu_lightning_indexer(
     query: Tensor,
     key: Tensor,
@@ -115,7 +117,7 @@ def _select_int8(
     return _best(query, key, key_dequant_scale, scaled, *batch, sparse_count)
 
 
-@twin(_select_int8)
+@twin(_select_int8, waits=True)
 def npu_quant_lightning_indexer(
     query: Tensor,
     key: Tensor,
@@ -192,6 +194,10 @@ def _attended(
 ) -> Tensor:
     """`read` gives the latents and the rotary keys at some slots."""
     documented(value.data_ptr() == key.data_ptr(), "key and value must be the same cache")
+    if not on_host(query):
+        return _gathered(
+            query, query_rope, read, sparse_indices, scale_value, block_table, query_ends, key.shape[1]
+        )
     tokens, heads, _ = query.shape
     out = query.new_empty(query.shape)
     for rows, slots in sequences(key, block_table, query_ends.tolist(), kv_lengths.tolist(), tokens):
@@ -203,6 +209,31 @@ def _attended(
                 ~_chosen(sparse_indices[chunk, 0], visible)[:, None], -torch.inf
             )
             out[chunk] = scores.softmax(-1) @ latents[:seen]
+    return out
+
+
+def _gathered(
+    query: Tensor,
+    query_rope: Tensor,
+    read: Callable[[Tensor], tuple[Tensor, ...]],
+    sparse_indices: Tensor,
+    scale_value: float,
+    block_table: Tensor,
+    query_ends: Tensor,
+    block_size: int,
+) -> Tensor:
+    """The same attention in fixed shapes, for a graph: each query gathers its own keys."""
+    request = (torch.arange(len(query), device=query.device)[:, None] >= query_ends).sum(1)
+    out, step = query.new_empty(query.shape), max(_GATHERED_KEYS // sparse_indices.shape[2], 1)
+    for rows in (slice(start, start + step) for start in range(0, len(query), step)):
+        positions = sparse_indices[rows, 0].long()
+        is_padding = positions < 0
+        positions = torch.where(is_padding, positions[:, :1], positions)
+        blocks = block_table.index_select(0, request[rows]).gather(1, positions // block_size)
+        slots = blocks.long() * block_size + positions % block_size
+        latents, ropes = (x.unflatten(0, slots.shape) for x in read(slots.flatten()))
+        scores = (query[rows].float() @ latents.mT + query_rope[rows].float() @ ropes.mT) * scale_value
+        out[rows] = scores.masked_fill_(is_padding[:, None], -torch.inf).softmax(-1) @ latents
     return out
 
 

@@ -45,6 +45,9 @@ class Twin:
     the limits on values, performs the writes, and returns the results in any precision: each is
     rounded once to its type, and a None, which the vendor leaves undefined, becomes poison.
     `tuned`, if there is one, gets the same values sooner on a CPU.
+
+    On an NPU `compute` can stand in for the vendor's operator. It `waits` if it reads a value on the host,
+    which a graph cannot do.
     """
 
     def __init__(
@@ -53,9 +56,11 @@ class Twin:
         compute: Callable[..., Any],
         nz: Sequence[str],
         tuned: Callable[..., Any] | None = None,
+        waits: bool = False,
     ) -> None:
         self.name = check.__name__
-        self.check, self.compute, self.tuned, self._nz = check, compute, tuned, nz
+        self.check, self.compute, self.tuned, self.nz = check, compute, tuned, nz
+        self.waits = waits
         self._passed: dict[object, tuple[Results, torch.device]] = {}
         self.__signature__ = inspect.signature(check)
         parameters = self.__signature__.parameters
@@ -85,7 +90,7 @@ class Twin:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, formats: bool, values: bool) -> Any:
         try:
             results, device = self._checked(args, kwargs)
-            for name in self._nz if formats else ():
+            for name in self.nz if formats else ():
                 weight = _first(self._named(args, kwargs)[name])
                 documented(weight.untyped_storage() in _nz_storages, f"{name} must be NZ")
             if not values:
@@ -123,10 +128,14 @@ class Twin:
 
 
 def twin(
-    compute: Callable[..., Any], *, nz: Sequence[str] = (), tuned: Callable[..., Any] | None = None
+    compute: Callable[..., Any],
+    *,
+    nz: Sequence[str] = (),
+    tuned: Callable[..., Any] | None = None,
+    waits: bool = False,
 ) -> Callable[[Callable[..., Results]], Twin]:
     """Make a twin of the decorated check. `nz` names the operands that the vendor takes in NZ only."""
-    return lambda check: Twin(check, compute, nz, tuned)
+    return lambda check: Twin(check, compute, nz, tuned, waits)
 
 
 def _outline(values: Sequence[Any]) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from contextlib import ExitStack
 from unittest.mock import patch
 
@@ -37,15 +38,68 @@ def dropped_writes():
     return replaced("npu_scatter_pa_kv_cache", lambda *args, **kwargs: None)
 
 
-def hanging_swiglu():
-    import time
-
+def impatience():
     from ascend_zoo.cli.doctor import operators
+    from ascend_zoo.plugin import trial
 
-    faults = ExitStack()
-    faults.enter_context(replaced("npu_swiglu", lambda *args, **kwargs: time.sleep(3600)))
-    faults.enter_context(patch.object(operators, "SILENT_SECONDS", 20))
-    return faults
+    limits = ExitStack()
+    limits.enter_context(patch.object(operators, "SILENT_SECONDS", 20))
+    limits.enter_context(patch.object(trial, "HANG_SECONDS", 3))
+    return limits
+
+
+def no_swiglu_in_torch_npu():
+    import torch
+
+    find = torch._ops._OpNamespace.__getattr__
+
+    def lacking(namespace, name):
+        if name == "npu_swiglu":
+            raise AttributeError(name)
+        return find(namespace, name)
+
+    vars(torch.ops.npu).pop("npu_swiglu", None)
+    return patch.object(torch._ops._OpNamespace, "__getattr__", lacking)
+
+
+def serve(words, env=None, fault=None):
+    """Start vLLM's engine and our worker, and answer two requests. An error of start-up is the answer."""
+    from ascend_zoo.kernels.table import ops
+    from ascend_zoo.log import logger
+    from tests.support.core import Core
+    from tests.support.engine import random_tokens
+
+    os.environ.update(env or {})
+    records = []
+    logger.addFilter(records.append)
+    with globals()[fault]() if fault else ExitStack():
+        try:
+            core = Core(*words)
+        except ValueError as error:
+            return {"error": str(error)}
+        answers = core.generate([random_tokens(length, length) for length in (20, 140)], 24, temperature=1)
+    return {
+        "samples": [(answer.sample.tokens, answer.logprobs) for answer in answers],
+        "warnings": [record.getMessage() for record in records if record.levelname == "WARNING"],
+        "log": [record.getMessage() for record in records],
+        "replays": core.worker.step_counts()["replays"],
+        "plain": sorted(ops.plain),
+    }
+
+
+def last_words(words, env, fault=None):
+    """What a launcher learns from a worker whose process ends during start-up."""
+    import multiprocessing
+
+    from ascend_zoo.plugin import exits
+
+    launcher = exits.launcher()
+    worker = multiprocessing.get_context("fork").Process(target=serve, args=(words, env, fault))
+    worker.start()
+    worker.join()
+    while not launcher.endings:
+        time.sleep(0.05)
+    return launcher.cause()
 
 
 def examine(words, broken="", fault=None):
@@ -57,12 +111,20 @@ def examine(words, broken="", fault=None):
     return json.loads(report.as_json())
 
 
+def load(config, options, device):
+    from ascend_zoo.parallel import Mesh
+    from ascend_zoo.plugin.models import plan_models
+
+    models = plan_models(config, options, Mesh())
+    models.load(config, models.open(config), device, Mesh())
+    return models
+
+
 def measure(words):
     """The real thing, in a fork: load the checkpoint, and run the steps that start-up measures."""
     import torch
 
-    from ascend_zoo.parallel import Mesh
-    from ascend_zoo.plugin import command, models
+    from ascend_zoo.plugin import command
     from ascend_zoo.plugin.options import runtime_options
     from ascend_zoo.runtime.device import Npu, npu
     from ascend_zoo.runtime.memory import largest_step
@@ -79,7 +141,7 @@ def measure(words):
     options = runtime_options(config)
     torch.empty(1, device="npu")
     with torch.inference_mode():
-        loaded, weights, _ = taken(lambda: models.load(config, options, Mesh(), device, 1 << 40))
+        loaded, weights, _ = taken(lambda: load(config, options, device))
         runner, tables, _ = taken(lambda: Runner(loaded.target, loaded.proposer, options, device))
         _, spare, _ = taken(lambda: runner.caches.allocate(10, runner.spare_slots, device.torch))
         _, hundred, _ = taken(lambda: runner.caches.allocate(110, runner.spare_slots, device.torch))
@@ -97,8 +159,7 @@ def measure(words):
 
 def start_up(words, env):
     """What the worker would offer vLLM for the cache, if it may use the whole device."""
-    from ascend_zoo.parallel import Mesh
-    from ascend_zoo.plugin import command, models
+    from ascend_zoo.plugin import command
     from ascend_zoo.plugin.options import runtime_options
     from ascend_zoo.runtime.device import Npu, npu
     from ascend_zoo.runtime.memory import measured_cache_bytes
@@ -107,7 +168,7 @@ def start_up(words, env):
     os.environ.update(env)
     device, config = Npu(), command.configure(command.parse(words))
     options, budget = runtime_options(config), device.free_bytes()
-    loaded = models.load(config, options, Mesh(), device, budget)
+    loaded = load(config, options, device)
     runner = Runner(loaded.target, loaded.proposer, options, device)
     expandable = all(segment["is_expandable"] for segment in npu().memory_snapshot())
     cache = measured_cache_bytes(runner, device, budget, budget)
@@ -122,6 +183,12 @@ def main():
         from ascend_zoo.plugin import command, conversation  # noqa: F401
 
         command.parser()
+        import vllm.v1.engine.core  # noqa: F401
+
+        import ascend_zoo.plugin.worker  # noqa: F401
+        from tests.support import core, vllm_config  # noqa: F401
+
+        vllm_config.parser()
         for line in sys.stdin:
             function, arguments = json.loads(line)
             if child := os.fork():

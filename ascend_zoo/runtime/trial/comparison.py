@@ -14,12 +14,14 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from ascend_zoo.kernels.host import TWINS, collective
 from ascend_zoo.kernels.host.limits import PACKED_SIZE
 from ascend_zoo.kernels.host.mla import unpack
-from ascend_zoo.kernels.table import ops
+from ascend_zoo.kernels.table import CAST, ops
 from ascend_zoo.runtime.device import Device
 
-TOLERANCE = 0.03  # of a row's norm. One rounding to bf16 costs about 0.002, and one to int8 0.01
-NEAR_TIES = 0.01  # the share of tokens that rounding may send to another expert
-CAST, DISPATCH = "npu_format_cast", "npu_moe_distribute_dispatch_v2"
+# Of a row's norm. Rounding every intermediate value to bf16 costs up to 0.03, and wrong maths,
+# such as another rotary pairing, scale or mask, several times as much.
+TOLERANCE = 0.1
+NEAR_TIES = 0.02  # the share of tokens that rounding may send to another expert
+DISPATCH, COMBINE = "npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"
 OPAQUE = (2, 4, 5, 6)  # the results of DISPATCH that only the vendor's way back can read
 
 
@@ -27,6 +29,15 @@ class Compared(NamedTuple):
     operator: str
     operands: str
     error: float
+    rejection: str = ""  # the error that the call raised, if it did
+
+    @property
+    def fault(self) -> str | None:
+        if self.rejection:
+            return f"It raised an error: {self.rejection.rstrip('.')}"
+        if self.error == math.inf:
+            return "Its results are NaN or misshapen"
+        return f"Its results are off by {self.error:.0%}" if self.error > TOLERANCE else None
 
 
 class Comparer:
@@ -37,29 +48,32 @@ class Comparer:
         device: Device,
         host_groups: Mapping[str, str],
         trying: Callable[[str], AbstractContextManager[None]],
-        tell: Callable[[Compared], None],
+        trusted: Collection[str],
     ) -> None:
         """`host_groups` gives each communicator's double on the host. `trying` wraps each call on trial."""
-        self.device, self.host_groups, self.trying, self.tell = device, host_groups, trying, tell
+        self.device, self.host_groups, self.trying = device, host_groups, trying
+        # The way back can be tried only after the vendor's own way there.
+        self.untried = {*trusted, *[COMBINE] * (DISPATCH in trusted)}
         self.on_device = {name: getattr(ops, name) for name in TWINS}
-        self.passed: set[tuple[str, str]] = set()
+        self.compared: dict[tuple[str, str], Compared] = {}  # by operator and operands
         # By address: device tensors that a twin cannot read, such as NZ weights, and what it reads instead.
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
 
     @contextmanager
-    def comparing(self, names: Collection[str]) -> Iterator[None]:
-        """The operators that are not named run on the host alone."""
-        vars(ops).update({name: partial(self.call, name, name in names or name == CAST) for name in TWINS})
+    def comparing(self) -> Iterator[None]:
+        names = TWINS.keys() - {CAST} if CAST in {*ops.plain, *self.untried} else TWINS
+        vars(ops).update({name: partial(self.call, name) for name in names})
         try:
             yield
         finally:
             vars(ops).update(self.on_device)
 
-    def call(self, name: str, on_trial: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         given = signature(TWINS[name]).bind(*args, **kwargs).arguments
         operands = ", ".join(f"{key}={describe(value)}" for key, value in given.items() if value is not None)
+        earlier = self.compared.get((name, operands))
         # Ranks must take the same path through an operator that communicates, whatever each has found.
-        if (name, operands) in self.passed and name != CAST and not hasattr(collective, name):
+        if earlier and not earlier.fault and name != CAST and not hasattr(collective, name):
             with self.trying(name):
                 return self.on_device[name](*args, **kwargs)
         copies: dict[int, Tensor] = {}
@@ -67,21 +81,29 @@ class Comparer:
         expected = TWINS[name](*host_args, **host_kwargs)
         written = [x for x in written_by(name, args, kwargs) if x is not None]
         actual = None
-        if on_trial:
+        if name not in self.untried:
             with self.trying(name):
-                actual = self.on_device[name](*args, **kwargs)
-                found = tree_map_only(Tensor, Tensor.cpu, (actual, written))
-            error = max(
-                difference(name, tensors(found[0]), tensors(expected), host_args[0]),
-                difference("", found[1], [copies[id(x)] for x in written]),
-            )
-            self.tell(Compared(name, operands, error))
-            if error <= TOLERANCE:
-                self.passed.add((name, operands))
+                try:
+                    actual = self.on_device[name](*args, **kwargs)
+                except torch.OutOfMemoryError:
+                    raise
+                except RuntimeError as error:
+                    result = Compared(
+                        name, operands, math.inf, " ".join(str(error).split())[:500] or repr(error)
+                    )
+                else:
+                    results, changed = tree_map_only(Tensor, Tensor.cpu, (actual, written))
+                    in_results = difference(name, tensors(results), tensors(expected), host_args[0])
+                    in_caches = difference("", changed, [copies[id(x)] for x in written])
+                    result = Compared(name, operands, max(in_results, in_caches))
+            if not earlier or result.error > earlier.error:
+                self.compared[name, operands] = result
+            if name == DISPATCH and result.rejection:
+                self.untried.add(COMBINE)
         for x in written:
             x.copy_(copies[id(x)])
         if name == CAST:
-            return self.stand_in(actual, expected)
+            return args[0] if actual is None else self.stand_in(actual, expected)
         results = tree_map_only(Tensor, lambda x: x.to(self.device.torch), expected)
         if name == DISPATCH and actual:
             return tuple(
@@ -114,6 +136,8 @@ class Comparer:
 
 def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The operands that the vendor's schema marks as written."""
+    if not hasattr(torch.ops.npu, name):  # then all of them may be
+        return [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     arguments = getattr(torch.ops.npu, name).default._schema.arguments
     given = dict(zip((argument.name for argument in arguments), args, strict=False), **kwargs)
     return [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
@@ -168,9 +192,11 @@ def is_defined(result: Tensor | None) -> bool:
 
 
 def row_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest ‖actual - expected‖ / ‖expected‖ of a row. A tiny row is held to a tenth of the mean."""
-    if actual.equal(expected):
-        return 0.0
+    return 0.0 if actual.equal(expected) else float(row_errors(actual, expected).max())
+
+
+def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Each row's ‖actual - expected‖ / ‖expected‖. A tiny row is held to a tenth of the mean norm."""
     if expected.dtype == torch.int8 and expected.shape[2:] == (1, PACKED_SIZE):  # some bytes are of floats
         actual, expected = unpack(actual, torch.bfloat16), unpack(expected, torch.bfloat16)
     width = expected.shape[-1] if expected.ndim > 1 else 1
@@ -178,8 +204,7 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
     undefined = expected.isnan()
     wrong = (actual - expected).masked_fill_(undefined | (actual == expected), 0).norm(dim=1)
     norms = expected.nan_to_num(0, 0, 0).norm(dim=1)
-    errors = wrong / norms.clamp(min=float(norms.mean()) / 10 + 1e-30)
-    return float(errors.nan_to_num(math.inf, math.inf).max())
+    return (wrong / norms.clamp(min=float(norms.mean()) / 10 + 1e-30)).nan_to_num(math.inf, math.inf)
 
 
 def chosen_error(actual: Tensor, expected: Tensor) -> float:

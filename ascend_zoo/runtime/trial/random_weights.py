@@ -1,6 +1,8 @@
 """A checkpoint that is made up as it is read, with values that keep activations near 1."""
 
+import math
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +13,7 @@ from ascend_zoo.checkpoint.sources import TYPES, Index, Wanted
 
 INT8_SPREAD = 74  # the root mean square of uniform int8 values
 USUAL_INPUTS = 4096  # for a layer whose scales are read before its matrix
+PERIOD = 1_000_003  # a prime, so that no two rows or tiles of a matrix are alike
 STEP = 1 / 32  # of a static quantizer
 
 
@@ -21,9 +24,18 @@ class RandomWeights(Listing):
 
     def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
         """Ranks that read the same part get the same values."""
-        shape, dtype = super().read(name, wanted, index).shape, TYPES[wanted.types[0]]
+        shape = super().read(name, wanted, index).shape
         generator = torch.Generator().manual_seed(zlib.crc32(f"{name}{index}".encode()))
         layer, _, kind = name.rpartition(".")
+        if math.prod(shape) > 2 * PERIOD:  # drawing every value of a large matrix would take seconds
+            sample = self.draw(layer, kind, wanted, (PERIOD,), generator)
+            return sample.repeat(math.prod(shape) // PERIOD + 1)[: math.prod(shape)].view(shape)
+        return self.draw(layer, kind, wanted, shape, generator)
+
+    def draw(
+        self, layer: str, kind: str, wanted: Wanted, shape: Sequence[int], generator: torch.Generator
+    ) -> Tensor:
+        dtype = TYPES[wanted.types[0]]
         if dtype == torch.int8:
             self.inputs[layer], most = wanted.shape[-1], 128 if self.packs_int4 else 8
             return torch.randint(-most, most, shape, dtype=dtype, generator=generator)

@@ -1,0 +1,174 @@
+"""One rank's rehearsal: a layer of each kind, with random weights, in the real runtime on an NPU."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from itertools import count, islice
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.checkpoint import Listing
+from ascend_zoo.kernels.host.limits import LATENT_SIZE, PACKED_SIZE, ROPE_SIZE
+from ascend_zoo.kernels.host.mla import pack
+from ascend_zoo.layers import CausalLM, Layer
+from ascend_zoo.layers.experts import Experts
+from ascend_zoo.parallel import Mesh
+from ascend_zoo.parallel.mesh import join, named
+from ascend_zoo.runtime.caches import blocks_for
+from ascend_zoo.runtime.device import Npu, npu
+from ascend_zoo.runtime.drafting import Proposer
+from ascend_zoo.runtime.loading import Loader
+from ascend_zoo.runtime.runner import Runner, networks
+from ascend_zoo.runtime.trial.comparison import Compared, Comparer, row_errors
+from ascend_zoo.runtime.trial.random_weights import RandomWeights
+from ascend_zoo.runtime.types import Arrival, Options, Sampling, Schedule, Work
+
+GRAPH = "graph replay"  # it is tried and named as an operator is
+CHUNK = 136  # tokens of each prompt in the prefill: more than a block
+CONTEXT = 2304  # cached tokens of the second prompt: more than an indexer keeps, or the causal mask covers
+DECODES = 2
+
+
+def distinct_layers(listing: Listing) -> tuple[int, ...]:
+    """Layer 0, and the first layer to have each other set of tensors."""
+    tensors = defaultdict(set)
+    for name, wanted in listing.wanted.items():
+        if found := re.match(r"model\.layers\.(\d+)\.(.*)", name):
+            tensors[int(found[1])].add((found[2], wanted))
+    first = {frozenset(tensors[number]): number for number in sorted(tensors, reverse=True)}
+    return tuple(sorted({0, *first.values()}))
+
+
+class Rehearsal:
+    """All ranks make the same calls. `announce` wraps each risky thing, as a fault may end the process."""
+
+    def __init__(
+        self,
+        device: Npu,
+        mesh: Mesh,
+        rank: int,
+        options: Options,
+        announce: Callable[[str], AbstractContextManager[None]],
+    ) -> None:
+        self.device, self.options, self.announce = device, options, announce
+        # Twins of the operators that communicate need the same ranks as a group on the host.
+        self.host_groups = {
+            group.name: named(join(mesh.layout, axes, rank, "gloo"), "gloo").name
+            for axes, group in (("tp", mesh.tp), ("ep", mesh.dispatch))
+            if group.name
+        }
+
+    @contextmanager
+    def trying(self, what: str) -> Iterator[None]:
+        """The device reports a fault only when it is next waited for."""
+        npu().synchronize()
+        with self.announce(what):
+            yield
+            npu().synchronize()
+
+    @torch.inference_mode()
+    def compare(
+        self, model: CausalLM, proposer: Proposer | None, loaders: Sequence[Loader], trusted: Collection[str]
+    ) -> list[Compared]:
+        """Give the listed layers random weights, and hold each form of call in their steps to its twin."""
+        self.model, self.proposer = model, proposer
+        comparer = Comparer(self.device, self.host_groups, self.trying, trusted)
+        model.model.taps = (0,) * len(model.model.taps)  # the layers that a draft reads may be left out
+        with comparer.comparing():
+            for loader in loaders:
+                source = RandomWeights(packs_int4=loader.weights.format.packs_int4)
+                weights = replace(loader.weights, source=source, device=self.device.torch, allocated=[])
+                for layer in loader.layers:
+                    layer.load(weights)
+            runner, prefill = self.start(graphs=False)
+            with as_in_a_large_step(networks(model, proposer)):
+                runner.launch({}).wait()
+            decode(runner, prefill)
+        return list(comparer.compared.values())
+
+    @torch.inference_mode()
+    def replay_error(self) -> float:
+        """After `compare`: how far replayed decodes' logits are from eager ones.
+
+        It is the median row's error, since another order of summing may send one token to other experts.
+        """
+        with self.trying(GRAPH):
+            logits = []
+            for graphs in (True, False):
+                runner, prefill = self.start(graphs=graphs)
+                runner.launch({}).wait()
+                logits.append(decode(runner, prefill))
+                assert runner.counts["replays"] == DECODES * graphs
+        return float(row_errors(*logits).median())
+
+    def start(self, *, graphs: bool) -> tuple[Runner, Schedule]:
+        """A runner whose next step prefills a new prompt and the end of a long one."""
+        rows = min(2, self.options.most_decodes)
+        options = replace(self.options, max_requests=rows, graph_sizes=[rows] * graphs, prefix_caching=False)
+        runner = Runner(self.model, self.proposer, options, self.device)
+        prefill, blocks = prefill_of(runner, self.model.config.vocab_size)
+        runner.start(blocks, warm_up=True)
+        fill_caches(runner)
+        runner.update(prefill)
+        return runner, prefill
+
+
+@contextmanager
+def as_in_a_large_step(layers: Sequence[Layer]) -> Iterator[None]:
+    """A step that is too large for the fused exchange reaches its experts by other operators."""
+    capacities = {experts: experts.capacity for layer in layers for experts in layer.find(Experts).values()}
+    for experts in capacities:
+        experts.capacity = 0
+    yield
+    for experts, capacity in capacities.items():
+        experts.capacity = capacity
+
+
+def decode(runner: Runner, prefill: Schedule) -> Tensor:
+    """The logits of the decodes that follow the prefill."""
+    options, logits = runner.options, []
+    for ahead in range(0, DECODES * options.width, options.width):
+        work = [Work(w.id, w.start + w.count + ahead, options.width, options.drafts) for w in prefill.work]
+        runner.update(Schedule(work))
+        runner.launch({}).wait()
+        logits.append(runner.sampler.reported[: len(work), 0].cpu())
+    return torch.cat(logits)
+
+
+def prefill_of(runner: Runner, vocabulary: int) -> tuple[Schedule, int]:
+    """The step, which brings all the blocks that the decodes will need too, and the cache's size."""
+    options, caches = runner.options, runner.caches
+    size, later = caches.block_size, (DECODES + 2) * options.width
+    chunk = max(min(CHUNK, options.max_tokens // options.max_requests, options.max_length - later), 1)
+    context = max(min(blocks_for(CONTEXT, size), (options.max_length - chunk - later) // size), 0) * size
+    unused, generator = count(1), torch.Generator().manual_seed(0)
+    sampling = Sampling(allowed_tokens=[1])  # so that rounding cannot send two runs different ways
+    arrivals, work = list[Arrival](), list[Work]()
+    for start in (context, 0)[: options.max_requests]:
+        name, tokens = (
+            f"request-{len(work)}",
+            torch.randint(vocabulary, (start + chunk,), generator=generator),
+        )
+        pages = list(islice(unused, blocks_for(start + chunk + later, size)))
+        states = [[0] * (start // size) + list(islice(unused, options.width)) for _ in range(caches.groups)]
+        arrivals.append(Arrival(name, tokens.tolist(), len(tokens), sampling))
+        work.append(Work(name, start, chunk, 0, [pages, *states]))
+    return Schedule(work, arrivals), next(unused)
+
+
+def fill_caches(runner: Runner) -> None:
+    """Random values stand for the long prompt's beginning. Block 0 stays zero."""
+    generator = torch.Generator().manual_seed(0)
+    for cache in runner.caches.paged.values():
+        pages = cache.pages[runner.table.pages :]
+        values = torch.randn(pages.shape, generator=generator)
+        if cache.size == PACKED_SIZE:
+            values = pack(values[..., :LATENT_SIZE], values[..., -ROPE_SIZE:].bfloat16())
+        elif cache.size == 1:  # the scales of int8 keys
+            values = (values / 8).exp() / 24
+        elif not pages.is_floating_point():
+            values *= 24
+        pages.copy_(values.to(pages.dtype))
