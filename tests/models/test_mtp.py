@@ -13,15 +13,15 @@ from ascend_zoo.checkpoint.modelslim import DESCRIPTION
 from tests.support.drafts import mtp_logits
 from tests.support.engine import load
 from tests.support.families import NARROW, check_drafts
-from tests.support.miniatures import miniature
+from tests.support.miniatures import miniature, without_choices
 from tests.support.paths import FIXTURES
 
 LAYER = "model.layers.2."
 
 
-def check(folder, original=None, dtype=torch.bfloat16, **settings):
-    model, proposer = load(folder, mtp=True, dtype=dtype)
-    check_drafts(model, proposer.draft, partial(mtp_logits, original or folder), **settings)
+def check(folder, original=None, **settings):
+    model, proposer = load(without_choices(folder), mtp=True)
+    check_drafts(model, proposer.draft, partial(mtp_logits, without_choices(original or folder)), **settings)
 
 
 def tensors_of(folder):
@@ -34,20 +34,17 @@ def rewritten(folder, target, tensors):
     return target
 
 
+@pytest.mark.parametrize("form", ["bf16", "w8a8"])
 @pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v3_2"])
-def test_logits_at_each_depth(name):
-    # Single rows are judged, and in bf16 too many of them choose other keys or experts than the reference.
-    check(miniature(name, **NARROW), dtype=torch.float16)
+def test_logits_at_each_depth(name, form):
+    check(miniature(name, form, **NARROW))
 
 
-@pytest.mark.parametrize(("name", "sizes"), [("deepseek_v3", {}), ("deepseek_v3_2", {"index_topk": 256})])
-def test_w8a8(name, sizes):
-    # Rounding to int8 makes one or two rows in ten choose other keys, in any type, so here none is dropped.
-    check(miniature(name, "w8a8", **NARROW, **sizes))
-
-
-def test_glm5():
-    check(miniature("glm5"), dtype=torch.float16, lengths=[100])
+@pytest.mark.parametrize(("name", "sizes"), [("deepseek_v3_2", NARROW), ("glm5", {})])
+def test_a_draft_that_chooses_its_keys_and_experts(name, sizes):
+    folder = miniature(name, **sizes)
+    model, proposer = load(folder, mtp=True, dtype=torch.float16)
+    check_drafts(model, proposer.draft, partial(mtp_logits, folder), lengths=[122], choices=True)
 
 
 @pytest.mark.shared

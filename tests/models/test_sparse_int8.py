@@ -17,7 +17,7 @@ from tests.support.drafts import mtp_logits
 from tests.support.engine import load, plan, random_tokens
 from tests.support.families import NARROW, check_drafts, check_mixed_batches
 from tests.support.gated import Gated, altered, failures, run_parity, small
-from tests.support.miniatures import INT8_CACHES, miniature, reference, rounding
+from tests.support.miniatures import INT8_CACHES, miniature, reference, rounding, without_choices
 
 full = pytest.mark.full
 
@@ -55,7 +55,7 @@ def test_parity_in_fp16():
 
 
 def test_drafts():
-    folder = rounding(miniature("deepseek_v3_2", **NARROW))
+    folder = without_choices(rounding(miniature("deepseek_v3_2", **NARROW)))
     model, proposer = load(folder, mtp=True, int8_caches=INT8_CACHES)
     check_drafts(model, proposer.draft, partial(mtp_logits, folder), lengths=[122])
 

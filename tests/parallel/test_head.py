@@ -6,7 +6,7 @@ import torch
 from ascend_zoo.parallel import Layout, Mesh
 from tests.parallel import work
 from tests.support.families import NARROW
-from tests.support.miniatures import miniature, reference
+from tests.support.miniatures import miniature, reference, without_choices
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_each_replica_gets_its_own_logits_and_reads_only_its_part(ranks, layout,
 
 def test_drafts_through_a_split_head(ranks):
     ranks.run(
-        Layout(dp=2, expert_parallel=True), work.mtp, miniature("deepseek_v3", **NARROW), dtype=torch.float16
+        Layout(dp=2, expert_parallel=True), work.mtp, without_choices(miniature("deepseek_v3", **NARROW))
     )
 
 

@@ -7,7 +7,7 @@ from ascend_zoo.parallel import Layout
 from tests.parallel import work
 from tests.parallel.checks import check
 from tests.support.families import NARROW
-from tests.support.miniatures import miniature, reference
+from tests.support.miniatures import miniature, reference, without_choices
 from tests.support.quantized import Export
 
 SP = Layout(tp=2, sequence_parallel=True)
@@ -57,4 +57,4 @@ def test_a_stage_hands_on_whole_rows_and_taps(ranks):
 @pytest.mark.full
 def test_mtp_takes_whole_states(ranks):
     layout = Layout(tp=2, sequence_parallel=True, expert_parallel=True)
-    ranks.run(layout, work.mtp, miniature("deepseek_v3", **NARROW), dtype=torch.float16)
+    ranks.run(layout, work.mtp, without_choices(miniature("deepseek_v3", **NARROW)))

@@ -10,7 +10,7 @@ from tests.parallel import work
 from tests.parallel.checks import check
 from tests.support.engine import plan
 from tests.support.families import NARROW
-from tests.support.miniatures import miniature
+from tests.support.miniatures import miniature, without_choices
 from tests.support.parity import FP8_AS_INT8_LIMIT
 from tests.support.paths import FIXTURES
 from tests.support.quantized import SCHEMES, Export
@@ -80,8 +80,7 @@ def test_each_scheme_with_biases_that_must_count_once(ranks, tmp_path, kind):
     ],
 )
 def test_mtp_logits(ranks, name):
-    dtype = torch.bfloat16 if name == "qwen3_next" else torch.float16  # single rows are judged
-    ranks.run(TP2, work.mtp, miniature(name, **FAMILIES[name]), dtype=dtype)
+    ranks.run(TP2, work.mtp, without_choices(miniature(name, **FAMILIES[name])))
 
 
 @pytest.mark.parametrize("layout", [TP2, Layout(tp=2, sequence_parallel=True)], ids=["plain", "sequence"])

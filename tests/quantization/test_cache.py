@@ -14,7 +14,7 @@ from ascend_zoo.runtime.drafting import NgramProposer
 from tests.support.drafts import mtp_logits
 from tests.support.engine import Engine, load, random_tokens, scored
 from tests.support.families import check_drafts, check_mixed_batches, check_prefix_hits, last
-from tests.support.miniatures import miniature
+from tests.support.miniatures import miniature, without_choices
 from tests.support.quantized import Export
 from tests.support.server import assert_parity
 
@@ -70,7 +70,7 @@ def test_decodes_that_verify_drafts(folder):
 
 def test_a_draft_with_an_int8_cache_of_its_own(tmp_path):
     """Later depths know their position only to within a window."""
-    folder = Export(miniature("qwen3_next")).quantize_cache().write(tmp_path / "model")
+    folder = without_choices(Export(miniature("qwen3_next")).quantize_cache().write(tmp_path / "model"))
     model, proposer = load(folder, mtp=True)
     assert all(cache.dtype == torch.int8 for cache in proposer.draft.find(PagedCache).values())
     check_drafts(model, proposer.draft, partial(mtp_logits, folder), lengths=[20])

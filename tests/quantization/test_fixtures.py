@@ -11,6 +11,7 @@ from ascend_zoo.quantization import ExpertsMethod, LinearMethod
 from tests.support.drafts import mtp_logits
 from tests.support.engine import load
 from tests.support.families import check_drafts, check_fixture
+from tests.support.miniatures import without_choices
 from tests.support.paths import FIXTURES
 
 pytestmark = pytest.mark.shared
@@ -30,8 +31,9 @@ def test_parity(name):
 
 @pytest.mark.parametrize("name", ["deepseek_v32-w8a8", "deepseek_v32-w4a8"])  # tests/models has the others
 def test_mtp_logits(name):
-    model, proposer = load(FIXTURES / name, mtp=True)
-    check_drafts(model, proposer.draft, partial(mtp_logits, FIXTURES / name), lengths=[20])
+    folder = without_choices(FIXTURES / name)
+    model, proposer = load(folder, mtp=True)
+    check_drafts(model, proposer.draft, partial(mtp_logits, folder), lengths=[20])
 
 
 def storages(value, seen):

@@ -78,10 +78,12 @@ class Coached(ModelProposer):
         return proposals
 
 
-def check_drafts(model, draft, expected, lengths=(122, 2)):
+def check_drafts(model, draft, expected, lengths=(122, 2), choices=False):
     """Each depth's logits after a chunked prefill, and after steps that accepted 0, 1, ... k drafts.
 
     `expected(tokens, drafts, dtype)` gives the reference's logits, -inf outside the draft's vocabulary.
+    Every row is judged. `choices` says that the model picks experts or keys: then a near tie can spoil a row
+    of a sound run, so each depth's median is judged.
     """
     prompts, options = [random_tokens(length, length) for length in lengths], {"max_tokens": 48}
     hot = Sampling(temperature=100.0, seed=0)  # the seed picks the answer, so rounding cannot change it
@@ -90,14 +92,17 @@ def check_drafts(model, draft, expected, lengths=(122, 2)):
     jobs = Engine(model, coached, device=Unrecorded(), drafts=DRAFTS, **options).generate(prompts, 12, hot)
     assert all(job.accepted[: DRAFTS + 1] == list(range(DRAFTS + 1)) for job in jobs)
 
-    scores = []
+    errors, floors = [], []
     for tokens, guesses, logits in coached.notes:
         exact, rounded = (expected(tokens, guesses[:-1], dtype) for dtype in (torch.float32, torch.bfloat16))
         known = exact[0].isfinite().nonzero()[:, 0]
         assert known[logits.argmax(-1)].tolist() == guesses
-        error, floor = ((x - exact[:, known]).abs().median(-1).values for x in (logits, rounded[:, known]))
-        scores.append(error / floor)
-    scores = torch.stack(scores)
+        errors.append((logits - exact[:, known]).abs().median(-1).values)
+        floors.append((rounded - exact)[:, known].abs().median(-1).values)
+    floors = torch.stack(floors)
+    scores = torch.stack(errors) / floors.maximum(
+        floors.median(0).values
+    )  # one row's floor may be low by luck
     print(f"PARITY drafts by depth: {scores.median(0).values.numpy().round(2)}, worst {scores.max():.2f}")
-    # A flipped expert or a different choice of keys spoils a single row in any sound run.
-    assert len(scores) == len(prompts) * (DRAFTS + 2) and ((scores > LIMIT).sum(0) <= 1).all(), scores
+    assert len(scores) == len(prompts) * (DRAFTS + 2)
+    assert ((scores.median(0).values if choices else scores) <= LIMIT).all(), scores

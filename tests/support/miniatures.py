@@ -34,11 +34,15 @@ def rounding(folder, parts=INT8_CACHES) -> Path:
     return other
 
 
+def _scratch():
+    folder = tempfile.mkdtemp(prefix="miniature-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
 @cache
 def _written(name, form, overrides):
-    scratch = tempfile.mkdtemp(prefix="miniature-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    return write_miniature(name, Path(scratch, f"{name}-{form}"), form, **json.loads(overrides))
+    return write_miniature(name, _scratch() / f"{name}-{form}", form, **json.loads(overrides))
 
 
 class Remembering(Reference):
@@ -60,3 +64,19 @@ class Remembering(Reference):
 @lru_cache(maxsize=4)
 def reference(folder) -> Reference:
     return Remembering(folder)
+
+
+@cache
+def without_choices(folder) -> Path:
+    """The same weights, with every expert and every position chosen, so that rounding flips no choice."""
+    config = json.loads((folder / "config.json").read_text())
+    changes = {"index_topk": 512} if "index_topk" in config else {}
+    if experts := config.get("n_routed_experts") or config.get("num_experts"):
+        changes["num_experts_per_tok"] = experts
+    if "n_group" in config:
+        changes["topk_group"] = config["n_group"]
+    other = _scratch() / folder.name
+    shutil.copytree(folder, other, copy_function=os.symlink, ignore=shutil.ignore_patterns("config.json"))
+    other.chmod(0o755)
+    (other / "config.json").write_text(json.dumps(config | changes))
+    return other
