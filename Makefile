@@ -11,6 +11,8 @@ ifeq ($(NPU),1)
 STAMP := .venv/.npu
 # torch-npu aborts beside PyPI's CUDA build of torch.
 INSTALL := --torch-backend cpu --editable '.[eval,ray,npu]'
+# vLLM asks for torchcodec, which only decodes video. Beside a CPU torch its CUDA build fails to load, loudly.
+AFTER_INSTALL = $(UV) pip uninstall --python $(BIN)/python torchcodec
 else
 STAMP := .venv/.host
 INSTALL := --editable '.[eval,ray]'
@@ -55,6 +57,7 @@ lint: setup
 $(STAMP): pyproject.toml | $(UV)
 	test -e $@ || $(UV) venv --clear --python $(PYTHON) .venv
 	$(UV) pip install --python $(BIN)/python --compile-bytecode --group dev $(INSTALL)
+	$(AFTER_INSTALL)
 	touch $@
 
 .cache/uv/bin/uv:

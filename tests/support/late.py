@@ -3,6 +3,7 @@
 import time
 from unittest.mock import patch
 
+import ascend_zoo
 from ascend_zoo.plugin.models import Models
 from ascend_zoo.plugin.worker import Worker
 
@@ -16,7 +17,9 @@ class LateWorker(Worker):
         parallel, load = self.parallel_config, Models.load
 
         def slowly(*arguments):
-            time.sleep((HCCL_SECONDS + 3) * (parallel.data_parallel_rank == parallel.data_parallel_size - 1))
+            if parallel.data_parallel_rank == parallel.data_parallel_size - 1:
+                print(f"Loading late, with the package in {ascend_zoo.__path__[0]}", flush=True)
+                time.sleep(HCCL_SECONDS + 3)
             load(*arguments)
 
         with patch.object(Models, "load", slowly):

@@ -34,7 +34,7 @@ def test_child_processes_share_the_options_and_the_trace(tmp_path):
     result = run(*options, *command, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     lines = (tmp_path / "trace").read_text().splitlines()
-    assert lines[0] == "earlier"
+    assert lines[0] == "earlier" and "communicator 2x200MiB" in lines
     assert Counter(line for line in lines if line.startswith(("collective", "replay"))) == {
         "collective allgather_base": 2,
         "collective alltoall_base": 4,

@@ -1,8 +1,10 @@
 """Collectives between a spawned and a forked process. Nothing here imports torch_npu by name."""
 
 import multiprocessing
+import os
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -49,6 +51,13 @@ def main(rank, store):
         assert "device type cpu" in str(error)
     else:
         raise AssertionError("hccl took a CPU tensor")
+
+    os.environ["VIRTUAL_NPU_HCCL_SECONDS"] = "1"
+    unattended = dist.new_group([0, 1], backend="hccl")
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="connect timeout"):
+            dist.all_reduce(x, group=unattended)
+    dist.barrier()
     dist.destroy_process_group()
 
 
