@@ -13,6 +13,12 @@ def has_nan(weight: Tensor) -> bool:
     )
 
 
+def block_maxima(weight: Tensor, width: int) -> Tensor:
+    """float32 [rows, blocks]: the largest magnitude in each `width` columns. Codes sort as magnitudes do."""
+    codes = torch.nn.functional.pad(weight.view(torch.uint8) & 0x7F, (0, -weight.shape[1] % width))
+    return codes.unflatten(1, (-1, width)).amax(2).view(weight.dtype).float()
+
+
 def widen(weight: Tensor, scales: Tensor, blocks: Tensor) -> Tensor:
     """float32 [rows, columns], in which row i is multiplied by scales[blocks[i]]."""
     wide = torch.empty(weight.shape, dtype=torch.float32)

@@ -48,6 +48,9 @@ class Listing:
         self.reads.append(Read(name, index, part.numel()))
         return part
 
+    def row_maxima(self, name: str, rows: slice) -> Tensor:
+        return torch.empty(rows.stop - rows.start, device="meta")
+
     def skip(self, name: str) -> None:
         self.unused.add(name)
 
@@ -138,6 +141,15 @@ class Files:
         if fp8.has_nan(tensor):
             raise CheckpointError(f"{name} must be finite; download the checkpoint again")
         return fp8.widen(tensor, scale.index_select(1, columns), rows)
+
+    def row_maxima(self, name: str, rows: slice) -> Tensor:
+        """The largest magnitude in each of these rows of a matrix, in float32."""
+        matrix = self.fetch(name, (rows,))
+        if not (self.fp8_block and self.is_fp8(name)):
+            return matrix.abs().amax(1).float()
+        height, width = self.fp8_block
+        scales = self.stored[name + FP8_SCALE].read().float()[torch.arange(rows.start, rows.stop) // height]
+        return (fp8.block_maxima(matrix, width) * scales.abs()).amax(1)
 
     def skip(self, name: str) -> None:
         """Surplus tensors were settled by `verify`."""

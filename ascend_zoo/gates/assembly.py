@@ -49,7 +49,7 @@ def config_class(config: dict[str, Any]) -> Any:
 
 def skeleton(config: dict[str, Any]) -> Any:
     """The causal model for a config.json, without weights. Its state_dict has the published names."""
-    unread = ("model_type", "quantization_config", "auto_map", "int8_caches")
+    unread = ("model_type", "quantization_config", "auto_map", "int8_caches", "fp8_as_int8")
     settings = copy.deepcopy({key: value for key, value in config.items() if key not in unread})
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config_class(config)(**settings))

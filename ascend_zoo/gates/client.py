@@ -46,11 +46,12 @@ class Client:
             "prefix_caching": cache.get("enable_prefix_caching") != "False",
         }
         published |= settings | {"seats": min(settings["seats"] * len(self.replicas), MOST_SEATS)}
-        return Traits(max_length=self.max_length, **published)
+        return Traits(max_length=self.max_length, replicas=len(self.replicas), **published)
 
     @cached_property
     def replicas(self) -> list[str]:
-        return sorted({sample.labels["engine"] for sample in self.metrics("cache_config_info")}) or ["0"]
+        engines = {sample.labels["engine"] for sample in self.metrics("cache_config_info")}
+        return sorted(engines, key=int) or ["0"]
 
     def send(self, method: str, path: str, **options: Any) -> httpx.Response:
         try:
@@ -81,6 +82,8 @@ class Client:
 
     def generate(self, requests: Sequence[Request]) -> list[Answer]:
         def ask(request: Request) -> Answer:
+            if request.replica is not None:
+                return self.answer(request, self.replicas[request.replica])
             # Each replica has a prefix cache of its own, so a long prompt always goes to the same one.
             replica = self.replicas[request.prompt[0] % len(self.replicas)]
             return self.answer(request, replica if len(request.prompt) >= SHORT else None)

@@ -13,7 +13,9 @@ from ascend_zoo.gates.spec import Scheme
 from ascend_zoo.gates.workload import FEWEST, PAGE, Observation, thresholds
 
 STRETCH = 32
+SIGMAS = 3  # standard deviations, for a test of signs
 ALLOWANCE = 2  # the worst of many small groups scatters more than one large group
+LONG_PHASES = ("prefill", "decode", "prefix hits")  # the others have short prompts only
 Judged = tuple[Check, Tensor]  # and the rows that it judged
 
 
@@ -36,8 +38,18 @@ class Comparison:
         # A token that the reference did not keep is at most as likely as the last that it did.
         self.true = torch.where(self.known, logprobs.gather(1, place), logprobs[:, -1:])
         self.error = (self.given - self.true).abs().mean(1).nan_to_num(torch.inf, torch.inf)
+        self.truths, self.rows, self.place = truths, rows, place
         self.best, self.has_best = logprobs[:, 0], (tokens == likeliest[:, :1]).any(1)
         self.same_first = ((tokens == likeliest[:, :1]) & (self.given == self.given[:, :1])).any(1)
+
+    def other_run(self, name: str) -> Tensor:
+        """As `true`, from another of the reference's runs. It is NaN where that run has no value."""
+        parts = []
+        for truth in self.truths:
+            parts.append(torch.full_like(truth.logprobs, torch.nan))
+            if (logprobs := getattr(truth, name)) is not None:
+                parts[-1][: len(logprobs)] = logprobs
+        return torch.where(self.known, torch.cat(parts)[self.rows].gather(1, self.place), torch.nan)
 
     def phase(self, name: str) -> Tensor:
         return torch.tensor([each.phase == name for each in self.observations])
@@ -51,9 +63,7 @@ class Comparison:
         regimes["block edges"] = ((self.positions + 2) % PAGE < 4) & (self.positions > 2)
         for what, first in thresholds(config, int(self.positions.max())).items():
             late = self.positions >= first
-            regimes |= {
-                f"{name} past {what}": regimes[name] & late for name in phases if name != "full batch"
-            }
+            regimes |= {f"{name} past {what}": regimes[name] & late for name in phases if name in LONG_PHASES}
         return {name: mask.nonzero()[:, 0] for name, mask in regimes.items()}
 
     def stretches(self) -> Iterator[Tensor]:
@@ -107,6 +117,38 @@ def parity_checks(compared: Comparison, regimes: dict[str, Tensor], limit: float
         judge("mean", every, ratio(torch.mean), limit),
         judge("worst token", every, ratio(torch.max), ALLOWANCE * limit),
     ]
+
+
+def lost_key_checks(compared: Comparison) -> list[Judged]:
+    """Whether attention sees the first key of each block. One lost key moves a token less than rounding does.
+
+    But its direction is known from a reference run without those keys. Each token votes for the run that it
+    is nearer to, and counts more where the two runs are far apart. The value is the lead of the wrong run, in
+    standard deviations of a fair vote, so a sound engine's is near zero or below.
+    """
+    shift = (compared.other_run("without_edges") - compared.true).nan_to_num(0.0)
+    error = (compared.given - compared.true).nan_to_num(0.0)
+    vote = ((error - shift / 2) * shift).sum(1).sign()
+    weight = (shift.abs().mean(1) / compared.floor.median()).clamp(max=2)
+
+    def lead(rows: Tensor) -> Tensor:
+        return (vote * weight)[rows].sum() / weight[rows].norm()
+
+    seen, prefill = (weight > 0) & (compared.positions >= PAGE), compared.phase("prefill")
+    groups = {"prefill": seen & prefill, "decode": seen & ~prefill} if seen.any() else {}
+    return [
+        judge(f"a block's first key, {name}", mask.nonzero()[:, 0], lead, SIGMAS)
+        for name, mask in groups.items()
+    ]
+
+
+def conversion_cost(compared: Comparison) -> list[Check]:
+    """How far int8 moves the reference from FP8's own values, in the units of parity. It has no limit."""
+    moved = (compared.other_run("unconverted") - compared.true).abs().nanmean(1)
+    if moved.isnan().all():
+        return []
+    cost, note = float(moved.nanmedian() / compared.floor.median()), "the format's, not the engine's"
+    return [Check.of("parity", "cost of FP8 as int8", cost, None, None, count=len(moved), note=note)]
 
 
 def distance_checks(compared: Comparison, regimes: dict[str, Tensor], limits: Scheme) -> list[Check]:

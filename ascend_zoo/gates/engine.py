@@ -23,6 +23,7 @@ class Traits:
     speculation: Any = None  # the method
     overrides: dict[str, Any] = field(default_factory=dict)  # of config.json
     int8_caches: list[str] = field(default_factory=list)  # of sparse attention: "latents", "keys"
+    replicas: int = 1  # of data parallelism
 
 
 class Request(NamedTuple):
@@ -30,6 +31,7 @@ class Request(NamedTuple):
     wanted: int  # exactly so many tokens are generated
     seed: int | None  # None is greedy, and a number samples at temperature 1
     scores_prompt: bool  # then it also does not read the prefix cache
+    replica: int | None = None  # None leaves the choice to the engine
 
 
 class Answer(NamedTuple):

@@ -10,13 +10,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from ascend_zoo.gates.workload import Case
+from ascend_zoo.gates.workload import PAGE, Case
 
 KEY = "ascend_zoo.gate_reference"
 FORMAT = "1"
 KEPT = 64  # of the reference's likeliest tokens, at each position
 WINDOW = 48  # the last positions of a case, for which the residual stream is kept
 CHANNELS = 256  # and about how many of its channels
+EDGE_POSITIONS = 3 * PAGE  # further on, one key among so many matters too little to show
 
 
 class Truth(NamedTuple):
@@ -27,6 +28,9 @@ class Truth(NamedTuple):
     floor: Tensor  # [T]
     streams: Tensor  # [2 * layers, WINDOW, channels]
     stream_floor: Tensor  # [2 * layers, WINDOW]
+    # The log-probabilities of `likeliest` in two more float32 runs. A saved reference may lack either.
+    without_edges: Tensor | None = None  # [up to EDGE_POSITIONS, KEPT], with each block's first key masked
+    unconverted: Tensor | None = None  # [T, KEPT], with FP8's own values where the others have int8
 
 
 class Origin(BaseModel):
@@ -60,6 +64,7 @@ class Expected:
             f"{number}.{name}": tensor.contiguous()
             for number, truth in enumerate(self.truths)
             for name, tensor in truth._asdict().items()
+            if tensor is not None
         }
         header = Header(origin=self.origin, cases=list(self.cases))
         return save(tensors, {KEY: FORMAT, "header": header.model_dump_json()})
@@ -72,11 +77,12 @@ class Expected:
                 if metadata.get(KEY) != FORMAT:
                     raise ValueError(f"its format is {metadata.get(KEY)}, and this release reads {FORMAT}")
                 header = Header.model_validate_json(metadata["header"])
-                truths = [
-                    Truth(*(opened.get_tensor(f"{number}.{name}").clone() for name in Truth._fields))
-                    for number in range(len(header.cases))
-                ]
-        except (SafetensorError, ValueError, KeyError) as error:
+                parts: list[dict[str, Tensor]] = [{} for _ in header.cases]
+                for key in opened.offset_keys():
+                    number, _, name = key.partition(".")
+                    parts[int(number)][name] = opened.get_tensor(key).clone()
+                truths = [Truth(**tensors) for tensors in parts]
+        except (SafetensorError, ValueError, LookupError, TypeError) as error:
             raise ValueError(
                 f"{file} is not a saved reference ({error}): make one with --save-reference"
             ) from None

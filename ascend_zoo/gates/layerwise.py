@@ -14,8 +14,9 @@ from tqdm import tqdm
 
 from ascend_zoo.gates.assembly import EMBEDDING, fill, refuse, skeleton
 from ascend_zoo.gates.engine import TOP
-from ascend_zoo.gates.expected import KEPT, WINDOW, Truth, stride
+from ascend_zoo.gates.expected import EDGE_POSITIONS, KEPT, WINDOW, Truth, stride
 from ascend_zoo.gates.stored import Stored, draft_prefixes, tensor_names
+from ascend_zoo.gates.workload import PAGE
 
 HEAD_ROWS = 256  # logits are made for so many positions at once
 
@@ -27,13 +28,25 @@ class Repeat(nn.Module):
         return self.result
 
 
+def without_mask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, kwargs | {"attention_mask": None}
+
+
 class Pass:
-    """The sequences on their way through the model, in one type."""
+    """The sequences on their way through the model, in one type.
+
+    Without `edges`, attention cannot see the first key of each block after the first.
+    """
 
     def __init__(
-        self, config: dict[str, Any], dtype: torch.dtype, sequences: Sequence[Sequence[int]]
+        self,
+        config: dict[str, Any],
+        dtype: torch.dtype,
+        sequences: Sequence[Sequence[int]],
+        edges: bool = True,
     ) -> None:
-        self.model, self.dtype, self.stride = skeleton(config), dtype, stride(config)
+        self.config, self.dtype, self.edges = config, dtype, edges
+        self.model, self.stride = skeleton(config), stride(config)
         self.tokens = [torch.tensor([list(sequence)]) for sequence in sequences]
         self.results: list[Any] = [None] * len(sequences)  # of the latest layer
         self.streams: list[list[Tensor]] = [[] for _ in sequences]
@@ -60,10 +73,16 @@ class Pass:
 
         layer.post_attention_layernorm.register_forward_pre_hook(lambda _, inputs: keep(inputs[0]))
         layer.register_forward_hook(hand_on)
+        if not hasattr(layer, "self_attn"):  # a recurrent layer has no keys, and would drop the whole token
+            layer.register_forward_pre_hook(without_mask, with_kwargs=True)
         self.final = []
         for index, embedded in enumerate(self.embedded):
             self.repeat.result = self.results[index]
-            self.final.append(self.model.model(inputs_embeds=embedded).last_hidden_state[0])
+            positions = torch.arange(embedded.shape[1])[None]
+            mask = None if self.edges else (positions % PAGE > 0) | (positions == 0)
+            self.final.append(
+                self.model.model(inputs_embeds=embedded, attention_mask=mask).last_hidden_state[0]
+            )
             self.results[index] = self.repeat.result
             self.streams[index] += taken[-2:]
         layers[number] = self.repeat
@@ -79,25 +98,31 @@ def run_reference(folder: Path, config: dict[str, Any], sequences: Sequence[Sequ
     known = ("model.embed_tokens.", "model.norm.", "lm_head.", *layers, *draft_prefixes(config))
     refuse("has no use for", (name for name in names if not name.startswith(known)))
 
-    def read(prefix: str) -> Stored:
-        return Stored.read(folder, config, (prefix,))
+    def read(prefix: str, run: Pass) -> Stored:
+        return Stored.read(folder, run.config, (prefix,))
 
     passes = [Pass(config, dtype, sequences) for dtype in (torch.float32, torch.bfloat16)]
+    starts = [sequence[:EDGE_POSITIONS] for sequence in sequences]
+    others = {"without_edges": Pass(config, torch.float32, starts, edges=False)}
+    if config.get("fp8_as_int8"):
+        others["unconverted"] = Pass(config | {"fp8_as_int8": False}, torch.float32, sequences)
+    passes += others.values()
     for each in passes:
-        each.embed(read("model.embed_tokens."))
-        fill(each.model, read("model.norm."), each.dtype, "model.norm")
+        each.embed(read("model.embed_tokens.", each))
+        fill(each.model, read("model.norm.", each), each.dtype, "model.norm")
     for number, prefix in enumerate(tqdm(layers, "reference", unit="layer", disable=None)):
         for each in passes:
-            each.advance(number, read(prefix))
-    for each in passes:
-        fill(each.model, read("lm_head." if "lm_head.weight" in names else EMBEDDING), each.dtype, "lm_head")
-    truths = [_truth(passes[0], passes[1], index) for index in range(len(sequences))]
+            each.advance(number, read(prefix, each))
+    head = "lm_head." if "lm_head.weight" in names else EMBEDDING
+    for each in passes[:2]:
+        fill(each.model, read(head, each), each.dtype, "lm_head")
+    truths = [_truth(passes[0], passes[1], others, index) for index in range(len(sequences))]
     if not all(truth.floor.isfinite().all() for truth in truths):
         raise ValueError(f"The reference's own log-probabilities are not finite: check {folder}")
     return truths
 
 
-def _truth(exact: Pass, rounded: Pass, index: int) -> Truth:
+def _truth(exact: Pass, rounded: Pass, others: dict[str, Pass], index: int) -> Truth:
     """The bf16 run is measured as an engine is: over its own likeliest tokens."""
     parts = []
     for hidden in zip(
@@ -108,4 +133,12 @@ def _truth(exact: Pass, rounded: Pass, index: int) -> Truth:
         parts.append((likeliest.indices.int(), likeliest.values, floor))
     tokens, logprobs, floor = (torch.cat(column) for column in zip(*parts, strict=True))
     streams, own_streams = (torch.stack(each.streams[index]) for each in (exact, rounded))
-    return Truth(tokens, logprobs, floor, streams, (own_streams - streams).norm(dim=-1))
+
+    def of_likeliest(run: Pass) -> Tensor:
+        """Every float32 run has the same head."""
+        hidden = run.final[index]
+        rows = zip(hidden.split(HEAD_ROWS), tokens[: len(hidden)].long().split(HEAD_ROWS), strict=True)
+        return torch.cat([exact.logprobs(states).gather(1, wanted) for states, wanted in rows])
+
+    further = {name: of_likeliest(run) for name, run in others.items()}
+    return Truth(tokens, logprobs, floor, streams, (own_streams - streams).norm(dim=-1), **further)

@@ -9,6 +9,7 @@ from ascend_zoo.gates.compare import Comparison
 from ascend_zoo.gates.engine import Engine
 from ascend_zoo.gates.expected import Expected, stride
 from ascend_zoo.gates.report import Check
+from ascend_zoo.gates.workload import FEWEST
 
 NAME = "first layer that parts"
 
@@ -31,7 +32,7 @@ def localise(engine: Engine, expected: Expected, compared: Comparison, rows: Ten
     given = torch.tensor([trace[position] for position in positions.tolist()]).transpose(0, 1)
     error = (given - truth.streams[:, positions - first]).norm(dim=-1).nan_to_num(torch.inf, torch.inf)
     floor, decoded = truth.stream_floor[:, positions - first], positions >= worst.start
-    groups = [group for group in (~decoded, decoded) if group.any()]
+    groups = [group for group in (~decoded, decoded) if group.sum() >= FEWEST] or [positions >= 0]
     by_group = [error[:, group].median(1).values / floor[:, group].median(1).values for group in groups]
     scores = torch.stack(by_group).amax(0)
 

@@ -6,7 +6,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ascend_zoo.gates.assembly import config_class
-from ascend_zoo.gates.compare import Comparison, distance_checks, parity_checks
+from ascend_zoo.gates.compare import (
+    Comparison,
+    conversion_cost,
+    distance_checks,
+    lost_key_checks,
+    parity_checks,
+)
 from ascend_zoo.gates.engine import Engine
 from ascend_zoo.gates.expected import Expected, Origin
 from ascend_zoo.gates.hub import read_config
@@ -64,7 +70,14 @@ class ParityStage:
         self.say("parity: prefill and decode")
         # A quantized model's distance from its float source includes what its caches lose.
         caches = traits.int8_caches if self.scheme in (self.origin.scheme, "float") else []
+        converts = self.scheme == self.origin.scheme == "fp8" and traits.fp8_weights == "int8"
         if isinstance(self.reference, Expected):
+            if self.origin.config.get("fp8_as_int8") and self.scheme == "fp8" and not converts:
+                raise ValueError("The reference was saved with FP8 served as int8, not as bf16: save another")
+            if self.origin.config.get("fp8_as_int8") and self.scheme != "fp8":
+                raise ValueError(
+                    "The reference was saved with FP8 served as int8: give the FP8 folder itself"
+                )
             if (saved := self.origin.config.get("int8_caches", [])) != caches:
                 raise ValueError(
                     f"The reference was saved with int8 caches {saved}, not {caches}: save another"
@@ -76,7 +89,7 @@ class ParityStage:
             run.repeat(self.reference.cases)
         else:
             self.origin.overrides = traits.overrides
-            self.origin.config |= traits.overrides | {"int8_caches": caches}
+            self.origin.config |= traits.overrides | {"int8_caches": caches, "fp8_as_int8": converts}
             run.begin(first_requests(self.origin.config, traits, self.seed))
         self.say("parity: prefix hits and a full batch")
         phases, checks = ["prefill", "decode", "full batch"], []
@@ -88,6 +101,8 @@ class ParityStage:
             else:
                 checks.append(Check("parity", "prefix hits", "not checked", note="the engine counted no hit"))
         run.fill_batch()
+        if traits.replicas > 1:
+            phases += [run.ask_replica(replica) for replica in range(traits.replicas)]
         wrong, count = run.greedy_choices.count(False), len(run.greedy_choices)
         checks.append(Check.of("parity", "greedy tokens not the likeliest", wrong, None, 0, count=count))
         return [*self.judge(run, self.expected(run), phases), *checks]
@@ -106,10 +121,12 @@ class ParityStage:
         regimes = compared.regimes(self.origin.config, phases)
         if self.scheme not in (self.origin.scheme, "float"):
             return distance_checks(compared, regimes, self.gate.scheme(self.scheme))
+        limit = self.gate.parity.limit
         converted = self.scheme == "fp8" and run.engine.traits.fp8_weights == "int8"
-        limit = self.gate.parity.fp8_as_int8_limit if converted else self.gate.parity.limit
+        if converted and not self.origin.config.get("fp8_as_int8"):  # then the conversion counts as error
+            limit = self.gate.parity.fp8_as_int8_limit
         judged = parity_checks(compared, regimes, limit)
-        checks = [check for check, _ in judged]
+        checks = [check for check, _ in judged + lost_key_checks(compared)] + conversion_cost(compared)
         if failed := [(check.value or 0, rows) for check, rows in judged if check.status == "failed"]:
             self.say("parity: looking for the first layer that parts")
             _, rows = max(failed, key=lambda pair: pair[0])

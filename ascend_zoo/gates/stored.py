@@ -1,6 +1,7 @@
 """A checkpoint's tensors, read the plain way: each whole."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import chain
@@ -27,6 +28,7 @@ class Stored:
         """The tensors whose names start with one of `prefixes`.
 
         FP8 comes back as float32: W[i, j] = fp8[i, j] * weight_scale_inv[i // rows, j // columns].
+        If the config has the gate's own key `fp8_as_int8`, MLP weights then become W8A8_DYNAMIC.
         """
         tensors: dict[str, Tensor] = {}
         for file, names in tensor_names(folder).items():
@@ -49,7 +51,18 @@ class Stored:
             name = name.removesuffix("_scale_inv")
             weight = tensors[name].float()
             tensors[name] = weight * scale[: weight.shape[0], : weight.shape[1]]
-        return cls(tensors, {})
+        return cls(tensors, round_mlps(tensors) if config.get("fp8_as_int8") else {})
+
+
+def round_mlps(tensors: dict[str, Tensor]) -> dict[str, str]:
+    """Rounds each row of MLP weights in steps of its largest magnitude / 127. Gives the new types."""
+    names = [name for name in tensors if re.search(r"\.(gate|up|down)_proj\.weight$", name)]
+    for name in names:
+        weight = tensors[name].float()
+        step = weight.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+        tensors[name] = (weight / step).round().to(torch.int8)
+        tensors |= {f"{name}_scale": step, f"{name}_offset": torch.zeros(1)}
+    return dict.fromkeys(names, "W8A8_DYNAMIC")
 
 
 def draft_prefixes(config: dict[str, Any]) -> list[str]:

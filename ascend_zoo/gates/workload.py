@@ -142,6 +142,16 @@ class Run:
         short = [(n, each) for n, each in every if len(each.prompt) < SHORT and each.wanted > FEWEST]
         self.follow(list(islice(cycle(short), max(self.engine.traits.seats, len(short)))), "full batch")
 
+    def ask_replica(self, replica: int) -> str:
+        """The short cases again, on a replica that load balancing may have passed over. Gives the phase."""
+        short = [(number, case) for number, case in enumerate(self.cases) if case.prompt_length < SHORT]
+        batch = [(number, case.request(case.prompt_length, scores_prompt=True)) for number, case in short]
+        self.follow(
+            [(number, each._replace(replica=replica)) for number, each in batch],
+            phase := f"replica {replica}",
+        )
+        return phase
+
     def follow(self, batch: list[tuple[int, Request]], phase: str) -> None:
         """Each request continues the case of its number. An answer that leaves its case is put back on it.
 
@@ -152,7 +162,8 @@ class Run:
             for (number, request), answer in zip(asked, answers, strict=True):
                 shared = self.note(number, request, answer, phase)
                 if len(request.prompt) + request.wanted - shared > 6:
-                    batch.append((number, self.cases[number].request(shared + 1)))
+                    rest = self.cases[number].request(shared + 1)
+                    batch.append((number, rest._replace(replica=request.replica)))
 
     def ask(self, requests: Sequence[Request]) -> list[Answer]:
         answers = self.engine.generate(requests) if requests else []
@@ -171,7 +182,7 @@ class Run:
         shared, self.requests = case.shared_with(answer, start), self.requests + 1
         for position, row in enumerate(answer.rows, start + request.wanted - 1 - len(answer.rows)):
             if position < shared:
-                own_phase = "prefill" if phase != "prefix hits" and position < start else phase
+                own_phase = "prefill" if phase in ("decode", "full batch") and position < start else phase
                 self.observations.append(Observation(number, position, own_phase, self.requests, start, row))
         if request.seed is None:
             chosen = zip(answer.output, answer.rows[-request.wanted :], strict=True)

@@ -29,18 +29,21 @@ class PerToken:
 def read_int8(part: Shard) -> tuple[Tensor, Tensor]:
     """An int8 matrix [height, width] and float32 scales [height]: stored ones, or made from FP8."""
     if part.weights.format.fp8_block:
-        return round_rows(part.matrix())
+        # A rank that holds some columns scales by the whole row, so that every TP size gets the same values.
+        return round_rows(part.matrix(), part.row_maxima() if part.width < part.inputs else None)
     if part.scheme == "W8A8_MIX":
         for suffix in ("input_scale", "input_offset", "deq_scale", "quant_bias"):
             part.weights.skip(suffix)
     return part.matrix(("I8",)), part.symmetric_scale().float()
 
 
-def round_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def round_rows(matrix: Tensor, maxima: Tensor | None = None) -> tuple[Tensor, Tensor]:
     if matrix.is_meta:  # arithmetic on 45,000 shape-only experts would take a minute
         return torch.empty(matrix.shape, dtype=torch.int8, device="meta"), matrix[:, 0]
     matrix = matrix.float()
-    scale = torch.maximum(matrix.amax(1), -matrix.amin(1)).clamp_(min=1e-12) / 127
+    if maxima is None:
+        maxima = torch.maximum(matrix.amax(1), -matrix.amin(1))
+    scale = maxima.clamp(min=1e-12) / 127
     return matrix.div_(scale[:, None]).round_().to(torch.int8), scale
 
 

@@ -44,6 +44,10 @@ class Shard:
         index = (self.rows, self.columns)
         return self.weights.read("weight", self.outputs, self.inputs, types=types, index=index)
 
+    def row_maxima(self) -> Tensor:
+        """The largest magnitude in each of this rank's rows, over every rank's columns: [height]."""
+        return self.weights.source.row_maxima(self.weights.full_name("weight"), self.rows)
+
     def channels(self, suffix: str, *trailing: int, types: tuple[str, ...] = FLOATS) -> Tensor:
         """A value for each output channel, [height], on the host."""
         return self.weights.read(suffix, self.outputs, *trailing, types=types, index=(self.rows,)).flatten()

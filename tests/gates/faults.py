@@ -1,11 +1,14 @@
 """Faults of the kinds that engines really have. Each spoils a loaded engine, given pytest's monkeypatch."""
 
+import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+import pytest
 import torch
 
-from ascend_zoo.layers import Linear, MoE, Rope, Router
+from ascend_zoo.layers import Linear, MoE, Rope, Router, RowLinear
 from ascend_zoo.layers.mla import LatentAttention
 from ascend_zoo.layers.norm import Norm
 from ascend_zoo.layers.recurrent import DeltaMemory
@@ -13,24 +16,40 @@ from ascend_zoo.layers.sparse import Indexer
 from ascend_zoo.runtime.batches import Batches, Lengths
 from ascend_zoo.runtime.device import CpuGraph, Graph
 from ascend_zoo.runtime.sampler import Sampler
+from tests.support.gated import Gated, Replicas, run_parity, small
+from tests.support.paths import FIXTURES
+
+# The miniatures that have each part of a model.
+SPARSE = ("deepseek_v3_2", "glm5")
+LATENT = (*SPARSE, "deepseek_v3", "deepseek_v2")
+GROUPED = ("llama", "qwen", "qwen2", "qwen3_moe", "qwen3_next")
+YARN = GROUPS = ("deepseek_v3_2", "deepseek_v3", "deepseek_v2")
+ROUTED = (*LATENT, "qwen3_moe", "qwen3_next")
+EVERY = (*LATENT, *GROUPED)
+FORMS = ("bf16", "w8a8", "fp8")
 
 
 class Fault(NamedTuple):
     seed: Callable
-    model: str  # a miniature and its form, or a ModelSlim fixture
-    place: str | None  # where the gate must say it is. None: in no layer of a lone request
+    models: list[str]  # each that it applies to: a miniature and its form, or a ModelSlim fixture
     speculation: str | None = None
+    ranks: int = 1  # of tensor parallelism
 
 
 FAULTS = {}
 
 
-def fault(name, *settings):
+def fault(name, miniatures, forms=FORMS, **settings):
     def register(seed):
-        FAULTS[name] = Fault(seed, *settings)
+        models = [f"{miniature} {form}".strip() for miniature in miniatures for form in forms]
+        FAULTS[name] = Fault(seed, models, **settings)
         return seed
 
     return register
+
+
+def but(miniatures, *others):
+    return [name for name in miniatures if name not in others]
 
 
 def layers(gated, kind, within=""):
@@ -53,79 +72,74 @@ def wrap(patch, owner, name, change):
     patch.setattr(owner, name, lambda *given, **named: change(method(*given, **named), *given, **named))
 
 
-other_pairs = setting(Indexer, "interleaved", lambda interleaved: not interleaved)
-fault("indexer RoPE interleaved", "deepseek_v3_2 bf16", "0, attention")(other_pairs)
-fault("indexer RoPE interleaved, W8A8", "deepseek_v3_2 w8a8", "0, attention")(other_pairs)
-fault("indexer RoPE by halves in one layer", "glm5 bf16", "1, attention")(
-    setting(Indexer, "interleaved", lambda _: False, "layers.1")
+fault("indexer RoPE in the other order", SPARSE)(setting(Indexer, "interleaved", operator.not_))
+fault("indexer RoPE in the other order in one layer", SPARSE)(
+    setting(Indexer, "interleaved", operator.not_, "layers.1")
 )
-fault("index_topk ignored", "deepseek_v3_2 bf16", "0, attention")(setting(Indexer, "count", lambda _: 512))
-fault("routing scale lost", "deepseek_v3_2 w8a8", "1, MLP")(setting(Router, "scale", lambda _: 1.0))
-fault("routing bias lost", "deepseek_v3 bf16", "1, MLP")(setting(Router, "steering", torch.zeros_like))
-fault("expert groups ignored", "deepseek_v2 bf16", "1, MLP")(setting(Router, "keep_groups", lambda _: 4))
-fault("routing weights not normalised", "qwen3_moe bf16", "0, MLP")(
+fault("index_topk ignored", SPARSE)(setting(Indexer, "count", lambda _: 512))
+fault("routing scale lost", LATENT)(setting(Router, "scale", lambda _: 1.0))
+fault("routing bias lost", but(LATENT, "deepseek_v2"))(setting(Router, "steering", torch.zeros_like))
+fault("expert groups ignored", GROUPS)(setting(Router, "keep_groups", lambda _: 4))
+fault("routing weights not normalised", ["qwen3_moe", "qwen3_next"])(
     setting(Router, "normalize", lambda _: False)
 )
-fault("YaRN softmax scale lost", "deepseek_v3 bf16", "0, attention")(
-    setting(LatentAttention, "scale", lambda _: 192**-0.5)
-)
-fault("rotary table ends at the original length", "deepseek_v2 w8a8", "0, attention")(
+fault("YaRN softmax scale lost", YARN)(setting(LatentAttention, "scale", lambda _: 192**-0.5))
+fault("rotary table ends at position 64", EVERY)(
     setting(Rope, "table", lambda table: table[torch.arange(len(table)).clamp(max=63)])
 )
-fault("norm bias dropped", "qwen3_moe-w8a8", "0, attention")(setting(Norm, "bias", lambda _: None))
-fault("dt_bias lost in one layer", "qwen3_next w8a8", "2, attention")(
+fault("norm bias dropped", ["qwen3_moe-w8a8"], [""])(setting(Norm, "bias", lambda _: None))
+fault("dt_bias lost in one layer", ["qwen3_next"])(
     setting(DeltaMemory, "dt_bias", torch.zeros_like, "layers.2")
 )
-fault("final norm's weight not loaded", "qwen bf16", None)(
-    setting(Norm, "weight", torch.ones_like, "model.norm")
-)
+fault("final norm's weight not loaded", EVERY)(setting(Norm, "weight", torch.ones_like, "model.norm"))
 
 
-@fault("indexer head weights negated", "deepseek_v32-w8a8", "0, attention")
+@fault("indexer head weights negated", SPARSE)
 def negated_weights(gated, patch):
     for indexer in layers(gated, Indexer):
         wrap(patch, indexer.wk_weights, "parts", lambda parts, _: (parts[0], -parts[1]))
 
 
-@fault("shared expert counted twice", "deepseek_v3_2 bf16", "1, MLP")
+@fault("shared expert counted twice", but(ROUTED, "qwen3_moe"))
 def shared_twice(gated, patch):
     for layer in layers(gated, MoE):
         wrap(patch, layer, "shared", lambda shared, *_: 2 * shared)
 
 
-@fault("one expert silent in one layer", "qwen3_moe w8a8", "1, MLP")
+@fault("one expert silent in one layer", ROUTED)
 def silent_expert(gated, patch):
     (router,) = layers(gated, Router, "layers.1")
-    wrap(patch, router, "forward", lambda routed, *_: (routed[0] * (routed[1] != 5), routed[1]))
+    # A routing bias may keep an expert from ever being chosen. The one of middling bias gets its share.
+    silent = 5 if router.steering is None else int(router.steering.argsort()[len(router.steering) // 2])
+    wrap(patch, router, "forward", lambda routed, *_: (routed[0] * (routed[1] != silent), routed[1]))
 
 
-@fault("Llama 3 frequency scaling lost", "llama bf16", "0, attention")
+@fault("Llama 3 frequency scaling lost", ["llama"])
 def unscaled_frequencies(gated, patch):
     angles = torch.arange(1024)[:, None] * 10000 ** -(torch.arange(0, 64, 2) / 64)
     patch.setattr(gated.model.model.rope, "table", torch.cat([angles.cos(), angles.sin()], -1).bfloat16())
 
 
-@fault("quant_bias added twice in o_proj", "llama w8a8", "0, attention")
+@fault("quant_bias added twice in o_proj", but(EVERY, "qwen3_next"), ["w8a8"])
 def quant_bias_twice(gated, patch):
     for layer in layers(gated, Linear, "o_proj"):
         patch.setattr(layer.method, "bias", 2 * layer.method.bias)
 
 
-@fault("QKV bias dropped", "qwen2 bf16", "0, attention")
+@fault("QKV bias dropped", ["qwen2"], ["bf16", "fp8"])  # W8A8 folds it into quant_bias
 def no_qkv_bias(gated, patch):
     for layer in layers(gated, Linear, "qkv"):
         patch.setattr(layer.method, "bias", None)
 
 
-@fault("query and key norms swapped", "qwen bf16", "0, attention")
+@fault("query and key norms swapped", ["qwen", "qwen3_moe", "qwen3_next"])
 def swapped_norms(gated, patch):
     """Before a rotation the two do not commute."""
     for q_norm, k_norm in zip(layers(gated, Norm, "q_norm"), layers(gated, Norm, "k_norm"), strict=True):
         q_norm.weight, k_norm.weight = k_norm.weight, q_norm.weight
 
 
-@fault("padding rows write to stale slots", "llama bf16", None)
-@fault("padding rows write to stale slots, sparse MLA", "deepseek_v3_2 bf16", None)
+@fault("padding rows write to stale slots", EVERY)
 def stale_slots(gated, patch):
     buffer = torch.zeros(512, dtype=torch.long)
 
@@ -140,7 +154,7 @@ def stale_slots(gated, patch):
     patch.setattr(CpuGraph, "replay", Graph.replay)  # a recording cannot hold shapes that depend on values
 
 
-@fault("a block's first token is not cached", "llama bf16", "0, attention")
+@fault("a block's first token is not cached", EVERY)
 def lost_at_edge(gated, patch):
     def misplace(slots, batches, rows, positions):
         lost = (positions % 128 == 0) & (positions > 0)
@@ -158,19 +172,19 @@ def shorten_decodes(patch, change):
     wrap(patch, Lengths, "at", shorten)
 
 
-@fault("a decode misses its newest key", "llama bf16", "0, attention")
+@fault("a decode misses its newest key", but(EVERY, *SPARSE))  # sparse attention reads no host lengths
 def short_lengths(gated, patch):
     shorten_decodes(patch, lambda length: length - 1)
 
 
-@fault("state not rolled back after a rejected draft", "qwen3_next bf16", "0, attention", "ngram")
+@fault("state not rolled back after a rejected draft", ["qwen3_next"], speculation="ngram")
 def no_rollback(gated, patch):
     states = gated.engine.runner.states
     accept = states.accept
     patch.setattr(states, "accept", lambda inputs, accepted: accept(inputs, inputs.drafts))
 
 
-@fault("state not restored on a prefix hit", "qwen3_next bf16", "0, attention")
+@fault("state not restored on a prefix hit", ["qwen3_next"])
 def zero_state_on_hits(gated, patch):
     states = gated.engine.runner.states
 
@@ -183,9 +197,39 @@ def zero_state_on_hits(gated, patch):
     wrap(patch, states, "update", clear)
 
 
-@fault("greedy sampling reads half the vocabulary", "llama bf16", None)
+@fault("greedy sampling reads half the vocabulary", EVERY)
 def one_shard(gated, patch):
     def choose(tokens, _, logits, inputs, positions, pick):
         return logits[..., :256].argmax(-1) if pick == "greedy" else tokens
 
     wrap(patch, Sampler, "__call__", choose)
+
+
+@fault("one all-reduce dropped", EVERY, ranks=2)
+def dropped_all_reduce(gated, patch):
+    patch.setattr(layers(gated, RowLinear, "o_proj")[-1], "reduce", False)
+
+
+@fault("two ranks' shards of one layer swapped", EVERY, ranks=2)
+def swapped_shards(gated, patch):
+    layer = layers(gated, RowLinear, "o_proj")[-1]
+    other = Gated(
+        gated.folder, mesh=replace(gated.mesh, tp=replace(gated.mesh.tp, rank=1 - layer.ranks.rank))
+    )
+    patch.setattr(layer, "method", layers(other, RowLinear, "o_proj")[-1].method)
+
+
+@fault("one replica's stale weights in one layer", EVERY)
+def stale_replica(gated, patch):
+    """Returns the engine to judge: the second of two replicas has one projection of another checkpoint."""
+    stale, older = Gated(gated.folder), Gated(small(*gated.folder.name.split("-"), seed=100))
+    layers(stale, RowLinear, "o_proj")[-1].method = layers(older, RowLinear, "o_proj")[-1].method
+    return Replicas(gated, stale)
+
+
+def run_with(name, model, mesh=None, **settings):
+    """The checks of a model's gate, on an engine with this fault."""
+    folder = FIXTURES / model if "-" in model else small(*model.split())
+    gated = Gated(folder, FAULTS[name].speculation, mesh=mesh)
+    with pytest.MonkeyPatch.context() as patch:
+        return run_parity(folder, FAULTS[name].seed(gated, patch) or gated, **settings)

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from dataclasses import replace
 from unittest.mock import patch
 
 from safetensors.torch import load_file, save_file
@@ -41,13 +42,13 @@ class Unpoisoned(Engine):
 class Gated:
     """Prompts are chunked, and batches of up to 6 cross the graph sizes 2 and 6."""
 
-    def __init__(self, folder, speculation=None, fp8_weights="int8", int8_caches=()):
+    def __init__(self, folder, speculation=None, fp8_weights="int8", int8_caches=(), mesh=None):
         model, draft = load(
-            folder, mtp=speculation == "mtp", fp8_weights=fp8_weights, int8_caches=int8_caches
+            folder, mtp=speculation == "mtp", fp8_weights=fp8_weights, int8_caches=int8_caches, mesh=mesh
         )
         proposer = NgramProposer(1, 3) if speculation == "ngram" else draft
         options = {"max_requests": 6, "max_tokens": 192, "graph_sizes": [2, 6], "drafts": 2 * bool(proposer)}
-        self.model, self.jobs = model, []
+        self.folder, self.mesh, self.model, self.jobs = folder, mesh, model, []
         self.engine = Unpoisoned(model, proposer, prefix_caching=True, **options)
         self.traits = Traits(
             512, self.engine.block_size, 6, True, "cpu", fp8_weights, speculation, {}, [*int8_caches]
@@ -68,6 +69,17 @@ class Gated:
         tracer = Tracer(self.engine.runner, first, stride)
         (answer,) = self.generate([request])
         return answer, tracer.stop()
+
+
+class Replicas:
+    """Engines behind one address. As in vLLM, a request that names no replica goes to the first idle one."""
+
+    def __init__(self, *engines):
+        self.engines, self.traits = engines, replace(engines[0].traits, replicas=len(engines))
+        self.counters, self.trace = engines[0].counters, engines[0].trace
+
+    def generate(self, requests):
+        return self.engines[requests[0].replica or 0].generate(requests)
 
 
 def sampling(request):
