@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import Format
-from ascend_zoo.checkpoint.adapter import LoraLimits
+from ascend_zoo.checkpoint.adapter import LoraLimits, read_adapter
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Device, Npu
 from ascend_zoo.runtime.loading import Loader
@@ -38,7 +38,8 @@ def write_adapters(base: Path, rank: int, folder: str) -> list[Adapter]:
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
             weight.data.normal_(std=0.02)
         model.save_pretrained(f"{folder}/{number}")
-    return [Adapter(number, f"{folder}/{number}") for number in range(ADAPTERS)]
+    paths = [f"{folder}/{number}" for number in range(ADAPTERS)]
+    return [Adapter(read_adapter(path, rank).version, path) for path in paths]
 
 
 def decoder(

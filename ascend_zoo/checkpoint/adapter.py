@@ -1,5 +1,6 @@
 """A LoRA adapter as PEFT saves it: y += s·B·A·x for each module that it names."""
 
+import hashlib
 import math
 import re
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ascend_zoo.checkpoint.base import Format
 from ascend_zoo.checkpoint.errors import CheckpointError, some
 from ascend_zoo.checkpoint.folder import open_weights
 from ascend_zoo.checkpoint.reading import read_json
@@ -14,7 +16,7 @@ from ascend_zoo.hub import download
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
-FROZEN = re.compile(r".*\.(embed_tokens|lm_head)\.(base_layer\.)?weight")  # PEFT saves copies of the base's
+TABLE = re.compile(r".*\.(embed_tokens|lm_head)\.(base_layer\.)?weight")  # PEFT may save these whole
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base's weights
 UNSUPPORTED = {
     "use_dora": "DoRA",
@@ -42,6 +44,21 @@ class LoraLimits(NamedTuple):
 class Factors(NamedTuple):
     a: Tensor  # [r, inputs]
     b: Tensor  # [outputs, r], times s
+
+
+class AdapterFile(NamedTuple):
+    factors: dict[str, Factors]  # by module, in float32
+    tables: dict[str, Tensor]  # "embed_tokens" and "lm_head", if it holds them whole
+
+    @property
+    def version(self) -> int:
+        """A positive number that identifies the factors, wherever they are stored."""
+        digest = hashlib.sha256()
+        for module, factors in sorted(self.factors.items()):
+            digest.update(f"{module}{[factor.shape for factor in factors]}".encode())
+            for factor in factors:
+                digest.update(factor.contiguous().numpy().data)
+        return 1 + int(digest.hexdigest()[:15], 16)
 
 
 def locate(path: str) -> Path:
@@ -76,13 +93,13 @@ def scale(settings: dict[str, Any], module: str, rank: int) -> float:
     return setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if settings.get("use_rslora") else rank)
 
 
-def read_adapter(path: str, most_rank: int) -> dict[str, Factors]:
-    """Each module's factors, in float32."""
+def read_adapter(path: str, most_rank: int) -> AdapterFile:
     folder = locate(path)
     settings = read_json(folder / SETTINGS)
     refuse_variants(settings)
     with open_weights(folder / TENSORS) as file:
-        tensors = {name: file.get_tensor(name) for name in file.offset_keys() if not FROZEN.fullmatch(name)}
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+    tables = {found[1]: tensors.pop(name) for name in list(tensors) if (found := TABLE.fullmatch(name))}
 
     pairs: dict[str, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
@@ -98,4 +115,33 @@ def read_adapter(path: str, most_rank: int) -> dict[str, Factors]:
         if rank > most_rank:
             raise CheckpointError(f"{module} has rank {rank}; raise --max-lora-rank from {most_rank}")
         factors[module] = Factors(pair["A"], pair["B"] * scale(settings, module, rank))
-    return factors
+    return AdapterFile(factors, tables)
+
+
+def for_base(factors: dict[str, Factors], base: Format) -> dict[str, Factors]:
+    """Smoothing turned each W into diag(outputs)·W·diag(inputs), so B·A must change in the same way."""
+    if base.changed_inputs is None:
+        return factors
+    if base.changed_inputs == "unknown":
+        raise CheckpointError(
+            "the base's files do not say whether it was smoothed when it was quantized, which would make the "
+            """answers wrong. If it was not, add "unsmoothed_base": true to --additional-config; """
+            "otherwise make the base with `ascend-zoo quantize`"
+        )
+    if base.smooth_scales is None:
+        raise CheckpointError(
+            f"the base was {base.changed_inputs} when it was quantized, so its layers no longer get the "
+            "inputs that the adapter knows; serve the float base, or make the base with `ascend-zoo "
+            "quantize`, whose Llama and Qwen recipes keep their smoothing scales"
+        )
+    with open_weights(base.smooth_scales) as file:
+        scales = {name: file.get_tensor(name) for name in file.offset_keys()}
+
+    def scaled(matrix: Tensor, name: str) -> Tensor:
+        """Another base's shapes are left for the layer to refuse."""
+        return matrix * scales[name] if name in scales and len(scales[name]) == matrix.shape[1] else matrix
+
+    return {
+        module: Factors(scaled(a, f"{module}.inputs"), scaled(b.T, f"{module}.outputs").T)
+        for module, (a, b) in factors.items()
+    }

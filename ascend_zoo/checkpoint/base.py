@@ -1,6 +1,7 @@
 """What a layer may ask of the way in which a checkpoint is stored."""
 
 from pathlib import Path
+from typing import Literal
 
 
 class Format:
@@ -11,7 +12,9 @@ class Format:
     rotated = False  # QuaRot has turned the residual stream
     rotation: Path | None = None  # the file with its matrix, if the export kept one
     rotates_for_mtp = False  # the MTP layer's states pass through rot.weight
-    changed_inputs: str | None = None  # "rotated" or "smoothed": a float model's adapter would be wrong
+    # Whether quantization changed what the layers read, so that a float model's adapter would be wrong.
+    changed_inputs: Literal["rotated", "smoothed", "smoothed or rotated", "unknown"] | None = None
+    smooth_scales: Path | None = None  # the file of scales that adapts an adapter to a smoothed model
 
     def scheme(self, layer: str) -> str:
         return "FLOAT"

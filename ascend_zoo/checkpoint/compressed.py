@@ -11,6 +11,8 @@ Group = dict[str, Any]
 
 
 class CompressedTensors(Format):
+    changed_inputs = "unknown"
+
     def __init__(self, settings: dict[str, Any]) -> None:
         if settings.get("format") != "int-quantized":
             raise unsupported(f"The compressed-tensors format {settings.get('format')!r}")

@@ -35,11 +35,15 @@ class BlockFp8(Format):
         )
 
 
-def recipe_changes_inputs(folder: Path) -> bool:
-    """msmodelslim and llm-compressor leave their recipe beside the weights, and often no other sign."""
+def read_recipes(format: Format, folder: Path, *, declared_unsmoothed: bool) -> None:
+    """Settle an unknown `changed_inputs`. msmodelslim and llm-compressor leave their recipe beside the
+    weights, and often no other sign."""
     recipes = visible(folder, "*best_practice.yaml") + visible(folder, "recipe.yaml")
     steps = re.compile(rb"^[^#\n]*(smooth|awq|anti_method|quarot|spinquant)", re.IGNORECASE | re.MULTILINE)
-    return any(steps.search(recipe.read_bytes()) for recipe in recipes)
+    if any(steps.search(recipe.read_bytes()) for recipe in recipes):
+        format.changed_inputs = "smoothed or rotated"
+    elif recipes or declared_unsmoothed:
+        format.changed_inputs = None
 
 
 def detect_format(folder: Path, settings: dict[str, Any] | None, fp8_weights: Fp8Weights) -> Format:

@@ -30,6 +30,10 @@ class ModelSlim(Format):
             self.changed_inputs = "rotated"
         elif optional.get("smoothed") or any(name.endswith("layernorm.bias") for name in description):
             self.changed_inputs = "smoothed"
+            if file := optional.get("smooth_scales"):
+                self.smooth_scales = folder / str(file)
+        elif "smoothed" not in optional:  # only `ascend-zoo quantize` says that it did not smooth
+            self.changed_inputs = "unknown"
 
     def refuse_settings(self) -> None:
         for key, meaning in UNSUPPORTED.items():

@@ -1,5 +1,6 @@
 """A layer's view of the checkpoint: its own names, and the device and rank that it loads for."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -47,7 +48,15 @@ class Weights:
 
     def read(self, suffix: str, *shape: int, types: tuple[str, ...] = FLOATS, index: Index = ()) -> Tensor:
         """The part `index` of a stored tensor whose whole shape is `shape`, on the host, as stored."""
-        return self.source.read(self.full_name(suffix), Wanted(shape, types), index)
+        name = self.full_name(suffix)
+        tensor = self.source.read(name, Wanted(shape, types), index)
+        if tensor.is_floating_point() and tensor.numel() and not tensor.is_meta:
+            least, most = map(float, tensor.aminmax())  # NaN if any value is
+            if not (math.isfinite(least) and math.isfinite(most)):
+                raise CheckpointError(f"{name} must be finite; download or quantize the checkpoint again")
+            if max(-least, most) > torch.finfo(self.dtype).max:
+                raise CheckpointError(f"{name} has values beyond {self.dtype}; use --dtype bfloat16")
+        return tensor
 
     def load(self, suffix: str, *shape: int, dtype: torch.dtype | None = None, index: Index = ()) -> Tensor:
         """The same for a float tensor, on the device, in the model's type unless another is given."""

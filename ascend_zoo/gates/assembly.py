@@ -8,10 +8,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Indexer
 
 from ascend_zoo.gates.cache import round_sparse_caches, round_through_int8
 from ascend_zoo.gates.linear import UNREAD, Linear, integer_linear, unpack_int4
 from ascend_zoo.gates.stored import Stored
+from ascend_zoo.overrides import DERIVED
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -47,12 +49,32 @@ def config_class(config: dict[str, Any]) -> Any:
     return getattr(transformers, CONFIG_MAPPING_NAMES[kind])
 
 
+def sparse_model(config: Any) -> Any:
+    """transformers' V3.2 cannot share indexers between layers, and each of its two indexers knows one rotary
+    order. Otherwise V3.2 and GLM-5 are one model there, so these settings take GLM-5's class."""
+    is_glm = config.model_type == "glm_moe_dsa"
+    interleaved = getattr(config, "indexer_rope_interleave", is_glm)
+    if not is_glm and (
+        interleaved or DERIVED["indexer_types"] & vars(config).keys() or "indexer_types" in vars(config)
+    ):
+        config = transformers.GlmMoeDsaConfig(
+            **{k: v for k, v in config.to_dict().items() if k != "model_type"}
+        )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for number, layer in enumerate(model.model.layers):
+        if layer.self_attn.indexer is not None and not interleaved:
+            layer.self_attn.indexer = DeepseekV32Indexer(model.config, number)
+    return model
+
+
 def skeleton(config: dict[str, Any]) -> Any:
     """The causal model for a config.json, without weights. Its state_dict has the published names."""
     unread = ("model_type", "quantization_config", "auto_map", "int8_caches", "fp8_as_int8")
     settings = copy.deepcopy({key: value for key, value in config.items() if key not in unread})
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config_class(config)(**settings))
+        parsed = config_class(config)(**settings)
+        sparse = config["model_type"] in ("deepseek_v32", "glm_moe_dsa")
+        model = sparse_model(parsed) if sparse else transformers.AutoModelForCausalLM.from_config(parsed)
         for name, module in list(model.named_modules()):
             if name.endswith(".experts"):
                 count, hidden, width = module.down_proj.shape
@@ -108,6 +130,9 @@ def fill(model: Any, stored: Stored, dtype: torch.dtype, part: str = "") -> Any:
             model.set_submodule(path, linear(path, bias(path)))
         elif type(module).__name__.endswith("RMSNorm") and (shift := bias(path)) is not None:
             module.register_forward_hook(lambda _module, _inputs, y, shift=shift: y + shift)
+        elif getattr(module, "indexer", True) is None:  # the layer shares one, and its own may be stored
+            for name in [name for name in tensors if name.startswith(f"{path}.indexer.")]:
+                del tensors[name]
         elif f"{path}.k_proj.kv_cache_scale" in stored.kinds:
             round_through_int8(
                 module, *(take(f"{path}.{p}_proj.kv_cache_{s}") for p in "kv" for s in ("scale", "offset"))

@@ -75,6 +75,17 @@ class Comparison:
             if len(rows) >= FEWEST:
                 yield from torch.tensor(rows).tensor_split(-(-len(rows) // STRETCH))
 
+    def by_expert(self) -> dict[str, Tensor]:
+        """The rows of the tokens that the reference sent to each routed expert, if there are enough."""
+        routes = [truth.experts for truth in self.truths if truth.experts is not None]
+        groups = {}
+        for layer, chosen in enumerate(torch.cat(routes)[self.rows].unbind(1) if routes else ()):
+            for expert in chosen.unique().tolist():
+                rows = (chosen == expert).any(1).nonzero()[:, 0]
+                if len(self.rows[rows].unique()) >= 2 * STRETCH:
+                    groups[f"expert {expert} of routed layer {layer}"] = rows
+        return groups
+
     def stretch_score(self, rows: Tensor) -> float:
         """So few tokens may have a low floor by luck, so the whole run's is the least that counts."""
         return float(self.error[rows].median() / self.floor[rows].median().maximum(self.floor.median()))
@@ -109,8 +120,10 @@ def parity_checks(compared: Comparison, regimes: dict[str, Tensor], limit: float
     worst = max(compared.stretches(), key=compared.stretch_score)
     first, every = compared.observations[int(worst[0])], torch.arange(len(compared.error))
     where = f"{first.phase} from position {first.position}"
+    experts = sorted(compared.by_expert().items(), key=lambda group: compared.stretch_score(group[1]))
     return [
         *(judge(name, rows, compared.score, limit) for name, rows in regimes.items()),
+        *(judge("worst expert", rows, compared.stretch_score, limit, name) for name, rows in experts[-1:]),
         judge("worst stretch", worst, compared.stretch_score, ALLOWANCE * limit, where),
         # A median misses a fault in few tokens: one expert's, or those just after a spoilt key.
         judge("80th percentile", every, ratio(lambda x: x.quantile(0.8, interpolation="higher")), limit),
@@ -132,10 +145,13 @@ def lost_key_checks(compared: Comparison) -> list[Judged]:
     weight = (shift.abs().mean(1) / compared.floor.median()).clamp(max=2)
 
     def lead(rows: Tensor) -> Tensor:
-        return (vote * weight)[rows].sum() / weight[rows].norm()
+        """Requests that repeat a token err alike, so they share one vote."""
+        _, token, repeats = compared.rows[rows].unique(return_inverse=True, return_counts=True)
+        votes = torch.zeros(len(repeats)).index_add(0, token, (vote * weight)[rows]) / repeats
+        return (votes.sum() / votes.norm()).nan_to_num(0.0)
 
     seen, prefill = (weight > 0) & (compared.positions >= PAGE), compared.phase("prefill")
-    groups = {"prefill": seen & prefill, "decode": seen & ~prefill} if seen.any() else {}
+    groups = {"all": seen, "decode": seen & ~prefill} if seen.any() else {}
     return [
         judge(f"a block's first key, {name}", mask.nonzero()[:, 0], lead, SIGMAS)
         for name, mask in groups.items()

@@ -28,9 +28,10 @@ class Truth(NamedTuple):
     floor: Tensor  # [T]
     streams: Tensor  # [2 * layers, WINDOW, channels]
     stream_floor: Tensor  # [2 * layers, WINDOW]
-    # The log-probabilities of `likeliest` in two more float32 runs. A saved reference may lack either.
+    # The log-probabilities of `likeliest` in two more float32 runs. A saved reference may lack these.
     without_edges: Tensor | None = None  # [up to EDGE_POSITIONS, KEPT], with each block's first key masked
     unconverted: Tensor | None = None  # [T, KEPT], with FP8's own values where the others have int8
+    experts: Tensor | None = None  # [T, layers with experts, k]: each token's routed experts
 
 
 class Origin(BaseModel):

@@ -50,6 +50,7 @@ class Pass:
         self.tokens = [torch.tensor([list(sequence)]) for sequence in sequences]
         self.results: list[Any] = [None] * len(sequences)  # of the latest layer
         self.streams: list[list[Tensor]] = [[] for _ in sequences]
+        self.experts: list[list[Tensor]] = [[] for _ in sequences]
         self.final: list[Tensor] = []  # the latest results under the final norm
         self.repeat, self.waiting = Repeat(), list(self.model.model.layers)
         self.model.model.layers = nn.ModuleList([self.repeat] * len(self.waiting))
@@ -75,6 +76,9 @@ class Pass:
         layer.register_forward_hook(hand_on)
         if not hasattr(layer, "self_attn"):  # a recurrent layer has no keys, and would drop the whole token
             layer.register_forward_pre_hook(without_mask, with_kwargs=True)
+        routed: list[Tensor] = []
+        if hasattr(layer.mlp, "experts"):
+            layer.mlp.experts.register_forward_pre_hook(lambda _, inputs: routed.append(inputs[1].short()))
         self.final = []
         for index, embedded in enumerate(self.embedded):
             self.repeat.result = self.results[index]
@@ -85,6 +89,7 @@ class Pass:
             )
             self.results[index] = self.repeat.result
             self.streams[index] += taken[-2:]
+            self.experts[index] += routed[-1:]
         layers[number] = self.repeat
 
     def logprobs(self, hidden: Tensor) -> Tensor:
@@ -141,4 +146,6 @@ def _truth(exact: Pass, rounded: Pass, others: dict[str, Pass], index: int) -> T
         return torch.cat([exact.logprobs(states).gather(1, wanted) for states, wanted in rows])
 
     further = {name: of_likeliest(run) for name, run in others.items()}
+    if exact.experts[index]:
+        further["experts"] = torch.stack(exact.experts[index], 1)
     return Truth(tokens, logprobs, floor, streams, (own_streams - streams).norm(dim=-1), **further)

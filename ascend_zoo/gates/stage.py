@@ -22,6 +22,7 @@ from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.spec import Gate
 from ascend_zoo.gates.stored import scheme_of, tensor_names
 from ascend_zoo.gates.workload import Run, first_requests
+from ascend_zoo.overrides import with_overrides
 
 SAME_MODEL = ("architectures", "vocab_size", "hidden_size", "num_hidden_layers")
 
@@ -89,7 +90,8 @@ class ParityStage:
             run.repeat(self.reference.cases)
         else:
             self.origin.overrides = traits.overrides
-            self.origin.config |= traits.overrides | {"int8_caches": caches, "fp8_as_int8": converts}
+            self.origin.config = with_overrides(self.origin.config, traits.overrides)
+            self.origin.config |= {"int8_caches": caches, "fp8_as_int8": converts}
             run.begin(first_requests(self.origin.config, traits, self.seed))
         self.say("parity: prefix hits and a full batch")
         phases, checks = ["prefill", "decode", "full batch"], []

@@ -5,7 +5,15 @@ size, N heads, D the head size and E experts.
 """
 
 # ruff: noqa: F401
-from ascend_zoo.kernels.attention import BLOCK_SIZE, causal_mask, paged_attention, rope, write_kv, write_rows
+from ascend_zoo.kernels.attention import (
+    BLOCK_SIZE,
+    causal_mask,
+    padded_head_size,
+    paged_attention,
+    rope,
+    write_kv,
+    write_rows,
+)
 from ascend_zoo.kernels.collective import (
     Matrix,
     collect_from_experts,
@@ -52,6 +60,7 @@ from ascend_zoo.kernels.norm import add_rms_norm, add_rms_norm_dynamic_quant, ad
 from ascend_zoo.kernels.qkv import as_nz, qkv_prolog, qkv_prolog_fits
 from ascend_zoo.kernels.quantize import (
     StaticScale,
+    keep_nan,
     quantize_by_row,
     quantize_dynamic,
     quantize_static,

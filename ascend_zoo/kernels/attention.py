@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.attention import MASK_SIZE
-from ascend_zoo.kernels.host.rotary import steps_by_row
+from ascend_zoo.kernels.host.attention import HEAD_SIZES, MASK_SIZE
+from ascend_zoo.kernels.host.rotary import ROPE_ALIGNMENT, steps_by_row
 from ascend_zoo.kernels.table import ops
 
 # The one size that every attention operator accepts.
@@ -18,10 +18,30 @@ def rope(
 
     Value i pairs with value i + rot / 2, or, if `interleaved`, each even value with the next.
     """
+    if q.shape[2] % ROPE_ALIGNMENT or table.shape[1] % ROPE_ALIGNMENT:
+        cos, sin = table.index_select(0, positions)[:, None].float().chunk(2, -1)
+        return _rotate(q, cos, sin, interleaved), _rotate(k, cos, sin, interleaved)
     mode = "interleave" if interleaved else "half"
     rows = (x if steps_by_row(x) else x.contiguous() for x in (q.flatten(1), k.flatten(1)))
     new_q, new_k = ops.npu_mrope(positions, *rows, table, q.shape[2], rotary_mode=mode)
     return new_q.view(q.shape), new_k.view(k.shape)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """`rope` in plain torch, for the sizes that its operator does not take."""
+    pairs = cos.shape[-1]
+    turned, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    axis = -1 if interleaved else -2
+    a, b = turned.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    return torch.cat([turned.to(x.dtype), rest], -1)
+
+
+def padded_head_size(size: int) -> int:
+    """The smallest head that `paged_attention` takes and that holds `size` values."""
+    if size > HEAD_SIZES[-1]:
+        raise ValueError(f"head_dim is {size}, and attention takes at most {HEAD_SIZES[-1]}")
+    return next(padded for padded in HEAD_SIZES if padded >= size)
 
 
 def write_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:

@@ -45,6 +45,14 @@ def quantize_by_row(x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
     return (x / scale).add_(offset).round_().clamp_(-128, 127).to(torch.int8)
 
 
+def keep_nan(x: Tensor, y: Tensor) -> Tensor:
+    """y [T, n], with NaN in each row in which x [T, ...] is not finite. A static scale to int8 loses that.
+
+    Only float16 pays these launches. Finite weights do not overflow bfloat16, which has float32's range.
+    """
+    return y + x.flatten(1).mean(1, keepdim=True) * 0 if x.dtype == torch.float16 else y
+
+
 def quantize_dynamic(x: Tensor) -> tuple[Tensor, Tensor]:
     """[T, H] to int8, and the float32 scales [T] that map each row's largest magnitude to 127."""
     return ops.npu_dynamic_quant(x)

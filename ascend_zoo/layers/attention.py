@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ascend_zoo import kernels
-from ascend_zoo.checkpoint import Weights
+from ascend_zoo.checkpoint import CheckpointError, Weights
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache
@@ -24,14 +25,20 @@ class PagedAttention(Layer):
 
     def __init__(self, kv_heads: int, head_size: int) -> None:
         super().__init__()
-        self.keys, self.values = PagedCache(kv_heads, head_size), PagedCache(kv_heads, head_size)
-        self.scale = head_size**-0.5
+        # Zeros fill a head up to a size that the operator takes. They change no score.
+        padded = kernels.padded_head_size(head_size)
+        self.keys, self.values = PagedCache(kv_heads, padded), PagedCache(kv_heads, padded)
+        self.head_size, self.scale = head_size, head_size**-0.5
 
     def load(self, weights: Weights) -> None:
         """The cache is int8 if the layer's k_proj and v_proj bring scales for it."""
         super().load(weights)
         self.int8_scales, owner, heads = None, weights.parent, (self.keys.heads, self.keys.size)
         if owner.adds("k_proj.kv_cache_scale"):
+            if self.head_size != self.keys.size:
+                raise CheckpointError(
+                    f"An int8 cache cannot have heads of {self.head_size}; quantize the model without C8"
+                )
             self.int8_scales = (
                 load_cache_scale(owner / "k_proj", *heads),
                 load_cache_scale(owner / "v_proj", *heads),
@@ -42,12 +49,13 @@ class PagedAttention(Layer):
         """softmax(q·kᵀ / √size)·v: [T, heads, size] each, to [T, heads * size]."""
         caches = self.keys.pages, self.values.pages
         if self.int8_scales:
-            k, v = map(kernels.quantize_heads, (k, v), self.int8_scales)
+            k_int8, v_int8 = map(kernels.quantize_heads, (k, v), self.int8_scales)
+            kernels.write_kv(k_int8, v_int8, *caches, batch.slots)
+            attended = batch.narrow(attend_int8(batch.widen(q), caches, self.int8_scales, batch, self.scale))
+            return kernels.keep_nan(k, kernels.keep_nan(v, attended.flatten(1)))
+        if padding := self.keys.size - self.head_size:
+            q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
         kernels.write_kv(k, v, *caches, batch.slots)
-        if self.int8_scales:
-            return batch.narrow(
-                attend_int8(batch.widen(q), caches, self.int8_scales, batch, self.scale)
-            ).flatten(1)
         return self.read(q, caches, batch)
 
     def read(self, q: Tensor, caches: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
@@ -62,7 +70,7 @@ class PagedAttention(Layer):
             kv_lengths=kv_lengths,
             scale=self.scale,
         )
-        return batch.narrow(attended).flatten(1)
+        return batch.narrow(attended)[..., : self.head_size].flatten(1)
 
 
 class GroupedAttention(Layer):
@@ -86,6 +94,8 @@ class GroupedAttention(Layer):
 
 class NormedAttention(GroupedAttention):
     """Qwen3's attention: each head of q and k is normed before it is rotated."""
+
+    readers = ("qkv",)
 
     def __init__(self, config: Any, size: int) -> None:
         super().__init__(config, size, qkv_bias=config.attention_bias, o_bias=config.attention_bias)

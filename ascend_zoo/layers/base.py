@@ -18,6 +18,12 @@ class Layer(nn.Module):
     peak_context: ClassVar[int] = 0  # the cached tokens at which a prefill takes the most memory
     follows_earlier_layer = False  # it reads what an earlier layer left in the Batch
 
+    def __init_subclass__(cls) -> None:
+        """`readers` describes one `forward`, so a class that brings another does not inherit it."""
+        super().__init_subclass__()
+        nearest = next(base for base in cls.__mro__ if {"readers", "forward"} & vars(base).keys())
+        cls.readers = vars(nearest).get("readers", ())
+
     def load(self, weights: Weights) -> None:
         """Attributes carry the checkpoint's names, so by default each child loads from its own."""
         for name, child in self.named_children():

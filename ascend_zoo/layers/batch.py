@@ -53,6 +53,7 @@ class Batch:
     states: StateRows | None = None
     agreed_tokens: int = field(kw_only=True)  # the most that any replica has in this pass; T without DP
     captured: bool = field(default=False, kw_only=True)  # every replica runs this pass as a graph
+    profiling: bool = field(default=False, kw_only=True)  # start-up is measuring this pass's memory
 
     def widen(self, queries: Tensor) -> Tensor:
         """Queries as the host's lengths count them. Each fills its window, so one copy is in place."""

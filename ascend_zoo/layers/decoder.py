@@ -25,8 +25,15 @@ from ascend_zoo.quantization import Activation
 def require_settings(
     config: Mapping[str, Any], fixed: Mapping[str, object], file: str = "config.json"
 ) -> None:
-    """Refuse a setting at any value but the one that is implemented."""
-    for key, value in {"hidden_act": "silu", **fixed}.items():
+    """Refuse a setting at any value but the one that is implemented. Rotary settings count as top-level."""
+    config = {**config, **(config.get("rope_parameters") or {})}
+    for key, value in {
+        "hidden_act": "silu",
+        "is_causal": True,
+        "rope_dim": None,
+        "use_fope": False,
+        **fixed,
+    }.items():
         if (found := config.get(key, value)) != value:
             raise CheckpointError(f"{file} has {key} = {found!r}; only {value!r} is supported")
 
@@ -46,8 +53,9 @@ class Block(Layer):
     def load(self, weights: Weights) -> None:
         super().load(weights)
         weights.skip("self_attn.rotary_emb")  # older exports store the frequencies
-        self.input_layernorm.consumers_want = self.self_attn.quantizer()
-        self.post_attention_layernorm.consumers_want = self.mlp.quantizer()
+        if type(self).forward is Block.forward:  # another may hand a norm's result to other layers
+            self.input_layernorm.consumers_want = self.self_attn.quantizer()
+            self.post_attention_layernorm.consumers_want = self.mlp.quantizer()
         self.sequence = weights.mesh.sequence
 
     def all_rows(self, normed: Activation, layer: Layer, batch: Batch) -> Activation | Scattered:

@@ -15,7 +15,10 @@ class DeepseekLM(CausalLM):
 
     fixed: ClassVar[dict[str, object]] = {
         "attention_bias": False,
+        "llama_4_scaling": None,
         "mlp_bias": False,
+        "partial_rotary_factor": 1,
+        "rswa_window": None,
         "moe_layer_freq": 1,
         "rope_interleave": True,
         "scoring_func": "sigmoid",

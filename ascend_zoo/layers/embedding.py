@@ -35,6 +35,14 @@ class Vocabulary(Layer):
         own.load(weights)
         return own
 
+    def equals(self, table: Tensor) -> bool:
+        """Whether a whole table on the host has this rank's rows, but for rounding to another 16-bit type."""
+        if table.shape != (self.tokens, self.hidden):
+            return False
+        theirs = table[self.first : self.first + len(self.weight)].to(self.weight.dtype)
+        own = self.weight[: len(theirs)].cpu()
+        return own.equal(theirs) or own.allclose(theirs, rtol=2**-8, atol=1e-7)
+
     def forward(self, tokens: Tensor) -> Tensor:
         """[T] ids to [T, hidden]."""
         if self.ranks.size == 1:

@@ -9,10 +9,12 @@ from torch import Tensor
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Weights
 from ascend_zoo.layers.base import Layer
+from ascend_zoo.layers.batch import Batch
 from ascend_zoo.parallel import Group, pad
 from ascend_zoo.quantization import Expert, Shard, load_experts
 
 Exchange = Literal["all_gather", "all_to_all", "fused"]
+IMBALANCE = 2  # in an all-to-all, a rank has room for this many times its even share of the rows
 Route = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
@@ -105,11 +107,13 @@ class Experts(Layer):
         combine = kernels.combine if self.owners.size == 1 else kernels.combine_held
         return replicas.reduce_scatter(combine(self.method(rows, scale, counts), order, weights))[: len(x)]
 
-    def sent(self, x: Tensor, real: int, route: Route, agreed_tokens: int, exchange: Exchange) -> Tensor:
+    def sent(self, x: Tensor, real: int, route: Route, batch: Batch, exchange: Exchange) -> Tensor:
         """Rows that only this rank has go to their experts and back. The first `real` are complete then."""
+        each = self.mesh.tp.rows_each(batch.agreed_tokens)
         if exchange == "all_to_all":
-            return self.all_to_all(x, *self.choices(x, route))
-        padded = pad(x, self.mesh.tp.rows_each(agreed_tokens))
+            most = max(IMBALANCE * each, self.owners.size) * self.k
+            return self.all_to_all(x, *self.choices(x, route), most, batch.profiling)
+        padded = pad(x, each)
         weights, slots = self.choices(padded, route)
         active = self.active[self.capacity - real :][: len(padded)]  # padding would wake experts of its own
         where, int8 = (self.mesh.dispatch, self.mesh.layout.hardware), self.method.takes_int8
@@ -117,13 +121,26 @@ class Experts(Layer):
         rows = self.method(arrived.rows, arrived.scale, arrived.counts[: len(self.held)])
         return pad(kernels.collect_from_experts(rows, arrived, slots, weights, *where)[:real], len(x))
 
-    def all_to_all(self, x: Tensor, weights: Tensor, slots: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor, weights: Tensor, slots: Tensor, most: int, profiling: bool) -> Tensor:
+        """No rank receives over `most` rows at once. If one would, all send their tokens in two halves."""
         ranks = self.owners
+        if profiling:  # its tokens are all alike, so they would all go to the same few ranks
+            slots = torch.arange(slots.numel(), device=x.device).view_as(slots).int() % self.slots
         rows, scale, counts, order = kernels.dispatch(x, slots, self.slots, quantize=self.method.takes_int8)
-        arriving = ranks.all_to_all(counts)  # by sender, then by slot
-        sent, received = ranks.read_totals(torch.stack([counts, arriving]).view(2, ranks.size, -1), len(rows))
+        counts = ranks.all_gather(counts).view(ranks.size, ranks.size, -1)  # by sender, receiver and slot
+        totals = ranks.read_totals(counts, len(rows))
+        if max(map(sum, zip(*totals, strict=True))) > most:
+            del rows, scale, order
+            halves = slice(0, (len(x) + 1) // 2), slice(len(x) // 2, None)  # an odd middle row is in both
+            first, second = (self.all_to_all(x[h], weights[h], slots[h], most, False) for h in halves)
+            return torch.cat([first, second[len(x) % 2 :]])
+        sent, received = totals[ranks.rank], [sender[ranks.rank] for sender in totals]
+        arriving = counts[:, ranks.rank].flatten()
         rows = ranks.all_to_all(rows, sent, received)
         scale = None if scale is None else ranks.all_to_all(scale, sent, received)
+        if profiling:  # start-up must measure the most memory that any routing takes
+            rows, scale = pad(rows, most), None if scale is None else pad(scale, most)
+            arriving = arriving + pad(arriving.new_full((1,), most - sum(received)), len(arriving))
         results = x.new_empty(rows.shape)
         if len(rows):
             own = torch.arange(self.slots, device=x.device) % self.run
@@ -132,4 +149,4 @@ class Experts(Layer):
             scale = None if scale is None else scale.index_select(0, by_slot)
             counts = arriving.view(ranks.size, -1).sum(0)[: len(self.held)]
             results.index_copy_(0, by_slot, self.method(rows.index_select(0, by_slot), scale, counts))
-        return kernels.combine(ranks.all_to_all(results, received, sent), order, weights)
+        return kernels.combine(ranks.all_to_all(results[: sum(received)], received, sent), order, weights)

@@ -87,7 +87,7 @@ class MoE(Layer):
             return sequence.reduce_scatter(partial) if sequence.size > 1 else ranks.all_reduce(partial)
 
         mine = x if sequence.size > 1 else ranks.take(x)
-        routed = self.experts.sent(mine, len(ranks.own_rows(batch.slots)), self.gate, agreed, exchange)
+        routed = self.experts.sent(mine, len(ranks.own_rows(batch.slots)), self.gate, batch, exchange)
         shared = self.shared(sequence.all_gather(x, tokens)) if self.has_shared else None
         if sequence.size > 1:
             return routed if shared is None else routed + sequence.reduce_scatter(shared)

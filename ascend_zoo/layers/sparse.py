@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
-from ascend_zoo.checkpoint import Weights
+from ascend_zoo.checkpoint import CheckpointError, Weights
 from ascend_zoo.kernels.host.limits import MLA_HEADS
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
@@ -118,6 +118,25 @@ class Int8Indexer(Indexer):
         return kernels.select_positions(q, keys, w, count=self.count, key_scales=scales, **share.where)
 
 
+def has_indexer(config: Any, layer: int) -> bool:
+    """Whether a layer runs an indexer of its own. The MTP layer, numbered after the rest, always does."""
+    depth, listed = config.num_hidden_layers, getattr(config, "indexer_types", None)
+    pattern, every = getattr(config, "index_topk_pattern", None), getattr(config, "index_topk_freq", None)
+    offset = getattr(config, "index_skip_topk_offset", 2)
+    kinds = ["shared" if max(n - offset + 1, 0) % max(every or 1, 1) else "full" for n in range(depth)]
+    if pattern is not None:
+        kinds = [{"F": "full", "S": "shared"}.get(kind, kind) for kind in pattern[:depth]]
+    source = "index_topk_freq" if pattern is None else "index_topk_pattern"
+    if listed and (pattern or (every or 1) > 1) and list(listed[:depth]) != kinds:
+        raise CheckpointError(f"indexer_types and {source} in config.json disagree; delete one")
+    kinds, source = (listed, "indexer_types") if listed else (kinds, source)
+    if len(kinds) < depth or kinds[0] != "full" or set(kinds) - {"full", "shared"}:
+        raise CheckpointError(
+            f"{source} must make each of the {depth} layers full (F) or shared (S), and the first one full"
+        )
+    return layer >= depth or kinds[layer] == "full"
+
+
 class SparseAttention(LatentAttention):
     """A layer without an indexer reads the positions that an earlier layer's chose."""
 
@@ -127,6 +146,8 @@ class SparseAttention(LatentAttention):
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
+        if self.indexer is None:
+            weights.skip("indexer")  # --hf-overrides may leave stored ones unused
         ranks = weights.mesh.tp
         self.ranks = ranks if ranks.size * len(self.latents.w_k) in MLA_HEADS else Group()
 

@@ -7,7 +7,6 @@ from vllm.config import ModelConfig
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from ascend_zoo.log import logger
-from ascend_zoo.plugin.settings import on_command_line
 
 EXP_TOOL_MARKER = "tool▁calls▁begin"  # V3.1's template, which -Exp ships. V3.2 ships none
 TOOLS = (
@@ -26,8 +25,7 @@ def has_exp_template(model: ModelConfig) -> bool:
     return False
 
 
-def choose_chat_format(model: ModelConfig) -> None:
-    chosen = on_command_line("--tokenizer-mode")
+def choose_chat_format(model: ModelConfig, *, chosen: bool) -> None:
     if model.tokenizer_mode != "deepseek_v32" or chosen or model.skip_tokenizer_init:
         return
     if has_exp_template(model):

@@ -1,9 +1,7 @@
 """What `vllm serve` makes of its command line before it starts anything."""
 
-import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import cache
 from typing import NoReturn
@@ -47,13 +45,3 @@ def configure(arguments: Namespace) -> VllmConfig:
         init_parser_plugin(arguments)
         validate_api_server_args(arguments)
     return engine.create_engine_config(UsageContext.OPENAI_API_SERVER, headless=arguments.headless)
-
-
-@contextmanager
-def as_typed(words: Sequence[str]) -> Iterator[None]:
-    """Some settings depend on whether a flag was typed, which only `sys.argv` tells."""
-    earlier, sys.argv = sys.argv, ["vllm", "serve", *words]
-    try:
-        yield
-    finally:
-        sys.argv = earlier

@@ -2,15 +2,18 @@
 
 import logging
 import os
+from copy import deepcopy
 from multiprocessing import parent_process
 from pathlib import Path
 
-from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint.folder import check_folder
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.log import logger
+from ascend_zoo.overrides import DERIVED, with_overrides
 from ascend_zoo.plugin import compat, exits
 from ascend_zoo.plugin.chat import choose_chat_format
 from ascend_zoo.plugin.migration import Note, review_keys, review_variables
@@ -33,6 +36,7 @@ def apply_defaults(config: VllmConfig) -> None:
     draft = config.speculative_config and config.speculative_config.draft_model_config
     for name in {model.model, model.tokenizer, (draft or model).model}:
         check_folder(Path(name))
+    apply_overrides(model)
     accept_offloading(config)
     if not wants_graphs(config):
         compilation.cudagraph_mode = CUDAGraphMode.NONE
@@ -41,6 +45,18 @@ def apply_defaults(config: VllmConfig) -> None:
         logger.info("cudagraph_mode %s runs as FULL_DECODE_ONLY", compilation.cudagraph_mode.name)
     compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
     default_graph_sizes(config)
+
+
+def apply_overrides(model: ModelConfig) -> None:
+    """vLLM overrides the parsed config, which loses rope_theta and leaves derived lists as they were."""
+    if not model.hf_overrides or callable(model.hf_overrides):
+        return
+    stored = get_hf_file_to_dict("config.json", model.hf_config_path or model.model, model.revision)
+    parsed = model.hf_text_config
+    mended = type(parsed).from_dict(deepcopy(with_overrides(stored, model.hf_overrides)))
+    for key in ("rope_parameters", *DERIVED):
+        if hasattr(mended, key) or hasattr(parsed, key):
+            setattr(parsed, key, getattr(mended, key, None))
 
 
 def review(config: VllmConfig, settings: Settings) -> list[Note]:
@@ -105,7 +121,7 @@ def check_and_update(config: VllmConfig) -> None:
     settled = repeated or config.scheduler_config.scheduler_cls is not None
     choose_scheduler(config, prefill_first=settings.ascend_scheduler_config.enabled)
     config.additional_config = settings.model_dump()  # so that workers need none of this host's variables
-    choose_chat_format(config.model_config)
+    choose_chat_format(config.model_config, chosen="--tokenizer-mode" in settings.given_flags)
     # vLLM calls again in the engine's process, once a hybrid model's larger block size is set.
     if config.cache_config.num_gpu_blocks is None:
         config.cache_config.block_size = BLOCK_SIZE
@@ -118,4 +134,8 @@ def check_and_update(config: VllmConfig) -> None:
         check_headers(judge)
         exits.listen()
     settle_offloading(config, judge)
+    if config.lora_config:
+        from ascend_zoo.plugin.lora import choose_executor  # vLLM's executors import its whole engine
+
+        choose_executor(config.parallel_config)
     compat.align_states(config)

@@ -113,7 +113,8 @@ def is_launcher() -> bool:
 
 
 def is_vllm_serve() -> bool:
-    return sys.argv[1:2] == ["serve"]
+    """A program that uses `LLM` may have a `serve` command too, but does not import vLLM's."""
+    return sys.argv[1:2] == ["serve"] and "vllm.entrypoints.cli.serve" in sys.modules
 
 
 def listen() -> None:

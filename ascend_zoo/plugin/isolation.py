@@ -1,6 +1,7 @@
 """What every scheduler of ours adds to vLLM's, so that one request cannot harm another or the engine."""
 
 import time
+from collections import deque
 from typing import Any
 from weakref import WeakSet
 
@@ -10,9 +11,9 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import RequestStatus
 
 from ascend_zoo.log import logger
-from ascend_zoo.plugin import compat, exits, translate
+from ascend_zoo.plugin import compat, exits, lora, translate
 
-NAN = "The model computed NaN for this request. Check its weights and adapter; with float16, try bfloat16."
+NAN = "The model computed NaN or infinity for this request. Check its adapter; with float16, try bfloat16."
 
 
 class Scheduler(scheduler.Scheduler):
@@ -21,6 +22,14 @@ class Scheduler(scheduler.Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.alone: WeakSet[Any] = WeakSet()  # requests that met NaN, and now take no prefix hits
+        # A request's bad blocks are offered to host memory in the steps already scheduled, and the next.
+        self.lately_failed: deque[set[str]] = deque(maxlen=self.vllm_config.max_concurrent_batches + 2)
+        self.bad_stores: set[int] = set()
+
+    def add_request(self, request: Any) -> None:
+        if request.lora_request and self.lora_config:
+            lora.executors[self.vllm_config.instance_id].assign_version(request)
+        super().add_request(request)
 
     def shutdown(self) -> None:
         exits.leave()
@@ -29,6 +38,8 @@ class Scheduler(scheduler.Scheduler):
     def update_from_output(self, step: Any, result: Any) -> dict[int, EngineCoreOutputs]:
         refused = result.refused if isinstance(result, translate.Output) else {}
         spoiled = result.num_nans_in_logits or {}
+        if self.connector:
+            self.drop_stores(step, result, {*refused, *spoiled})
         if not (refused or spoiled):
             return super().update_from_output(step, result)
         self.forget_blocks(step, {*refused, *spoiled})
@@ -36,8 +47,6 @@ class Scheduler(scheduler.Scheduler):
         errors |= {name: RequestError("validation_error", reason) for name, reason in refused.items()}
         failed = self.finish_requests(list(errors), RequestStatus.FINISHED_ERROR)
         outputs = super().update_from_output(step, result)
-        if self.connector:  # host memory can only be cleared as a whole
-            self.reset_connector_cache()
         for request in failed:
             error = errors[request.request_id]
             ending = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
@@ -51,6 +60,15 @@ class Scheduler(scheduler.Scheduler):
         for name in names & self.requests.keys():
             tables += self.kv_cache_manager.get_block_ids(name)
         self.kv_cache_manager.evict_blocks({block for table in tables for block in table})
+
+    def drop_stores(self, step: Any, result: Any, names: set[str]) -> None:
+        """Report these requests' copies to host memory as failed, so that vLLM never offers them as hits."""
+        self.lately_failed.append(names)
+        failed, jobs = set().union(*self.lately_failed), step.kv_connector_metadata.store_jobs
+        self.bad_stores |= {number for number, job in jobs.items() if job.req_id in failed}
+        if result.kv_connector_output and (progress := result.kv_connector_output.kv_connector_worker_meta):
+            progress.failed_jobs |= self.bad_stores & progress.completed_jobs.keys()
+            self.bad_stores -= progress.completed_jobs.keys()
 
     def retry(self, name: str) -> bool:
         """Its NaN may be another's: a mask does not cancel one, so it spoils the prefix before it too."""

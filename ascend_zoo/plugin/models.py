@@ -10,7 +10,7 @@ from vllm.config import ModelConfig, VllmConfig
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import CheckpointError, Files, detect_format
 from ascend_zoo.checkpoint.adapter import LoraLimits
-from ascend_zoo.checkpoint.formats import DESCRIPTION, BlockFp8, Format, recipe_changes_inputs
+from ascend_zoo.checkpoint.formats import DESCRIPTION, BlockFp8, Format, read_recipes
 from ascend_zoo.checkpoint.reading import read_json
 from ascend_zoo.checkpoint.sources import PICKLE
 from ascend_zoo.hub import download, download_weights
@@ -92,20 +92,17 @@ def fetch_weights(config: VllmConfig, model: ModelConfig) -> Path:
 def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], options: Options, mesh: Mesh) -> Loader:
     stored = getattr(model.hf_config, "quantization_config", None)
     assumed = planned.assumed_format(model) if (planned := planning.get()) else None
-    format = assumed or detect_format(
-        fetch(config, model, "*.json"), stored, Settings.read(config.additional_config).fp8_weights
-    )
+    settings = Settings.read(config.additional_config)
+    format = assumed or detect_format(fetch(config, model, "*.json"), stored, settings.fp8_weights)
     if model.quantization and type(format) is Format:
         raise CheckpointError(
             f"--quantization {model.quantization} was given, but {model.model} is not quantized "
             f"(it has no {DESCRIPTION} and no quantization_config); drop the flag"
         )
-    if (
-        config.lora_config
-        and type(format) is not Format
-        and recipe_changes_inputs(fetch(config, model, "*.yaml"))
-    ):
-        format.changed_inputs = format.changed_inputs or "smoothed or rotated"
+    if config.lora_config and format.changed_inputs == "unknown":
+        read_recipes(format, fetch(config, model, "*.yaml"), declared_unsmoothed=settings.unsmoothed_base)
+    if config.lora_config and format.smooth_scales:
+        fetch(config, model, f"*/{format.smooth_scales.name}")
     return Loader(layers, format, config.model_config.dtype, options.positions, mesh)
 
 

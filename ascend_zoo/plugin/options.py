@@ -69,6 +69,6 @@ def runtime_options(config: VllmConfig) -> Options:
         logprobs_mode=model.logprobs_mode,
         reasoning=reasoning,
         seed=model.seed + (replica << 32),  # replicas must not sample alike
-        state_dtype=torch.float32 if state == "float32" else torch.bfloat16,
+        state_dtype=torch.bfloat16 if state == "bfloat16" else torch.float32,
         prefix_caching=config.cache_config.enable_prefix_caching,
     )

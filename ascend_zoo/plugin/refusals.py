@@ -10,7 +10,7 @@ from vllm.exceptions import VLLMValidationError
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.kernels.host.sparse import MOST_INT8_POSITIONS
 from ascend_zoo.plugin import compat
-from ascend_zoo.plugin.settings import Settings, on_command_line
+from ascend_zoo.plugin.settings import Settings
 
 MAX_BAD_WORD_CHARACTERS = 16384
 MAX_REQUESTS = 4096  # the most sequences that fused attention takes
@@ -96,7 +96,7 @@ def flag_faults(config: VllmConfig) -> Iterator[str]:
     for flag, (path, honoured) in FLAGS.items():
         yield from unmet(flag, compat.setting(config, path), honoured)
     for flag in CHOSEN_FOR_YOU:
-        yield from unmet(flag, on_command_line(flag), OFF)
+        yield from unmet(flag, flag in Settings.read(config.additional_config).given_flags, OFF)
     yield from unmet(
         "head_dtype in config.json",
         getattr(config.model_config.hf_config, "head_dtype", None),

@@ -1,11 +1,8 @@
 """The keys of --additional-config, read in this one typed place."""
 
 import os
-import sys
-from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -48,6 +45,8 @@ class Settings(Section):
     enable_sparse_li_c8: bool | None = None
     ascend_scheduler_config: Scheduling = Scheduling()
     torchair_graph_config: TorchairGraphs = TorchairGraphs()
+    unsmoothed_base: bool = False  # the operator's word that a quantized model may take LoRA adapters
+    given_flags: list[str] = []  # written by the parser (arguments.py), not by users
 
     @property
     def int8_caches(self) -> list[str]:
@@ -71,20 +70,3 @@ class Settings(Section):
         except ValidationError as error:
             faults = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ValueError(f"--additional-config {faults}.") from None
-
-
-def on_command_line(flag: str) -> bool:
-    """vLLM's configuration cannot tell a default from the same value given by the user."""
-    words = [part for word in sys.argv for part in word.split("=", 1)]
-    serving = words[1:2] == ["serve"]
-    if serving and "--config" in words:  # vLLM has already read this file
-        words += [
-            f"--{key}" for key in yaml.safe_load(Path(words[words.index("--config") + 1]).read_bytes()) or ()
-        ]
-    # vLLM's parser takes the start of a flag for the flag, unless that start is a flag itself.
-    starts = (
-        {flag[:end] for end in range(3, len(flag))} - {"--tokenizer", "--data-parallel-size"}
-        if serving
-        else set()
-    )
-    return not {flag, *starts}.isdisjoint(word.replace("_", "-") for word in words)

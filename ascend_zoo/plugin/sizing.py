@@ -19,7 +19,7 @@ from ascend_zoo.plugin.models import Models, plan_models
 from ascend_zoo.plugin.options import runtime_options
 from ascend_zoo.plugin.planning import Host, planning
 from ascend_zoo.plugin.ranks import given_layout
-from ascend_zoo.plugin.settings import Settings, on_command_line
+from ascend_zoo.plugin.settings import Settings
 from ascend_zoo.runtime.caches import Caches
 from ascend_zoo.runtime.device import generation, npu
 from ascend_zoo.runtime.memory import Need
@@ -67,6 +67,7 @@ class Judge:
 
     def __init__(self, config: VllmConfig, host: Host | None) -> None:
         self.config, self.options, self.host = config, runtime_options(config), host
+        self.settings = Settings.read(config.additional_config)
         self.listed: dict[Layout, list[Models]] = planned.listed if (planned := planning.get()) else {}
 
     @property
@@ -85,7 +86,7 @@ class Judge:
         if layout not in self.listed:
             meshes = (Mesh.of(layout, stage * layout.tp) for stage in range(layout.pp))
             with bound("shapes"):
-                use_plain(Settings.read(self.config.additional_config).plain_ops)
+                use_plain(self.settings.plain_ops)
                 self.listed[layout] = [plan_models(self.config, self.options, mesh) for mesh in meshes]
         return self.listed[layout]
 
@@ -127,7 +128,7 @@ class Judge:
             ("--pipeline-parallel-size", parallel.pipeline_parallel_size, layout.pp),
         ):
             words += [flag, "1"] * (now > 1 == wanted)
-        if layout.dp == 1 and on_command_line("--data-parallel-size-local"):
+        if layout.dp == 1 and "--data-parallel-size-local" in self.settings.given_flags:
             words += ["--data-parallel-size-local", "1"]
         return words + ["--nnodes", str(hosts)] * (hosts != parallel.nnodes and not parallel.use_ray)
 
@@ -157,7 +158,7 @@ def settle_layout(judge: Judge) -> None:
     given, host, parallel = judge.layout, judge.host, judge.config.parallel_config
     if host is None and given.ranks == 1:
         return  # nothing to choose, and the worker checks the fit
-    chosen = parallel.world_size_across_dp > 1 or any(map(on_command_line, ("--tensor-parallel-size", "-tp")))
+    chosen = parallel.world_size_across_dp > 1 or "--tensor-parallel-size" in judge.settings.given_flags
     if (fault := judge.fault()) and host and not chosen:
         found = choose_layout(judge, host.devices)
         fault = None if found else f"{fault} It fits no layout on the {host.devices} visible devices."

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from vllm.compilation.cuda_graph import CUDAGraphStat
-from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import (
@@ -45,10 +44,6 @@ def sampling(params: SamplingParams, vocabulary: int) -> Sampling:
     )
 
 
-def adapter(request: LoRARequest) -> Adapter:
-    return Adapter(request.lora_int_id, request.lora_path, request.load_inplace)
-
-
 def works(step: SchedulerOutput) -> list[Work]:
     new, cached = step.scheduled_new_reqs, step.scheduled_cached_reqs
     progress = [(request.req_id, request.num_computed_tokens, request.block_ids) for request in new]
@@ -70,11 +65,12 @@ def schedule(step: SchedulerOutput, vocabulary: int) -> Schedule:
                 r.prefill_token_ids,
                 r.prompt_len,
                 sampling(r.sampling_params, vocabulary),
-                r.lora_request and adapter(r.lora_request),
+                r.lora_request and Adapter(r.lora_request.lora_int_id, r.lora_request.lora_path),
             )
             for r in step.scheduled_new_reqs
         ],
-        [*step.finished_req_ids, *(step.preempted_req_ids or ())],
+        list(step.finished_req_ids),
+        list(step.preempted_req_ids or ()),
     )
 
 

@@ -1,9 +1,8 @@
 """The vLLM worker: each call that the engine makes, handed on to the runtime."""
 
 import time
-from typing import Any
+from typing import Any, NoReturn
 
-from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
@@ -66,6 +65,8 @@ class Worker(compat.OlderCalls, WorkerBase):
             if choices != (ops.plain, ops.nz_caches):
                 models = plan_models(config, options, mesh)
             self.check_footprint(models, options)
+        else:
+            models.footprint(config, options, mesh)  # its dry run checks every operator's limits
         ranks.wait_for(everyone)
         files = models.open(config)
         ranks.wait_for(everyone)
@@ -176,26 +177,29 @@ class Worker(compat.OlderCalls, WorkerBase):
 
     @property
     def adapters(self) -> Adapters:
-        if self.runner.adapters is None:
-            raise ValueError("LoRA adapters need --enable-lora")
+        assert self.runner.adapters
         return self.runner.adapters
 
+    # The executor (lora.py) turns vLLM's adapter ids into versions, and calls these.
     @refusable
-    def add_lora(self, lora_request: LoRARequest) -> bool:
-        self.adapters.add(translate.adapter(lora_request))
-        return True
+    def add_adapter(self, path: str, waiting: dict[str, int]) -> int:
+        return self.adapters.add(path, waiting)
+
+    def remove_adapter(self, version: int) -> None:
+        self.adapters.remove(version)
+
+    def pin_adapter(self, version: int) -> bool:
+        return self.adapters.pin(version)
+
+    def list_adapters(self) -> set[int]:
+        return set(self.adapters.loaded)
 
     @refusable
-    def remove_lora(self, lora_id: int) -> bool:
-        return self.adapters.remove(lora_id)
+    def add_lora(self, _: object = None) -> NoReturn:
+        """vLLM's own executor calls this, so the server was started without adapters."""
+        raise ValueError("LoRA adapters need --enable-lora")
 
-    @refusable
-    def pin_lora(self, lora_id: int) -> bool:
-        return self.adapters.pin(lora_id)
-
-    @refusable
-    def list_loras(self) -> set[int]:
-        return self.adapters.listed()
+    remove_lora = pin_lora = list_loras = add_lora
 
     @refusable
     def profile(

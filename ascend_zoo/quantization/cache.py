@@ -9,6 +9,6 @@ def load_cache_scale(weights: Weights, heads: int, size: int) -> kernels.CacheSc
     index = (weights.mesh.tp.share(heads * size, size),)
     scale = weights.read("kv_cache_scale", heads * size, index=index).to(weights.dtype)
     offset = weights.read("kv_cache_offset", heads * size, index=index)
-    weights.require(scale.isfinite() & (scale > 0), "kv_cache_scale", "finite and positive")
+    weights.require(scale > 0, "kv_cache_scale", "positive")
     weights.require(offset % 1 == 0, "kv_cache_offset", "whole numbers")
     return kernels.CacheScale(*map(weights.put, kernels.CacheScale.of(scale, offset, weights.dtype)))

@@ -52,25 +52,17 @@ class Shard:
         """A value for each output channel, [height], on the host."""
         return self.weights.read(suffix, self.outputs, *trailing, types=types, index=(self.rows,)).flatten()
 
-    def finite(self, suffix: str, *trailing: int) -> Tensor:
-        values = self.channels(suffix, *trailing)
-        if not values.is_meta:  # arithmetic on 45,000 shape-only experts would take a minute
-            self.weights.require(values.isfinite(), suffix, "finite")
-        return values
-
     def symmetric_scale(self) -> Tensor:
         """The weight's scales [height], for a product that takes no offsets."""
         weights, format = self.weights, self.weights.format
         if not isinstance(format, CompressedTensors):
             if not (offset := self.channels("weight_offset", 1)).is_meta:
                 weights.require(offset == 0, "weight_offset", "zero")
-            return self.finite("weight_scale", 1)
+            return self.channels("weight_scale", 1)
         weights.skip("weight_zero_point")  # config.json has declared it zero
         if not format.has_one_scale(weights.name):
-            return self.finite("weight_scale", 1)
-        scale = weights.read("weight_scale", 1)
-        weights.require(scale.isfinite(), "weight_scale", "finite")
-        return scale.expand(self.height)
+            return self.channels("weight_scale", 1)
+        return weights.read("weight_scale", 1).expand(self.height)
 
     def addend(self, suffix: str, types: tuple[str, ...] = FLOATS) -> Tensor:
         """A bias. Ranks that split the inputs sum their results, so only the first may add it."""

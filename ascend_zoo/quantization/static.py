@@ -31,7 +31,7 @@ def read_rule(part: Shard) -> tuple[float, float]:
     """The input's scale and offset."""
     weights, format = part.weights, part.weights.format
     scale = weights.read("input_scale", 1)
-    weights.require(scale.isfinite() & (scale > 0), "input_scale", "finite and positive")
+    weights.require(scale > 0, "input_scale", "positive")
     if not isinstance(format, CompressedTensors):
         offset = weights.read("input_offset", 1)
         weights.require(offset % 1 == 0, "input_offset", "a whole number")
@@ -56,7 +56,7 @@ def read_part(part: Shard) -> tuple[Tensor, Tensor, Tensor]:
     scale = part.channels("deq_scale", types=("F32", "I64"))
     if scale.dtype == torch.int64:  # fp16 models keep the float's bits in the low word
         scale = scale.to(torch.int32).view(torch.float32)
-    part.weights.require(scale.isfinite(), "deq_scale", "finite")
+        part.weights.require(scale.isfinite(), "deq_scale", "finite")
     for folded in ("weight_scale", "weight_offset", "bias"):  # into deq_scale and quant_bias
         part.weights.skip(folded)
     return matrix, scale, part.addend("quant_bias", ("I32",))
@@ -77,7 +77,8 @@ class StaticLinear(LinearMethod):
 
     def __call__(self, x: Activation) -> Tensor:
         values, _ = x if isinstance(x, Int8) else self.quantizer(x)
-        return kernels.int8_matmul(values, self.weight, self.scale, bias=self.bias, dtype=self.dtype)
+        y = kernels.int8_matmul(values, self.weight, self.scale, bias=self.bias, dtype=self.dtype)
+        return y if isinstance(x, Int8) else kernels.keep_nan(x, y)  # an Int8's NaN is in the residual stream
 
 
 class StaticExperts(ExpertsMethod):
@@ -105,6 +106,7 @@ class StaticExperts(ExpertsMethod):
 
         def product(x: Tensor, matrices: Tensor, scales: Tensor, biases: Tensor, rules: Tensor) -> Tensor:
             values = kernels.quantize_by_row(x, *rules.index_select(0, experts).split(1, 1))
-            return kernels.grouped_static_matmul(values, matrices, scales, biases, counts, dtype=self.dtype)
+            y = kernels.grouped_static_matmul(values, matrices, scales, biases, counts, dtype=self.dtype)
+            return kernels.keep_nan(x, y)
 
         return product(kernels.swiglu(product(rows, *self.gate_up)), *self.down)

@@ -12,7 +12,7 @@ from ascend_zoo.quantization.shard import Shard, float_bias, side_by_side, stack
 def read_part(part: Shard) -> tuple[Tensor, Tensor, Tensor]:
     """The matrix, its scales, and its offsets, negated since the operators add them."""
     scale, offset = (
-        part.finite(name, 1).to(part.weights.dtype) for name in ("weight_scale", "weight_offset")
+        part.channels(name, 1).to(part.weights.dtype) for name in ("weight_scale", "weight_offset")
     )
     return part.matrix(("I8",)), scale, -offset
 

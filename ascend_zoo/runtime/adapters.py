@@ -1,33 +1,32 @@
 """Which LoRA adapters are in host memory, and which of those have a slot on the device."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.checkpoint.adapter import read_adapter
+from ascend_zoo.checkpoint.adapter import for_base, read_adapter
 from ascend_zoo.checkpoint.errors import some
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.layers.lora import LowRank
 from ascend_zoo.parallel import Group
 from ascend_zoo.runtime.requests import NO_ADAPTER, Requests
-from ascend_zoo.runtime.types import Adapter, Schedule
+from ascend_zoo.runtime.types import Schedule
 
-
-@dataclass(eq=False)
-class Loaded:
-    path: str
-    contents: dict[LowRank, list[Tensor]]  # what a slot holds, in each layer that the adapter changes
+Contents = dict[LowRank, list[Tensor]]  # what a slot holds, in each layer that the adapter changes
 
 
 class Adapters:
-    """All `peers` make the same calls in the same order, so they hold the same adapters."""
+    """All `peers` make the same calls in the same order, so they hold the same adapters.
+
+    An adapter is known by its version, a hash of its contents. Names and folders can get new contents.
+    """
 
     def __init__(self, model: CausalLM, table: Requests, peers: Group) -> None:
         assert model.lora
-        self.limits, self.format, self.table, self.peers = model.lora, model.format, table, peers
+        self.model, self.limits, self.table, self.peers = model, model.lora, table, peers
         self.layers, device = list(model.find(LowRank).values()), table.device.torch
         self.numbers = torch.arange(self.limits.slots, device=device)[:, None]
         self.unused = torch.ones(
@@ -35,59 +34,57 @@ class Adapters:
         )
         for layer in self.layers:
             layer.unused = self.unused
-        self.paths: dict[int, str] = {}  # the latest for each id that was added and not removed
         self.pinned: set[int] = set()
-        self.loaded: OrderedDict[int, Loaded] = OrderedDict()  # the least recently used first
-        self.slots: list[Loaded | None] = [None] * self.limits.slots
-        self.users: dict[str, int] = {}  # each running request's adapter
+        self.loaded: OrderedDict[int, Contents] = OrderedDict()  # the least recently used first
+        self.slots: list[int | None] = [None] * self.limits.slots
+        self.users: dict[str, int] = {}  # the version that each request has begun with, or was promised
         self.refused: dict[str, str] = {}  # requests that run as the base until the scheduler fails them
 
     def select(self, slots: Tensor) -> None:
         """On the device: tell the layers each token's slot, [T]."""
         self.unused[: len(slots)].copy_(slots[:, None, None] != self.numbers)
 
-    def add(self, adapter: Adapter) -> None:
-        """Bring an adapter into host memory. A refusal changes nothing."""
-        path = adapter.path if adapter.reload else self.paths.get(adapter.id, adapter.path)
-        if adapter.reload or adapter.id not in self.loaded or self.loaded[adapter.id].path != path:
-            self.loaded[adapter.id] = self.read(path)
-        self.paths[adapter.id] = path
-        self.loaded.move_to_end(adapter.id)
-        self.trim(adapter.id)
+    def add(self, path: str, waiting: Mapping[str, int] | None = None) -> int:
+        """Read a folder into host memory, and give its version. A refusal changes nothing.
 
-    def remove(self, number: int) -> bool:
-        """Requests that run with it keep it until they end."""
-        known = self.paths.pop(number, None) is not None
-        self.pinned.discard(number)
+        `waiting` requests keep their versions in memory, since those may no longer be on the disk.
+        """
+        version, self.loaded[version] = self.read(path)
+        self.users |= waiting or {}
+        self.loaded.move_to_end(version)
         self.trim()
-        return known
+        return version
 
-    def pin(self, number: int) -> bool:
+    def remove(self, version: int) -> None:
+        """Requests that run with it keep it until they end."""
+        self.pinned.discard(version)
+        if version not in self.users.values():
+            self.loaded.pop(version, None)
+
+    def pin(self, version: int) -> bool:
         """Keep it in host memory, and take its slot only if a step needs them all."""
-        if known := number in self.listed():
-            self.pinned.add(number)
+        if known := version in self.loaded:
+            self.pinned.add(version)
         return known
 
-    def listed(self) -> set[int]:
-        return self.loaded.keys() & self.paths
+    def trim(self) -> None:
+        """Versions that requests need stay, and the latest other one, even beyond --max-cpu-loras."""
+        needed = self.pinned | set(self.users.values())
+        idle = [version for version in self.loaded if version not in needed]
+        for version in idle[: -max(self.limits.kept - len(needed), 1)]:
+            del self.loaded[version]
 
-    def trim(self, *spared: int) -> None:
-        needed = {*spared, *self.pinned, *self.users.values()}
-        for number in [number for number in self.loaded if number not in needed]:
-            if len(self.loaded) > self.limits.kept or number not in self.paths:
-                del self.loaded[number]
-
-    def read(self, path: str) -> Loaded:
+    def read(self, path: str, wanted: int | None = None) -> tuple[int, Contents]:
         """Every peer succeeds, or every peer raises the same error."""
-        contents, fault, modules = {}, None, set[str]()
+        contents, fault, modules, version = {}, None, set[str](), 0
         try:
-            if change := self.format.changed_inputs:
-                raise CheckpointError(
-                    f"the base was {change} when it was quantized, so its layers no longer get the inputs "
-                    "that the adapter knows; serve the float base, or merge the adapter and then quantize"
-                )
-            factors = read_adapter(path, self.limits.rank)
-            modules = set(factors)
+            file = read_adapter(path, self.limits.rank)
+            factors, modules, version = (
+                for_base(file.factors, self.model.format),
+                set(file.factors),
+                file.version,
+            )
+            self.check_tables(file.tables)
             for layer in self.layers:
                 if pair := layer.arrange(factors):
                     staged = (self.table.device.host_buffer(*x.shape, dtype=layer.a.dtype) for x in pair)
@@ -95,52 +92,64 @@ class Adapters:
         except Exception as error:  # whatever a stranger's files hold, the engine must go on
             fault = str(error) if isinstance(error, CheckpointError) else f"it cannot be read ({error!r})"
         adapted = {part.weights.name for layer in contents for part in layer.parts}
-        outcomes = self.peers.gather_objects((fault, adapted))
-        fault = next((fault for fault, _ in outcomes if fault), None)
-        if not fault and (strays := sorted(modules.difference(*(names for _, names in outcomes)))):
+        faults, versions, names = zip(*self.peers.gather_objects((fault, version, adapted)), strict=True)
+        fault = next(filter(None, faults), None)
+        if not fault and (strays := sorted(modules.difference(*names))):
             fault = (
                 f"this model takes no adapter on {some(strays, 3)}. Check that it was made for this base, "
                 "and leave routed experts, routers and kv_b_proj out of target_modules"
             )
+        if not fault and set(versions) != {wanted or version}:
+            fault = "its files have changed since it was loaded; load it again, with load_inplace"
         if fault:
             raise CheckpointError(f"The LoRA adapter {path} is refused: {fault}")
-        return Loaded(path, contents)
+        return version, contents
+
+    def check_tables(self, tables: Mapping[str, Tensor]) -> None:
+        """PEFT saves the embedding and the head beside the factors, whether or not they were trained."""
+        embedding = self.model.model.embed_tokens
+        for name, table in tables.items():
+            own = (name == "lm_head" and self.model.lm_head) or embedding
+            if hasattr(own, "weight") and not own.equals(table):  # another pipeline stage may have it
+                raise CheckpointError(
+                    f"its {name} differs from the base's, and a fully trained {name} cannot be applied; "
+                    "merge the adapter into the base"
+                )
 
     def update(self, schedule: Schedule) -> None:
         """Load what arrivals bring, and give each request of the step its slot."""
         for name in [*schedule.departures, *(arrival.id for arrival in schedule.arrivals)]:
             self.users.pop(name, None)
             self.refused.pop(name, None)
-        for arrival in schedule.arrivals:
-            if arrival.adapter:
-                try:
-                    self.add(arrival.adapter)
-                    self.users[arrival.id] = arrival.adapter.id
-                except CheckpointError as error:
-                    self.refused[arrival.id] = str(error)
+        for name, adapter in ((arrival.id, arrival.adapter) for arrival in schedule.arrivals):
+            try:
+                if adapter:
+                    if adapter.version not in self.loaded:
+                        _, self.loaded[adapter.version] = self.read(adapter.path, adapter.version)
+                    self.users[name] = adapter.version
+            except CheckpointError as error:
+                self.refused[name] = str(error)
         needed = sorted({self.users[work.id] for work in schedule.work if work.id in self.users})
-        slots = {number: self.slot(number, needed) for number in needed}
+        slots = {version: self.slot(version, needed) for version in needed}
         for work in schedule.work:
             slot = slots[self.users[work.id]] if work.id in self.users else NO_ADAPTER
             self.table.adapter_slot[self.table.by_id[work.id].seat] = slot
         self.trim()
 
-    def slot(self, number: int, needed: list[int]) -> int:
+    def slot(self, version: int, needed: list[int]) -> int:
         """Copies queue behind the step in flight, so that step still reads what the slot held."""
-        self.loaded.move_to_end(number)
-        if (adapter := self.loaded[number]) not in self.slots:
-            spare = [
-                self.loaded[n] for n in sorted(self.loaded, key=self.pinned.__contains__) if n not in needed
-            ]
-            stale = [held for held in self.slots if held not in self.loaded.values()]
+        self.loaded.move_to_end(version)
+        if version not in self.slots:
+            spare = [each for each in sorted(self.loaded, key=self.pinned.__contains__) if each not in needed]
+            stale = [held for held in self.slots if held not in self.loaded]
             if not (choices := stale + [held for held in spare if held in self.slots]):
                 raise ValueError(f"A step has {len(needed)} adapters, and there are {len(self.slots)} slots")
-            slot = self.slots.index(choices[0])
-            self.slots[slot] = adapter
+            slot, contents = self.slots.index(choices[0]), self.loaded[version]
+            self.slots[slot] = version
             for layer in self.layers:
-                if layer in adapter.contents:
-                    for target, source in zip((layer.a, layer.b), adapter.contents[layer], strict=True):
+                if layer in contents:
+                    for target, source in zip((layer.a, layer.b), contents[layer], strict=True):
                         target[slot].copy_(source, non_blocking=True)
                 else:
                     layer.a[slot].zero_()
-        return self.slots.index(adapter)
+        return self.slots.index(version)

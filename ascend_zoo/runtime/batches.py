@@ -16,10 +16,17 @@ class Lengths:
     """The host's lengths, by depth: 0 for the target and the first draft, d for the d-th draft after."""
 
     def __init__(
-        self, counts: np.ndarray, width: int, tokens: int = 0, rows: int = 0, *, captured: bool = False
+        self,
+        counts: np.ndarray,
+        width: int,
+        tokens: int = 0,
+        rows: int = 0,
+        *,
+        captured: bool = False,
+        profiling: bool = False,
     ) -> None:
         """`tokens` and `rows` are the most that another replica has in this step."""
-        self.counts, self.width, self.captured = counts, width, captured
+        self.counts, self.width, self.captured, self.profiling = counts, width, captured, profiling
         self.ends = counts  # each row's tokens after this step; set it before every run
         self.agreed_tokens, self.agreed_rows = max(int(counts.sum()), tokens), max(len(counts), rows)
         self.decodes = int((counts <= width).cumprod().sum())
@@ -61,6 +68,7 @@ class Batches:
             lengths.decodes,
             agreed_tokens=lengths.agreed_tokens,
             captured=lengths.captured,
+            profiling=lengths.profiling,
         )
 
     def slots(self, rows: Tensor, positions: Tensor) -> Tensor:

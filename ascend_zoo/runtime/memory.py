@@ -52,7 +52,7 @@ def largest_step(runner: Runner) -> None:
     context = max(layer.peak_context for layer in runner.step.model.find(Layer).values())
     plan.start[-1] = min(options.max_length - counts[-1], context)
     runner.staging.send(plan)
-    lengths = Lengths(counts, options.width)
+    lengths = Lengths(counts, options.width, profiling=True)
     lengths.ends = plan.start + counts
     runner.step(runner.staging.views(plan), lengths, "truncated")
 

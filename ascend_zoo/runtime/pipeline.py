@@ -44,7 +44,7 @@ class Stage(Runner):
     @torch.inference_mode()
     def update(self, schedule: Schedule) -> None:
         """Settle the steps that sampled for a request which now goes on, or gives up its seat."""
-        touched = {*schedule.departures, *(work.id for work in schedule.work)}
+        touched = {*schedule.departures, *schedule.preempted, *(work.id for work in schedule.work)}
         while any(
             samples and name in touched
             for plan, _, _ in self.awaited

@@ -8,7 +8,7 @@ import numpy as np
 
 from ascend_zoo.runtime.types import Result, Scores
 
-SPOILED = -1  # in place of a token sampled from logits that are NaN
+SPOILED = -1  # in place of a token sampled from logits that are not finite
 
 
 @dataclass
@@ -40,15 +40,16 @@ class Pending:
 
     def result(self) -> Result:
         rows = self.wait()[: len(self.ids)].tolist()
-        tokens: list[list[int]] = []
-        spoiled = []
-        for name, row, samples in zip(self.ids, rows, self.samples, strict=False):
-            own = row[2 : 3 + row[0]]
-            if SPOILED in own:
-                spoiled.append(name)
-            tokens.append(own if samples and SPOILED not in own else [])
         prompts = {
             name: Scores(*map(np.concatenate, zip(*parts, strict=True)))
             for name, parts in self.prompt_scores.items()
         }
+        tokens: list[list[int]] = []
+        spoiled = []
+        for name, row, samples in zip(self.ids, rows, self.samples, strict=False):
+            own = row[2 : 3 + row[0]]
+            if failed := SPOILED in own or (name in prompts and not np.isfinite(prompts[name].values).all()):
+                spoiled.append(name)
+                prompts.pop(name, None)
+            tokens.append(own if samples and not failed else [])
         return Result(self.ids, tokens, self.scores, prompts, spoiled)

@@ -78,7 +78,7 @@ class Runner:
 
     @torch.inference_mode()
     def update(self, schedule: Schedule) -> None:
-        for request_id in schedule.departures:
+        for request_id in (*schedule.departures, *schedule.preempted):
             self.table.remove(request_id)
         for arrival in schedule.arrivals:
             self.table.add(arrival)

@@ -66,7 +66,15 @@ class Step:
             self.states.accept(inputs, accepted[:, 0])
         self.table.append(inputs.seat, inputs.samples, last + 1, sampled.gather(1, accepted))
 
-        record = [accepted, last + 1, sampled.masked_fill(logits[..., 0].isnan(), SPOILED)]
+        # A sum is finite only if all its terms are. A prompt's earlier tokens have no logits here, and a
+        # static int8 scale would hide their NaN from the last one, so their states count too.
+        total = logits.sum(-1, dtype=torch.float32)
+        if not lengths.captured or width > 1:
+            own = hidden.sum(-1, dtype=torch.float32).masked_fill(
+                batches.positions > last[inputs.owner, 0], 0
+            )
+            total = total.index_add(0, inputs.owner, own[:, None].expand(-1, width))
+        record = [accepted, last + 1, torch.where(total.abs() < torch.inf, sampled, SPOILED)]
         if self.proposer:
             verified = Verified(batches, history, features, last[:, 0], rows.gather(1, accepted)[:, 0])
             record.append(self.proposer(verified, width - 1))

@@ -27,7 +27,7 @@ class Options:
     logprobs_mode: str = "raw_logprobs"
     reasoning: Reasoning | None = None
     seed: int = 0
-    state_dtype: torch.dtype = torch.bfloat16  # of a recurrent layer's matrices
+    state_dtype: torch.dtype = torch.float32  # of a recurrent layer's matrices
     prefix_caching: bool = False
 
     @property
@@ -68,11 +68,10 @@ class Sampling:
 
 
 class Adapter(NamedTuple):
-    """A LoRA adapter, known by its id."""
+    """A LoRA adapter with certain contents, and the folder that had them."""
 
-    id: int
+    version: int  # as `Adapters.add` gave it
     path: str
-    reload: bool = False  # read it again, even if the id is loaded
 
 
 class Arrival(NamedTuple):
@@ -99,7 +98,8 @@ class Work(NamedTuple):
 class Schedule:
     work: Sequence[Work] = ()
     arrivals: Sequence[Arrival] = ()
-    departures: Sequence[str] = ()  # finished, aborted or preempted
+    departures: Sequence[str] = ()  # finished or aborted
+    preempted: Sequence[str] = ()
 
 
 class Scores(NamedTuple):
@@ -116,4 +116,4 @@ class Result:
     tokens: list[list[int]]  # accepted drafts and one token more; none for an unfinished prefill
     scores: Scores | None  # request i's rows start at i * width
     prompt_scores: dict[str, Scores]  # sent once, with the first token
-    spoiled: list[str]  # requests whose logits are NaN. They get no token
+    spoiled: list[str]  # requests whose logits are not finite. They get no token

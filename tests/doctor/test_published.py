@@ -86,12 +86,6 @@ def expected_words(launch):
     )
 
 
-def test_19_of_the_23_without_a_connector_are_held_to_start_and_so_is_the_offloading_one():
-    plain = [each for each in LAUNCHES.values() if "--kv-transfer-config" not in each["args"]]
-    assert len(plain) == 23 and sum(not expected_words(each) for each in plain) >= 19
-    assert not expected_words(LAUNCHES["qwen3-0.6b-cpu-kv-offload"])
-
-
 @pytest.mark.parametrize(
     "name",
     [

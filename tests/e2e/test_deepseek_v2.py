@@ -3,7 +3,6 @@
 import pytest
 
 from tests.support.miniatures import miniature
-from tests.support.parity import FP8_AS_INT8_LIMIT, LIMIT
 from tests.support.server import SMALL, Server, check_parity, check_prefix_hits, on, speculate
 
 
@@ -20,15 +19,15 @@ def server(request):
     device, name, form, feature = request.param
     flags = speculate("deepseek_mtp", 3) if feature == "mtp" else ()
     with Server(miniature(name, form), *SMALL, *flags, device=device) as running:
-        running.limit, running.drafts = FP8_AS_INT8_LIMIT if form == "fp8" else LIMIT, bool(flags)
+        running.drafts = bool(flags)
         yield running
 
 
 def test_parity(server):
-    check_parity(server, server.limit)
+    check_parity(server)
     if server.drafts:
         assert server.metric("spec_decode_num_draft_tokens_total") > 0
 
 
 def test_parity_on_prefix_hits(server):
-    check_prefix_hits(server, server.limit)
+    check_prefix_hits(server)

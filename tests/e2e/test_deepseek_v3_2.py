@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.support.miniatures import SPARSE_C8, miniature, rounding
-from tests.support.parity import FP8_AS_INT8_LIMIT, LIMIT
+from tests.support.miniatures import SPARSE_C8, miniature, rounding, widened
 from tests.support.paths import FIXTURES
 from tests.support.server import SMALL, Server, check_parity, check_prefix_hits, decode_events, on
 
@@ -38,17 +37,18 @@ def server(request):
         folder = rounding(miniature("deepseek_v3_2"))
     else:
         folder = miniature("deepseek_v3_2", form.removesuffix("as16"))
+        folder = widened(folder) if form == "fp8as16" else folder
     with Server(folder, *SMALL, *FLAGS[form], device=device) as running:
-        running.form, running.limit = form, FP8_AS_INT8_LIMIT if form == "fp8" else LIMIT
+        running.form = form
         yield running
 
 
 def test_parity(server):
-    check_parity(server, server.limit)
+    check_parity(server)
 
 
 def test_parity_on_prefix_hits(server):
-    check_prefix_hits(server, server.limit)
+    check_prefix_hits(server)
 
 
 def test_the_conversion_of_fp8_is_logged_once(server):

@@ -74,8 +74,8 @@ def test_replicas_that_share_experts_pass_and_serve_lm_eval(tmp_path):
     with Server(folder, "-dp", "2", "--enable-expert-parallel", "--api-server-count", "1", *SMALL) as server:
         flags = ("--url", server.client.base_url, "--max-num-seqs", 6)
         saved, report = tmp_path / "saved", tmp_path / "report.json"
-        assert run_command(folder, *flags, "--parity-only", "--strict", "--save-reference", saved) == 0
-        assert run_command(folder, *flags, "--reference", saved, "--strict", "--output", report) == 1
+        assert run_command(folder, *flags, "--parity-only", "--save-reference", saved) == 0
+        assert run_command(folder, *flags, "--reference", saved, "--output", report) == 1
         assert json.loads(report.read_text())["verdict"] == "partly checked"  # it has no score
         for backend in ("local-completions", "local-chat-completions"):
             (tmp_path / backend).mkdir()

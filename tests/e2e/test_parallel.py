@@ -4,7 +4,6 @@ import pytest
 
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature
-from tests.support.parity import FP8_AS_INT8_LIMIT
 from tests.support.paths import FIXTURES
 from tests.support.server import SMALL, Server, check_death, check_parity, check_prefix_hits, on, speculate
 
@@ -68,4 +67,4 @@ def test_the_bare_command_spreads_a_model_that_no_one_device_holds():
     folder = miniature("deepseek_v3_2", "fp8", **NARROW, **sizes, miniature={"mtp": None})
     with Server(folder, device="npu", npu=("--devices", "4", "--memory", "0.34")) as server:
         assert "starting with --tensor-parallel-size 4 --enable-expert-parallel" in server.log
-        check_parity(server, FP8_AS_INT8_LIMIT, prompts=[random_tokens(120, 0), random_tokens(20, 1)])
+        check_parity(server, prompts=[random_tokens(120, 0), random_tokens(20, 1)])

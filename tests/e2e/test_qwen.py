@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.support.miniatures import miniature
-from tests.support.parity import FP8_AS_INT8_LIMIT, LIMIT
 from tests.support.server import SMALL, Server, check_parity, check_prefix_hits, on, speculate
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
@@ -29,19 +28,18 @@ def server(request):
     if feature == "eagle3":
         flags = speculate("eagle3", 3, model=miniature("qwen_eagle3"))
     elif feature == "yarn":
-        flags = "--hf-overrides", json.dumps({"rope_parameters": YARN | {"rope_theta": 10000}})
+        flags = "--hf-overrides", json.dumps({"rope_scaling": YARN})
         expected = miniature(name, form, rope_scaling=YARN)
     with Server(folder, *SMALL, *flags, device=device) as running:
         running.expected, running.drafts = expected, 3 * (feature == "eagle3")
-        running.limit = FP8_AS_INT8_LIMIT if form == "fp8" else LIMIT
         yield running
 
 
 def test_parity(server):
-    check_parity(server, server.limit, folder=server.expected)
+    check_parity(server, folder=server.expected)
     if server.drafts:
         assert server.metric("spec_decode_num_draft_tokens_total") > 0
 
 
 def test_parity_on_prefix_hits(server):
-    check_prefix_hits(server, server.limit, folder=server.expected)
+    check_prefix_hits(server, folder=server.expected)

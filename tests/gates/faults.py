@@ -227,9 +227,12 @@ def stale_replica(gated, patch):
     return Replicas(gated, stale)
 
 
-def run_with(name, model, mesh=None, **settings):
+def run_with(name, model):
     """The checks of a model's gate, on an engine with this fault."""
-    folder = FIXTURES / model if "-" in model else small(*model.split())
+    return run_on_rank(None, None, name, FIXTURES / model if "-" in model else small(*model.split()))
+
+
+def run_on_rank(mesh, device, name, folder):
     gated = Gated(folder, FAULTS[name].speculation, mesh=mesh)
     with pytest.MonkeyPatch.context() as patch:
-        return run_parity(folder, FAULTS[name].seed(gated, patch) or gated, **settings)
+        return run_parity(folder, FAULTS[name].seed(gated, patch) or gated)

@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from ascend_zoo.cli.gate import run
 from ascend_zoo.gates.report import Check
 from tests.support.gated import run_command, small
 from tests.support.server import free_port
@@ -97,3 +98,17 @@ def test_a_later_error_keeps_the_report_and_an_earlier_failure(tmp_path, monkeyp
         found = run_command(small("llama"), "--url", url, "--parity-only", "--output", tmp_path / "report")
     statuses = [check["status"] for check in json.loads((tmp_path / "report").read_text())["checks"]]
     assert (found, statuses) == (exit_status, [first, "not checked"])
+
+
+@pytest.mark.parametrize(
+    ("unchecked", "flags", "status"),
+    [
+        (Check("tasks", "gsm8k", "not checked"), [], 1),
+        (Check("tasks", "gsm8k", "not checked"), ["--no-strict"], 0),
+        (Check("tasks", "gsm8k", "not checked", count=5), ["--limit", 5], 0),
+        (Check("parity", "prefix hits", "not checked"), ["--limit", 5], 1),
+    ],
+)
+def test_a_gate_fails_for_what_it_was_asked_and_did_not_check(monkeypatch, unchecked, flags, status):
+    monkeypatch.setattr(run, "run_gate", lambda *_: [Check("parity", "decode", "passed"), unchecked])
+    assert run_command(small("llama"), *flags) == status

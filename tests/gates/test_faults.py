@@ -4,47 +4,68 @@ import pytest
 
 from ascend_zoo.gates.localise import NAME
 from ascend_zoo.gates.report import table
-from tests.gates.faults import FAULTS
+from ascend_zoo.parallel import Layout
+from tests.gates import faults
+from tests.gates.faults import EVERY, FAULTS, FORMS, run_with
 from tests.support.gated import Gated, failures, run_parity, small
-from tests.support.paths import FIXTURES
+from tests.support.ranks import Ranks
 
-FAMILIES = ("deepseek_v3_2", "deepseek_v2", "glm5", "llama", "qwen3_moe", "qwen3_next")
 SOUND = [
-    *((name, form, None) for name in FAMILIES for form in ("bf16", "w8a8")),
+    *((name, form, None) for name in EVERY for form in FORMS),
     ("deepseek_v3_2", "bf16", "mtp"),
-    ("deepseek_v3_2", "fp8", None),
-    ("deepseek_v3", "w8a8", None),
     ("llama", "bf16", "ngram"),
-    ("qwen", "bf16", None),
-    ("qwen", "fp8", None),
-    ("qwen2", "w8a8", None),
     ("qwen3_next", "bf16", "ngram"),
 ]
-SLOW = {  # left to `make test-full`, like the sound runs after each family's two
-    "indexer RoPE by halves in one layer",
-    "index_topk ignored",
-    "routing bias lost",
-    "expert groups ignored",
-    "dt_bias lost in one layer",
-    "padding rows write to stale slots, sparse MLA",
-    "state not restored on a prefix hit",
+QUICK_SOUND = {
+    "deepseek_v3_2 w8a8",
+    "deepseek_v2 bf16",
+    "glm5 fp8",
+    "llama bf16",
+    "qwen3_moe w8a8",
+    "qwen3_next bf16",
+}
+# The pairs that `make test` runs, and where the gate must place each fault. `make test-full` runs them all.
+PLACES = {
+    ("indexer RoPE in the other order", "deepseek_v3_2 bf16"): "layer 0, attention",
+    ("routing scale lost", "deepseek_v2 bf16"): "layer 1, MLP",
+    ("routing weights not normalised", "qwen3_moe bf16"): "layer 0, MLP",
+    ("YaRN softmax scale lost", "deepseek_v3 bf16"): "layer 0, attention",
+    ("final norm's weight not loaded", "qwen bf16"): "none",
+    ("one expert silent in one layer", "deepseek_v3 bf16"): "",
+    ("Llama 3 frequency scaling lost", "llama bf16"): "layer 0, attention",
+    ("quant_bias added twice in o_proj", "llama w8a8"): "layer 0, attention",
+    ("padding rows write to stale slots", "llama bf16"): "none",
+    ("a block's first token is not cached", "qwen bf16"): "",
+    ("a block's first token is not cached", "deepseek_v3 bf16"): "",
+    ("a decode misses its newest key", "llama bf16"): "layer 0, attention",
+    ("state not rolled back after a rejected draft", "qwen3_next bf16"): "layer 0, attention",
+    ("greedy sampling reads half the vocabulary", "llama bf16"): "",
+    ("one all-reduce dropped", "llama bf16"): "",
+    ("one replica's stale weights in one layer", "llama bf16"): "",
 }
 
 
-def case(*values, full, shared=False):
-    return pytest.param(*values, marks=[pytest.mark.full] * full + [pytest.mark.shared] * shared)
+def case(*values, quick, shared=False):
+    return pytest.param(*values, marks=[pytest.mark.full] * (not quick) + [pytest.mark.shared] * shared)
 
 
 def summary(checks):
     """The check that came nearest to its limit, or went furthest past it."""
-    judged = [check for name, check in checks.items() if name != NAME and check.value is not None]
+    judged = [check for name, check in checks.items() if name != NAME and check.allowed[1] is not None]
     worst = max(judged, key=lambda check: check.value / (check.allowed[1] or 1))
     return f"{worst.name} | {worst.value:.1f} | {worst.allowed[1]:g}"
 
 
+@pytest.fixture(scope="module")
+def ranks():
+    pool = Ranks(2, faults)
+    yield pool
+    pool.stop()
+
+
 @pytest.mark.parametrize(
     ("seed", "name", "form", "speculation"),
-    [case(n, *run, full=n > 2 * len(FAMILIES)) for n, run in enumerate(SOUND, 1)],
+    [case(n, *run, quick=" ".join(filter(None, run)) in QUICK_SOUND) for n, run in enumerate(SOUND, 1)],
 )
 def test_a_sound_run_passes_every_check(seed, name, form, speculation):
     folder = small(name, form, seed=seed)
@@ -57,15 +78,19 @@ def test_a_sound_run_passes_every_check(seed, name, form, speculation):
 
 
 @pytest.mark.parametrize(
-    "name", [case(name, full=name in SLOW, shared="-" in f.model) for name, f in FAULTS.items()]
+    ("name", "model"),
+    [
+        case(name, model, quick=(name, model) in PLACES, shared="-" in model)
+        for name, fault in FAULTS.items()
+        for model in fault.models
+    ],
 )
-def test_a_seeded_fault_fails_and_is_placed(name, monkeypatch):
-    fault = FAULTS[name]
-    folder = FIXTURES / fault.model if "-" in fault.model else small(*fault.model.split())
-    gated = Gated(folder, fault.speculation)
-    fault.seed(gated, monkeypatch)
-    checks = run_parity(folder, gated)
+def test_a_seeded_fault_fails_and_is_placed(name, model, ranks):
+    if FAULTS[name].ranks == 1:
+        checks = run_with(name, model)
+    else:
+        checks, _ = ranks.run(Layout(tp=2), faults.run_on_rank, name, small(*model.split()))
     place = checks[NAME].note if NAME in checks else "none"
-    print(f"FAULT | {name} | {fault.model} | {summary(checks)} | {place.partition(' in ')[0]} |")
+    print(f"FAULT | {name} | {model} | {summary(checks)} | {place.partition(' in ')[0]} |")
     assert failures(checks).keys() - {NAME}, table(list(checks.values()))
-    assert place.startswith(f"layer {fault.place}" if fault.place else "none"), checks.get(NAME)
+    assert place.startswith(PLACES.get((name, model), "")), checks.get(NAME)

@@ -32,7 +32,9 @@ from tests.support.reference import Reference
 @pytest.mark.parametrize("name", ["llama w8a8", "glm5 bf16", "qwen3_next bf16", "deepseek_v3_2 fp8"])
 def test_a_layer_at_a_time_gives_what_the_whole_model_does(name):
     folder, sequences = small(*name.split()), [random_tokens(90, 0), [7]]
-    for tokens, truth in zip(sequences, run_reference(folder, read_config(folder), sequences), strict=True):
+    for tokens, truth in zip(
+        sequences, run_reference(folder, reference(folder).config, sequences), strict=True
+    ):
         torch.testing.assert_close(truth.logprobs, reference(folder).logprobs(tokens).topk(KEPT).values)
 
 
@@ -54,7 +56,7 @@ def test_the_reference_needs_memory_for_one_layer():
     depth, tokens = 16, random_tokens(8, 0)
     shallow, deep = small("deepseek_v3_2", "fp8"), small("deepseek_v3_2", "fp8", num_hidden_layers=depth)
     run_reference(shallow, read_config(shallow), [tokens])  # pages in the code
-    layer = sum(t.nbytes for t in reference(shallow).model().model.layers[1].state_dict().values())
+    layer = sum(t.nbytes for t in Reference(shallow).model().model.layers[1].state_dict().values())
     by_layer = peak_growth(lambda: run_reference(deep, read_config(deep), [tokens]))
     whole = peak_growth(lambda: Reference(deep).logprobs(tokens))
     print(f"MEMORY in MB: a layer {layer / 1e6:.1f}, by layer {by_layer / 1e6:.1f}, whole {whole / 1e6:.1f}")
@@ -148,7 +150,7 @@ def test_an_unsuitable_reference_is_refused_before_any_request(served, other, me
 def test_a_wrong_indexer_fails_where_twice_index_topk_is_out_of_reach(monkeypatch):
     folder = small("deepseek_v3_2", index_topk=320)
     gated = Gated(folder)
-    FAULTS["indexer RoPE interleaved"].seed(gated, monkeypatch)
+    FAULTS["indexer RoPE in the other order"].seed(gated, monkeypatch)
     checks = run_parity(folder, gated)
     assert checks["decode past 2 x index_topk"].status == "not checked"
     assert "prefill past index_topk" in failures(checks)
@@ -197,3 +199,16 @@ def test_an_answer_that_is_cut_short_is_the_engines_failure(monkeypatch):
     )
     with pytest.raises(EngineFailure, match="1 tokens and"):
         run_parity(small("llama"), gated)
+
+
+def test_fp8_as_int8_has_the_usual_limit_and_its_cost_apart():
+    kept, folder = [], small("qwen", "fp8")
+    checks = run_parity(folder, on_reference=kept.append)
+    assert verdict(list(checks.values())) == "passed" and checks["decode"].allowed[1] == 2.5
+    assert 0.3 < checks["cost of FP8 as int8"].value < 3
+    # A reference from before the gate converted: FP8's own values, and none of the further runs.
+    (old,), config = kept, read_config(folder)
+    truths = [Truth(*t[:5]) for t in run_reference(folder, config, [case.tokens[:-1] for case in old.cases])]
+    old = Expected(old.origin.model_copy(update={"config": config}), old.cases, truths)
+    checks = run_parity(folder, reference=old)
+    assert verdict(list(checks.values())) == "passed" and checks["decode"].allowed[1] == 6

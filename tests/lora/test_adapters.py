@@ -6,16 +6,17 @@ from collections import Counter
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.checkpoint.formats import DESCRIPTION, ModelSlim, recipe_changes_inputs
+from ascend_zoo.checkpoint.formats import DESCRIPTION, ModelSlim, read_recipes
 from ascend_zoo.layers.lora import LowRank
 from ascend_zoo.runtime.types import Adapter, Sampling
-from tests.lora.work import HOT, LIMITS
-from tests.support.adapters import KINDS, adapter, altered
+from tests.lora.work import HOT, LIMITS, mix
+from tests.support.adapters import KINDS, adapter, altered, assert_adapted, versioned
 from tests.support.engine import Engine, Unrecorded, load
-from tests.support.miniatures import miniature
+from tests.support.miniatures import miniature, reference
 
 PROMPT = [5, 6, 7, 8]
 
@@ -27,7 +28,7 @@ def engine():
 
 @pytest.fixture(scope="module")
 def three():
-    return [Adapter(number, str(adapter(miniature("llama"), kind))) for number, kind in enumerate(KINDS, 1)]
+    return [versioned(adapter(miniature("llama"), kind)) for kind in KINDS]
 
 
 def answer(engine, adapter=None):
@@ -70,8 +71,8 @@ def each(change):
 def test_refusals_name_the_cause(engine, tmp_path, change, message):
     folder = altered(adapter(miniature("llama"), "all"), tmp_path / "bad", **change)
     with pytest.raises(CheckpointError, match=message):
-        engine.runner.adapters.add(Adapter(1, str(folder)))
-    assert not engine.runner.adapters.listed()
+        engine.runner.adapters.add(str(folder))
+    assert not engine.runner.adapters.loaded
 
 
 def test_a_bad_adapter_that_arrives_with_its_request_stops_no_step(engine, three, tmp_path):
@@ -91,53 +92,99 @@ def test_kv_b_proj_is_refused():
     base = miniature("deepseek_v3")
     adapters = Engine(*load(base, lora=LIMITS)).runner.adapters
     with pytest.raises(CheckpointError, match=r"no adapter on model\.layers\.0\.self_attn\.kv_b_proj"):
-        adapters.add(Adapter(1, str(adapter(base, "all", "kv_b_proj"))))
+        adapters.add(str(adapter(base, "all", "kv_b_proj")))
 
 
-def test_a_smoothed_base_refuses_adapters(three, tmp_path):
-    base = shutil.copytree(miniature("llama", "w8a8"), tmp_path / "base")
-    description = json.loads((base / DESCRIPTION).read_text())
-    (base / DESCRIPTION).write_text(json.dumps(description | {"optional": {"smoothed": True}}))
-    with pytest.raises(CheckpointError, match="the base was smoothed"):
-        Engine(*load(base, lora=LIMITS)).runner.adapters.add(three[0])
+@pytest.mark.parametrize("table", ["model.embed_tokens", "lm_head"])
+def test_a_whole_embedding_or_head_is_skipped_if_it_is_the_bases_and_else_refused(engine, tmp_path, table):
+    """PEFT saves them so under save_embedding_layers=True."""
+    base = miniature("llama")
+    own = reference(base).model().get_submodule(table).weight.data
+    trained = own.index_add(0, torch.tensor([300]), own[:1] / 20)
+
+    def add(name, weight):
+        more = {f"base_model.model.{table}.weight": weight.clone()}
+        return engine.runner.adapters.add(str(altered(adapter(base, "all"), tmp_path / name, more.__or__)))
+
+    assert add("same", own) == versioned(adapter(base, "all")).version
+    for name, weight in (("trained", trained), ("resized", torch.cat([own, own[:2]]))):
+        with pytest.raises(CheckpointError, match=f"its {table.rpartition('.')[2]} differs from the base's"):
+            add(name, weight)
 
 
-def test_the_signs_of_rotation_and_smoothing(tmp_path):
-    assert ModelSlim({"optional": {"quarot": {}}}).changed_inputs == "rotated"
-    assert ModelSlim({"model.layers.0.input_layernorm.bias": "FLOAT"}).changed_inputs == "smoothed"
-    assert ModelSlim({"model.layers.0.self_attn.indexer.k_norm.bias": "FLOAT"}).changed_inputs is None
-    for step, changes in (("GPTQModifier", False), ("SmoothQuantModifier", True)):
+def described(source, folder, **optional):
+    description = json.loads((shutil.copytree(source, folder) / DESCRIPTION).read_text())
+    (folder / DESCRIPTION).write_text(json.dumps(description | {"optional": optional}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("optional", "message"), [({"smoothed": True}, "the base was smoothed"), ({}, '"unsmoothed_base": true')]
+)
+def test_a_base_that_is_or_may_be_smoothed_refuses_adapters(three, tmp_path, optional, message):
+    base = described(miniature("llama", "w8a8"), tmp_path / "base", **optional)
+    with pytest.raises(CheckpointError, match=message):
+        Engine(*load(base, lora=LIMITS)).runner.adapters.add(three[0].path)
+
+
+def test_smoothing_scales_fold_into_the_adapter(tmp_path):
+    """The base is smoothed by powers of two and left in float, so PEFT on the source is the reference."""
+    source, generator, scales = miniature("llama"), torch.Generator().manual_seed(0), {}
+    (file,) = shutil.copytree(source, tmp_path / "base").glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for layer in ("model.layers.0", "model.layers.1"):
+        for maker, readers in (("input_layernorm", "q k v"), ("mlp.up_proj", "down")):
+            made = tensors[f"{layer}.{maker}.weight"]
+            scale = 2.0 ** torch.randint(-2, 3, (len(made),), generator=generator)
+            made /= scale.view(-1, *[1] * (made.ndim - 1))
+            scales[f"{layer}.{maker}.outputs"] = 1 / scale
+            for name in (
+                f"{layer}.{'mlp' if r == 'down' else 'self_attn'}.{r}_proj" for r in readers.split()
+            ):
+                tensors[f"{name}.weight"] *= scale
+                scales[f"{name}.inputs"] = scale.clone()
+    save_file(tensors, file)
+    save_file(scales, tmp_path / "scales")
+    description = {"optional": {"smoothed": True, "smooth_scales": "../scales"}}
+    (file.parent / DESCRIPTION).write_text(json.dumps(description))
+    assert_adapted(source, mix(Engine(*load(file.parent, lora=LIMITS)), [adapter(source, "all"), None]))
+
+
+@pytest.mark.parametrize(
+    ("description", "step", "declared", "changed"),
+    [
+        ({"optional": {"quarot": {}}}, None, True, "rotated"),
+        ({"model.layers.0.input_layernorm.bias": "FLOAT"}, None, True, "smoothed"),
+        ({"model.layers.0.self_attn.indexer.k_norm.bias": "FLOAT"}, None, False, "unknown"),
+        ({}, None, True, None),
+        ({}, "GPTQModifier", False, None),
+        ({}, "SmoothQuantModifier", True, "smoothed or rotated"),
+    ],
+)
+def test_the_signs_of_rotation_and_smoothing(tmp_path, description, step, declared, changed):
+    if step:
         (tmp_path / "recipe.yaml").write_text(f"# to smooth or not\nstage:\n  {step}: {{}}\n")
-        assert recipe_changes_inputs(tmp_path) == changes
+    if (format := ModelSlim(description)).changed_inputs == "unknown":
+        read_recipes(format, tmp_path, declared_unsmoothed=declared)
+    assert format.changed_inputs == changed
 
 
 def test_host_memory_keeps_the_recent_and_the_pinned(engine, three):
     adapters = engine.runner.adapters
-    for one in three:
-        adapters.add(one)
-    assert adapters.listed() == {2, 3} and adapters.pin(2) and not adapters.pin(1)
-    adapters.add(three[0])
-    assert adapters.listed() == {1, 2}
-    assert adapters.remove(2) and not adapters.remove(2) and adapters.listed() == {1}
+    first, second, third = (adapters.add(one.path) for one in three)
+    assert set(adapters.loaded) == {second, third} and adapters.pin(second) and not adapters.pin(first)
+    adapters.add(three[0].path)
+    assert set(adapters.loaded) == {first, second}
 
 
 def test_removal_leaves_a_running_request_its_adapter(engine, three):
     expected, job = answer(engine, three[0]), engine.add(PROMPT, 6, HOT, three[0])
     engine.step()
-    engine.runner.adapters.remove(1)
+    engine.runner.adapters.remove(three[0].version)
     for other in three[1:]:
-        engine.runner.adapters.add(other)
+        engine.runner.adapters.add(other.path)
     engine.drain()
     assert job.logprobs == expected
-
-
-def test_a_reload_replaces_the_weights_unless_it_is_refused(engine, three, tmp_path):
-    first, second = answer(engine, three[0]), answer(engine, three[1])
-    with pytest.raises(CheckpointError):
-        engine.runner.adapters.add(Adapter(1, str(tmp_path), reload=True))
-    assert answer(engine, three[0]) == first != second
-    engine.runner.adapters.add(Adapter(1, three[1].path, reload=True))
-    assert answer(engine, three[0]) == second
 
 
 def test_an_adapter_that_overflows_spoils_no_other_request(tmp_path):
@@ -145,7 +192,7 @@ def test_an_adapter_that_overflows_spoils_no_other_request(tmp_path):
     huge = altered(adapter(base, "all"), tmp_path / "huge", **each(lambda name, x: x * 1e4 ** ("_A" in name)))
     engine = Engine(*load(base, lora=LIMITS, dtype=torch.float16))
     expected = answer(engine)
-    spoilt = engine.add(PROMPT, 6, HOT, Adapter(1, str(huge)))
+    spoilt = engine.add(PROMPT, 6, HOT, versioned(huge))
     assert answer(engine) == pytest.approx(expected, abs=0.05)
     assert spoilt.spoiled and not spoilt.output
 

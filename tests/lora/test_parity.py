@@ -6,10 +6,10 @@ import pytest
 
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.runtime.device import Device
-from ascend_zoo.runtime.types import Adapter, Sampling
+from ascend_zoo.runtime.types import Sampling
 from tests.lora import work
 from tests.lora.work import LIMITS, generate, mix
-from tests.support.adapters import ATTENTION, KINDS, MLP, adapter, assert_adapted
+from tests.support.adapters import ATTENTION, KINDS, MLP, adapter, assert_adapted, versioned
 from tests.support.engine import Engine, load, random_tokens
 from tests.support.miniatures import miniature
 from tests.support.proposers import FEW, Guesser
@@ -72,10 +72,7 @@ def test_with_drafts_and_prefix_hits(base, folders):
     engine = Engine(load(base, lora=LIMITS)[0], Guesser(0), drafts=2, prefix_caching=True, max_tokens=160)
     prompt, few = random_tokens(130, 0), Sampling(temperature=100.0, seed=0, logprobs=0, allowed_tokens=FEW)
     for hit in (0, 128):
-        jobs = {
-            folder: engine.add(prompt, 24, few, folder and Adapter(number, str(folder)))
-            for number, folder in enumerate(folders[1:4])
-        }
+        jobs = {folder: engine.add(prompt, 24, few, versioned(folder)) for folder in folders[1:4]}
         engine.drain()
         assert all(job.hit == hit and {0, 2} <= set(job.accepted) for job in jobs.values())
     assert_adapted(base, {folder: [job.sample] for folder, job in jobs.items()})

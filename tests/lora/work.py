@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 from ascend_zoo.checkpoint.adapter import LoraLimits
 from ascend_zoo.parallel import Group
-from ascend_zoo.runtime.types import Adapter
+from tests.support.adapters import versioned
 from tests.support.engine import Engine, load, random_tokens, scored
 
 LIMITS = LoraLimits(slots=2, rank=16, kept=2)
@@ -15,7 +15,7 @@ def mix(engine, folders, wanted=8):
     """Samples by folder, None being the base. Chunked prompts arrive while others decode in graphs."""
     jobs = {}
     for number, folder in enumerate(folders):
-        adapter = folder and Adapter(1 + folders.index(folder), str(folder))
+        adapter = versioned(folder)
         prompt = random_tokens(21 + 6 * number, number)
         jobs.setdefault(folder, []).append(engine.add(prompt, wanted + 3 * (number % 2), HOT, adapter))
     engine.drain()

@@ -5,8 +5,8 @@ import torch
 from ascend_zoo.layers.mla import FusedProlog
 from ascend_zoo.layers.sparse import Indexer
 from tests.support.engine import Engine, Unrecorded, load, random_tokens, scored
-from tests.support.miniatures import miniature, reference
-from tests.support.parity import FP8_AS_INT8_LIMIT, LIMIT, Sample, measure
+from tests.support.miniatures import miniature, reference, widened
+from tests.support.parity import LIMIT, Sample, measure
 from tests.support.paths import FIXTURES
 from tests.support.reference import chosen_positions
 
@@ -36,11 +36,11 @@ def test_parity_on_each_side_of_index_topk(form, overrides, fp8_weights, fused):
     assert bool(model.find(FusedProlog)) == fused
     short, long = Engine(model).generate([random_tokens(40, 0), random_tokens(250, 1)], 12)
     late = Sample(long.tokens, long.sample.logprobs[130:])
-    limit = FP8_AS_INT8_LIMIT if (form, fp8_weights) == ("fp8", "int8") else LIMIT
+    folder = widened(folder) if fp8_weights == "bf16" else folder
     for sample in (short.sample, late):
         parity = measure(reference(folder), [sample])
         print("PARITY", form, fp8_weights, overrides, parity)
-        assert parity.score <= limit
+        assert parity.score <= LIMIT
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,11 @@ def check(config, folder, original, name="llama", lengths=(10,)):
     )
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen"])
-def test_logits_at_each_depth(name):
-    folder = miniature(f"{name}_eagle3", **{TAPS: [0, 2, 5]})
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("llama", {}), ("qwen", {}), ("qwen", {"head_dim": 80})], ids=str
+)
+def test_logits_at_each_depth(name, sizes):
+    folder = miniature(f"{name}_eagle3", **{TAPS: [0, 2, 5]}, **sizes)
     check(contents(folder)[0], folder, folder, name, lengths=(122, 2))
 
 

@@ -21,9 +21,7 @@ def test_prefix_hits():
     check_prefix_hits(miniature("glm5"))
 
 
-@pytest.mark.parametrize(
-    "setting", [{"indexer_types": ["shared", "full", "full"]}, {"indexer_rope_interleave": False}], ids=str
-)
+@pytest.mark.parametrize("setting", [{"indexer_types": ["shared", "full", "full"]}], ids=str)
 def test_an_indexer_that_it_lacks_is_refused(setting):
     with pytest.raises(CheckpointError, match=next(iter(setting))):
         plan(miniature("glm5"), **setting)

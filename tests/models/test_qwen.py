@@ -6,7 +6,7 @@ import torch
 from ascend_zoo.checkpoint import CheckpointError
 from tests.support.engine import Engine, load, plan, random_tokens
 from tests.support.families import check_fixture, check_form, check_mixed_batches, check_prefix_hits
-from tests.support.miniatures import miniature, reference
+from tests.support.miniatures import miniature, reference, widened
 from tests.support.parity import LIMIT, measure
 from tests.support.paths import FIXTURES
 from tests.support.reference import Reference
@@ -19,7 +19,7 @@ def test_parity(name, form):
 
 
 def test_fp8_widened_to_bf16_meets_the_ordinary_limit():
-    check_mixed_batches(miniature("qwen3_moe", "fp8"), fp8_weights="bf16")
+    check_mixed_batches(widened(miniature("qwen3_moe", "fp8")), fp8_weights="bf16")
 
 
 def test_dense_layers_among_sparse_ones_and_unnormalised_weights():

@@ -11,7 +11,6 @@ from tests.parallel.checks import check
 from tests.support.engine import plan
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature, without_choices
-from tests.support.parity import FP8_AS_INT8_LIMIT
 from tests.support.paths import FIXTURES
 from tests.support.quantized import SCHEMES, Export
 
@@ -42,7 +41,7 @@ def test_the_fused_prolog_and_the_indexer_in_w8a8(ranks):
 
 
 def test_fp8_shards_that_start_inside_a_block(ranks):
-    check(ranks, TP2, miniature("qwen3_moe", "fp8"), FP8_AS_INT8_LIMIT)
+    check(ranks, TP2, miniature("qwen3_moe", "fp8"))
 
 
 def test_more_ranks_than_key_heads_4461(ranks):

@@ -88,7 +88,9 @@ def moe_layer(mesh, device, folder, passes, buffer_mib=200, table=None):
     with exchanges() as seen:
         for inputs, captured in passes:
             x = inputs[mesh.dp.rank]
-            batch = SimpleNamespace(slots=x[:, 0], agreed_tokens=max(map(len, inputs)), captured=captured)
+            batch = SimpleNamespace(
+                slots=x[:, 0], agreed_tokens=max(map(len, inputs)), captured=captured, profiling=False
+            )
             results.append(layer.sequence.all_gather(layer(layer.sequence.take(x), batch), len(x)))
     return results, seen
 
@@ -132,6 +134,20 @@ def rows_served(mesh, device, folder, inputs):
     ):
         moe_layer(mesh, device, folder, [(inputs, False)])
     return int(arrivals[0].counts.sum())
+
+
+@torch.inference_mode()
+def crowded(mesh, device, folder, inputs):
+    """The most rows that this rank's experts get at once: for these inputs, and while start-up measures."""
+    model, _ = load(folder, device, mesh=replace(mesh, buffer_mib=1))
+    (layer,), x, most = model.find(MoE).values(), inputs[mesh.dp.rank], []
+    for profiling in (False, True):
+        batch = SimpleNamespace(
+            slots=x[:, 0], agreed_tokens=max(map(len, inputs)), captured=False, profiling=profiling
+        )
+        with patch.object(layer.experts, "method", wraps=layer.experts.method, takes_int8=False) as method:
+            most += [layer(x, batch), max((len(call.args[0]) for call in method.call_args_list), default=0)]
+    return most[0], most[1], most[3]
 
 
 @torch.inference_mode()

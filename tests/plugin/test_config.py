@@ -150,11 +150,23 @@ def test_transfer_parameters_must_be_an_object():
         current_platform.validate_request(None, SamplingParams(extra_args={"kv_transfer_params": "text"}))
 
 
-def test_a_flag_in_a_config_file_counts_as_given(tmp_path, monkeypatch):
+def test_a_flag_in_a_config_file_counts_as_given(tmp_path):
+    from ascend_zoo.plugin import command
+
     (tmp_path / "flags.yaml").write_text("moe_backend: triton\n")
-    monkeypatch.setattr(sys, "argv", ["vllm", "serve", "--config", str(tmp_path / "flags.yaml")])
+    flags = "--config", str(tmp_path / "flags.yaml"), "--additional-config", '{"fp8_weights": "bf16"}'
     with pytest.raises(ValueError, match="--moe-backend"):
-        options()
+        command.configure(command.parse([str(miniature("llama")), *flags]))
+
+
+def test_the_flags_of_a_program_that_uses_llm_are_its_own(monkeypatch):
+    from vllm.engine.arg_utils import EngineArgs
+
+    monkeypatch.setattr(
+        sys, "argv", ["train.py", "serve", "--config", "absent.yaml", "--moe-backend", "mine"]
+    )
+    config = EngineArgs(model=str(miniature("llama"))).create_engine_config()
+    assert config.additional_config["given_flags"] == []
 
 
 @pytest.mark.full  # vLLM first inspects its own class, in a new process
@@ -215,16 +227,19 @@ def test_the_full_model_is_refused_from_its_config_alone():
         (True, ("--tokenizer-mo=deepseek_v32",), "deepseek_v32"),
     ],
 )
-def test_the_chat_template_tells_exp_from_v3_2(tmp_path, monkeypatch, exp_template, flags, mode):
+def test_the_chat_template_tells_exp_from_v3_2(tmp_path, exp_template, flags, mode):
     changes = {} if exp_template else {"chat_template": None}
     source = miniature("deepseek_v3_2", hidden_size=256, q_lora_rank=128)
-    monkeypatch.setattr(sys, "argv", ["vllm", "serve", *flags])
     folder = edited(source, tmp_path, "tokenizer_config.json", **changes)
     assert configure(folder, *flags).model_config.tokenizer_mode == mode
 
 
 def test_lora_flags_reach_the_model_and_a_recipe_tells_of_smoothing(tmp_path):
     folder = shutil.copytree(miniature("llama", "w8a8"), tmp_path / "model")
+    description = json.loads((folder / "quant_model_description.json").read_text())
+    (folder / "quant_model_description.json").write_text(json.dumps(description | {"optional": {}}))
+    declared = load(folder, "--enable-lora", "--additional-config", '{"unsmoothed_base": true}').target
+    assert declared.format.changed_inputs is None
     (folder / "llama_best_practice.yaml").write_text("process:\n- type: iter_smooth\n")
     flags = ["--max-loras", "3", "--max-lora-rank", "8", "--max-cpu-loras", "5", "--fully-sharded-loras"]
     model = load(folder, "--enable-lora", *flags).target

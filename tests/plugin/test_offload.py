@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support.adapters import adapter
-from tests.support.core import Core, offloading, prefill_first
+from tests.support.core import POISON, Core, offloading, poisoned, prefill_first
 from tests.support.engine import random_tokens
 from tests.support.families import NARROW
 from tests.support.lanes import LateLane, note_calls
@@ -228,6 +228,7 @@ def test_what_a_refused_adapters_request_computed_is_never_loaded(tmp_path):
 
     folder, tuned = miniature("llama"), LoRARequest("tuned", 1, str(tmp_path))
     with Core(folder, *offloading(), "--enable-lora", *prefill_first()) as core:
+        core.generate([PREFIX[::-1]], 1)
         assert core.generate([PREFIX], adapter=tuned)[0].ending == "error"
         shutil.copytree(adapter(folder, "all"), tmp_path, dirs_exist_ok=True)
         assert core.generate([PREFIX], adapter=tuned)[0].ending == "length"
@@ -236,3 +237,16 @@ def test_what_a_refused_adapters_request_computed_is_never_loaded(tmp_path):
             wipe_device(core)
             core.generate([PREFIX], 1, adapter=asked)
             assert core.host_hits == hits
+        wipe_device(core)
+        core.generate([PREFIX[::-1]], 1)
+        assert core.host_hits == 512, "the refusal cost another request its blocks in host memory"
+
+
+def test_nan_drops_only_its_own_blocks_from_host_memory():
+    with Core(miniature("qwen3_moe"), *offloading()) as core:
+        core.generate([PREFIX], 1)
+        with poisoned(core):
+            assert core.generate([[POISON, *PREFIX]], 1)[0].ending == "error"
+        wipe_device(core)
+        answers = core.generate([PREFIX, [POISON, *PREFIX]], 1)
+        assert core.host_hits == 256 and {answer.ending for answer in answers} == {"length"}

@@ -1,6 +1,5 @@
 """The layout that the bare command takes, and the refusal of layouts that cannot work."""
 
-import sys
 from unittest.mock import patch
 
 import pytest
@@ -21,7 +20,6 @@ def launch(monkeypatch):
         from ascend_zoo.plugin import sizing
 
         monkeypatch.setattr(sizing, "this_host", lambda: sizing.Host(devices, int(gib * 2**30), "a3"))
-        monkeypatch.setattr(sys, "argv", ["vllm", "serve", *flags])
         return configure(folder, "--skip-tokenizer-init", *flags)
 
     return on_host

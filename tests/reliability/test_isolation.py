@@ -4,29 +4,26 @@ import asyncio
 import shutil
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.core import Answer, Core
+from tests.support.core import POISON, Answer, Core, poisoned
 from tests.support.engine import random_tokens
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
 from tests.support.parity import Sample
 from tests.support.server import assert_parity, speculate
 
-POISON = 505  # no random prompt holds it, and no request may sample it
-CLEAN = {"logit_bias": {POISON: -100}}
+CLEAN = {"logit_bias": {POISON: -100}}  # no request may sample it
 WANTED = 16  # tokens in a turn of streamed input
 HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2}
 
 
-def poisoned(source, folder):
-    """A copy in which one token's embedding is NaN. Its logit is 0, so no draft proposes it."""
+def never_drafted(source, folder):
+    """A copy in which POISON's logit is 0, so that no draft proposes it."""
     for path in shutil.copytree(source, folder).glob("*.safetensors"):
         tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-        for name, tensor in tensors.items():
-            if name.endswith(("embed_tokens.weight", "head.weight")):
-                tensor[POISON] = 0 if "head" in name else torch.nan
+        for name in (name for name in tensors if name.endswith("head.weight")):
+            tensors[name][POISON] = 0
         save_file(tensors, path, {"format": "pt"})
     return folder
 
@@ -46,9 +43,9 @@ def case(name, overrides, *flags, full=False):
 )
 def test_nan_fails_its_own_request_alone(tmp_path, name, overrides, flags):
     """It passes through a batch with others, a prefix that others share, and blocks that others reuse."""
-    folder, prefix = poisoned(miniature(name, **overrides), tmp_path / name), random_tokens(132, 0)
+    folder, prefix = never_drafted(miniature(name, **overrides), tmp_path / name), random_tokens(132, 0)
     blocks = "--num-gpu-blocks-override", "24" if name == "qwen3_next" else "8"
-    with Core(folder, *blocks, *flags) as core:
+    with Core(folder, *blocks, *flags) as core, poisoned(core):
         beside = core.add(random_tokens(100, 1), **CLEAN)  # so that the next one's chunk spans a block's edge
         guilty = core.add([*prefix, POISON, *prefix[:20]], **CLEAN)
         (sharing,) = core.generate([[*prefix, 7]], **CLEAN)

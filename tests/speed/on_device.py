@@ -12,11 +12,11 @@ from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Npu
 from ascend_zoo.runtime.drafting import ModelProposer, NgramProposer
 from ascend_zoo.runtime.loading import Loader
-from ascend_zoo.runtime.types import Adapter, Sampling
+from ascend_zoo.runtime.types import Sampling
 from benchmarks import launches
 from tests.lora.work import LIMITS
 from tests.speed.work import check_one_replay, decode_steps
-from tests.support.adapters import adapter
+from tests.support.adapters import adapter, versioned
 from tests.support.engine import POSITIONS, Engine, load
 from tests.support.families import NARROW
 from tests.support.miniatures import INT8_CACHES, miniature
@@ -90,7 +90,7 @@ def test_one_replay_with_other_drafts_adapters_and_top_p(device, method):
         proposer = ModelProposer(Eagle3(json.loads((folder / "config.json").read_text()), model))
         Loader([proposer.draft], Format(), torch.bfloat16, POSITIONS, Mesh()).load(folder, device.torch)
     engine = Engine(model, proposer, device=device, drafts=2, graph_sizes=[2])
-    steps = decode_steps(engine, 2, sampling=TRUNCATED, adapter=Adapter(1, str(adapter(base, "all"))))
+    steps = decode_steps(engine, 2, sampling=TRUNCATED, adapter=versioned(adapter(base, "all")))
     assert steps == [Counter(replay=1, wait=1, copy=2)] * len(steps)
 
 

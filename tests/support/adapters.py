@@ -11,6 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from ascend_zoo.checkpoint.adapter import read_adapter
+from ascend_zoo.runtime.types import Adapter
 from tests.support.miniatures import Remembering, reference
 from tests.support.parity import LIMIT, measure
 
@@ -49,6 +51,11 @@ def adapter(base, kind, targets=None):
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     model.to(dtype).save_pretrained(folder)
     return folder
+
+
+def versioned(folder):
+    """As the executor would name it to a worker."""
+    return folder and Adapter(read_adapter(str(folder), 512).version, str(folder))
 
 
 def altered(source, folder, tensors=lambda stored: stored, **settings):

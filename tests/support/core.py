@@ -2,11 +2,16 @@
 
 import gc
 import json
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+import torch
 
 from tests.support.parity import Sample
 from tests.support.server import SMALL
 from tests.support.vllm_config import configure
+
+POISON = 505  # no random prompt holds it
 
 
 def connector(name, role="kv_both", **fields):
@@ -110,3 +115,14 @@ class Core:
         answers = [self.add(prompt, wanted, **sampling) for prompt in prompts]
         self.drain()
         return answers
+
+
+@contextmanager
+def poisoned(core):
+    """POISON's embedding is NaN meanwhile. No file may hold that, but float16 can overflow to it."""
+    table = core.worker.model.model.embed_tokens.weight
+    with torch.inference_mode():
+        row, table[POISON] = table[POISON].clone(), torch.nan
+    yield
+    with torch.inference_mode():
+        table[POISON] = row

@@ -163,7 +163,7 @@ class Engine:
 
     def has_room(self, job):
         """As vLLM, for at most as many adapters as there are slots."""
-        adapters = {each.adapter.id for each in (*self.running, job) if each.adapter}
+        adapters = {each.adapter.version for each in (*self.running, job) if each.adapter}
         fits = not adapters or len(adapters) <= self.runner.adapters.limits.slots
         return fits and len(self.running) < self.options.max_requests
 

@@ -9,7 +9,7 @@ from ascend_zoo.runtime.drafting import ModelProposer
 from ascend_zoo.runtime.types import Sampling
 from tests.support.engine import Engine, Unrecorded, load, random_tokens, scored
 from tests.support.miniatures import miniature
-from tests.support.parity import FP8_AS_INT8_LIMIT, LIMIT, Sample
+from tests.support.parity import LIMIT, Sample
 from tests.support.server import assert_parity
 
 NARROW = {"hidden_size": 256, "q_lora_rank": 128}  # quicker than the sizes that MLA's fused prolog needs
@@ -29,8 +29,7 @@ def check_mixed_batches(folder, limit=LIMIT, **settings):
 
 
 def check_form(name, form, **overrides):
-    limit = FP8_AS_INT8_LIMIT if form == "fp8" else LIMIT
-    check_mixed_batches(miniature(name, form, **overrides), limit)
+    check_mixed_batches(miniature(name, form, **overrides))
 
 
 def check_prefix_hits(folder):

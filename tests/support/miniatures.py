@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from ascend_zoo.cli.miniature import write_miniature
+from ascend_zoo.gates.hub import locate, read_config
 from tests.support.reference import Reference
 
 SEED = int(os.environ.get("TEST_SEED", 0))  # `make test-seeds` tries others, for weights and for prompts
@@ -27,10 +28,18 @@ def miniature(name, form="bf16", **overrides) -> Path:
 
 def rounding(folder, parts=INT8_CACHES) -> Path:
     """The same checkpoint, with the key that makes the reference round these caches of sparse attention."""
-    if not (other := folder.with_name("-".join([folder.name, *parts]))).exists():
+    return with_settings(folder, "-".join(parts), int8_caches=parts)
+
+
+def widened(folder) -> Path:
+    """The same FP8 checkpoint, with the key that keeps the reference from turning its MLPs into int8."""
+    return with_settings(folder, "as16", fp8_as_int8=False)
+
+
+def with_settings(folder, suffix, **settings) -> Path:
+    if not (other := folder.with_name(f"{folder.name}-{suffix}")).exists():
         shutil.copytree(folder, other, copy_function=os.link, ignore=shutil.ignore_patterns("config.json"))
-        config = json.loads((folder / "config.json").read_text())
-        (other / "config.json").write_text(json.dumps(config | {"int8_caches": parts}))
+        (other / "config.json").write_text(json.dumps(read_config(folder) | settings))
     return other
 
 
@@ -49,7 +58,9 @@ class Remembering(Reference):
     """The model is causal, so a recent sequence also answers for its prefixes."""
 
     def __init__(self, folder):
-        super().__init__(folder)
+        super().__init__(
+            folder, fp8_as_int8=read_config(locate(folder)).get("fp8_as_int8", True)
+        )  # as served
         self.recent = deque(maxlen=16)
 
     def logprobs(self, tokens, dtype=torch.float32):

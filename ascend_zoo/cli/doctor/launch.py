@@ -68,7 +68,7 @@ def examined(words: Sequence[str], machine: Machine, report: Report) -> Iterator
 def planned(words: Sequence[str], machine: Machine) -> Iterator[Planning]:
     host = Host(machine.devices, machine.memory, generation(machine.chip)) if machine.devices else None
     planning = Planning(host, usual_w8a8, elsewhere=bool(host) and not machine.is_npu)
-    with planning.active(), command.as_typed(words):
+    with planning.active():
         yield planning
 
 

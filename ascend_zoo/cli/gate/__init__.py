@@ -31,7 +31,12 @@ def add_command(commands: Any) -> None:
     add("--as", metavar="NAME", dest="name", help="the checkpoint in gate.yaml that MODEL is a copy of")
     add("--gate", metavar="FILE", type=Path, help="a gate.yaml in place of the family's")
     add("--seed", metavar="N", type=int, default=0, help="picks the gate's prompts (default: 0)")
-    add("--strict", action="store_true", help="fail if anything is not checked")
+    add(
+        "--strict",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="fail if anything is not checked",
+    )
     add("--output", metavar="FILE", type=Path, help="write a JSON report")
     parser.set_defaults(run=_run, flags=[])
 
@@ -50,9 +55,14 @@ def _run(options: argparse.Namespace) -> None:
         inputs = read_inputs(options)
         from ascend_zoo.cli.gate.run import run_gate  # imports torch and transformers, which take seconds
 
-        verdict = run_gate(options, inputs)
+        checks = run_gate(options, inputs)
     except KeyboardInterrupt:
         print("\nInterrupted", file=sys.stderr)
         sys.exit(130)
-    if verdict == "failed" or (options.strict and verdict != "passed"):
+    if any(check.status == "failed" for check in checks):
+        sys.exit(1)
+    # Under --limit, a score from too few items is just what was asked for.
+    asked = [check for check in checks if not (options.limit and check.stage == "tasks" and check.count)]
+    if options.strict and any(check.status == "not checked" for check in asked):
+        print("Some checks could not run. To accept that, add --no-strict.", file=sys.stderr)
         sys.exit(1)

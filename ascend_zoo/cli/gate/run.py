@@ -39,8 +39,8 @@ def say(message: str) -> None:
     print(f"[{time.strftime('%H:%M:%S')}] {message}", file=sys.stderr, flush=True)
 
 
-def run_gate(options: argparse.Namespace, inputs: Inputs) -> str:
-    """The verdict. Whatever was checked is shown, even if a later stage cannot run."""
+def run_gate(options: argparse.Namespace, inputs: Inputs) -> list[Check]:
+    """Whatever was checked is shown, even if a later stage cannot run."""
     started, checks, stop = datetime.now(UTC), [], None
     with ExitStack() as stack:
         client = Client(options.url, options.api_key, inputs.settings) if options.url else None
@@ -73,7 +73,7 @@ def run_gate(options: argparse.Namespace, inputs: Inputs) -> str:
         if not isinstance(stop, ValueError | OSError):
             traceback.print_exception(stop)
         raise ValueError(f"The gate could not finish: {stop}")
-    return report.verdict(checks)
+    return checks
 
 
 def prepare(options: argparse.Namespace, inputs: Inputs) -> tuple[ParityStage, TaskStage | None]:

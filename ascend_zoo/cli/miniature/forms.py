@@ -41,7 +41,10 @@ def write_checkpoint(folder: Path, config: dict[str, Any], recipe: Recipe, form:
                 tensors |= {layer + suffix: part for suffix, part in parts.items()}
                 kinds |= {layer + suffix: kind for suffix in parts}
         header = {"version": "1.0.0", "model_quant_type": min(recipe.w8a8), "group_size": 0}
-        _dump(folder / "quant_model_description.json", kinds | header | {"metadata": {}, "optional": {}})
+        _dump(
+            folder / "quant_model_description.json",
+            kinds | header | {"metadata": {}, "optional": {"smoothed": False}},
+        )
     stem = "quant_model_weights" if form == "w8a8" else "model"
     shard = f"{stem}-00001-of-00001.safetensors"
     save_file(tensors, folder / shard, metadata={"format": "pt"})

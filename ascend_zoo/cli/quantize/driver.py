@@ -58,6 +58,30 @@ def adapt_deepseek_v3() -> None:
     v3.DeepseekV3DecoderLayer, v3.DeepseekV3TopkRouter = DeepseekV3DecoderLayer, DeepseekV3TopkRouter
 
 
+def watch_smoothing() -> Callable[[], None]:
+    """Note what multiplies the columns and rows of each linear layer. Gives the function that saves that."""
+    from msmodelslim.processor.anti_outlier.common import subgraph_fusion
+    from safetensors.torch import save_file
+
+    apply, complete = subgraph_fusion.apply_smooth_scale_shift, True
+    noted: dict[str, torch.Tensor] = {}
+
+    def noting(layer: Any, scales: torch.Tensor, shift: Any = None, layer_name: str | None = None) -> None:
+        nonlocal complete
+        apply(layer, scales, shift, layer_name)
+        if layer.weight.ndim == 2:  # a norm takes no adapter
+            name = f"{layer_name}.{'inputs' if len(scales) == 1 else 'outputs'}"
+            noted[name] = noted.get(name, 1) * scales.flatten().float()
+            complete &= layer_name is not None and shift is None
+
+    def save() -> None:
+        if noted and complete:
+            save_file(noted, "smooth_scales.safetensors")
+
+    subgraph_fusion.apply_smooth_scale_shift = noting
+    return save
+
+
 def main() -> None:
     from msmodelslim.cli.__main__ import main as modelslim
 
@@ -66,8 +90,10 @@ def main() -> None:
     torch.utils.rename_privateuse1_backend("npu")
     torch.utils.generate_methods_for_privateuse1_backend()
     gc.freeze()  # the tool collects garbage after every step
+    save_scales = watch_smoothing()
     with OnCpu():
         modelslim()
+    save_scales()
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from ascend_zoo.cli.quantize.source import Source, write_json
 from ascend_zoo.cli.quantize.writer import Writer
 
 DRIVER = Path(__file__).with_name("driver.py")
+SMOOTH_SCALES = "smooth_scales.safetensors"  # driver.py writes it in its working folder
 DEFAULT_TEXT = "lib/*/site-packages/msmodelslim/lab_calib/mix_calib.jsonl"
 
 
@@ -56,8 +57,13 @@ def run(source: Source, files: Files, recipe: Recipe, texts: list[str] | None, o
     follow(command, source.config["num_hidden_layers"] + drafts, output.parent)
     collect(saved, output)
     writer = Writer(output)
-    if any("smooth" in step["type"] for step in recipe.prepare):  # or LoRA adapters could not be refused
-        writer.description["optional"] = (writer.description.get("optional") or {}) | {"smoothed": True}
+    # LoRA adapters are trained on the float model, so the server must know what became of its layers' inputs.
+    marks: dict[str, object] = {"smoothed": any("smooth" in step["type"] for step in recipe.prepare)}
+    if (scales := output.parent / SMOOTH_SCALES).exists():
+        (output / "optional").mkdir(exist_ok=True)
+        scales.rename(output / "optional" / SMOOTH_SCALES)
+        marks["smooth_scales"] = f"optional/{SMOOTH_SCALES}"
+    writer.description["optional"] = (writer.description.get("optional") or {}) | marks
     for name in files.stored:
         if recipe.keep and name.startswith(recipe.keep):
             writer.add(name, files.stored[name].read(), "FLOAT")

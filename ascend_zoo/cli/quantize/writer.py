@@ -25,6 +25,7 @@ class Writer:
             "version": "1.0.0",
             "model_quant_type": "W8A8_DYNAMIC",
             "group_size": 0,
+            "optional": {"smoothed": False},
         }
         if any(folder.iterdir()):
             self.index, self.description = read_json(folder / INDEX), read_json(folder / DESCRIPTION)

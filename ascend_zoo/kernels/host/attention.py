@@ -20,6 +20,7 @@ from ascend_zoo.kernels.host.tuned.attention import attend
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
 
 MASK_SIZE = 2048
+HEAD_SIZES = (64, 128, 256)
 
 
 def _attend(
@@ -158,7 +159,7 @@ def npu_fused_infer_attention_score(
 
 def _check_grouped(query: Tensor, key: Tensor, size: int, kv_heads: int, block_size: int) -> None:
     heads = query.shape[1]
-    proven(size in (64, 128, 256), "the head size must be 64, 128 or 256")
+    proven(size in HEAD_SIZES, "the head size must be 64, 128 or 256")
     documented(heads % kv_heads == 0 and heads <= 64 * kv_heads, "a key head must serve 1 to 64 heads")
     if key.ndim == 5:
         documented(size in (64, 128), "with NZ caches the head size must be 64 or 128")

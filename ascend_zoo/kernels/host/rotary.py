@@ -10,6 +10,8 @@ from ascend_zoo.kernels.host.maths import rotate_pairs
 from ascend_zoo.kernels.host.tuned import rows
 from ascend_zoo.kernels.host.twin import Results, Unused, like, twin
 
+ROPE_ALIGNMENT = 32
+
 
 def steps_by_row(x: Tensor) -> bool:
     """Whether `npu_mrope` can read x in place: its kernel knows one stride, in units of 32 bytes."""
@@ -48,7 +50,10 @@ def npu_mrope(
     operand("key", key, (tokens, None), query.dtype, strided=True)
     documented(steps_by_row(query) and steps_by_row(key), "rows must be dense and 32 bytes aligned")
     rotated = operand("cos_sin_cache", cos_sin_cache, (None, None), query.dtype).shape[1]
-    documented(head_size % 32 == 0 and rotated % 32 == 0, "head and rotary sizes must be multiples of 32")
+    documented(
+        head_size % ROPE_ALIGNMENT == rotated % ROPE_ALIGNMENT == 0,
+        "head and rotary sizes must be multiples of 32",
+    )
     documented(rotated <= head_size, "the rotary size must not exceed head_size")
     documented(
         query.shape[1] % head_size == key.shape[1] % head_size == 0, "query and key must be whole heads"

@@ -7,7 +7,7 @@ layers/sparse.py (the indexer) and layers/deepseek.py (grouped routing and share
 from transformers import DeepseekV32Config
 
 from ascend_zoo.layers.deepseek import DeepseekLM
-from ascend_zoo.layers.sparse import Indexer, SparseAttention
+from ascend_zoo.layers.sparse import Indexer, SparseAttention, has_indexer
 
 
 class DeepseekV32ForCausalLM(DeepseekLM):
@@ -15,4 +15,5 @@ class DeepseekV32ForCausalLM(DeepseekLM):
 
     def attention(self, config: DeepseekV32Config, number: int) -> SparseAttention:
         # MLA rotates pairs (2i, 2i + 1) but the indexer (i, i + 32). Only prompts past index_topk show it.
-        return SparseAttention(config, Indexer(config, interleaved=False))
+        indexer = Indexer(config, interleaved=getattr(config, "indexer_rope_interleave", False))
+        return SparseAttention(config, indexer if has_indexer(config, number) else None)

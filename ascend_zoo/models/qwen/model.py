@@ -20,7 +20,12 @@ from ascend_zoo.layers import (
 
 class Qwen2ForCausalLM(CausalLM):
     config_class: ClassVar[Any] = Qwen2Config
-    fixed: ClassVar[dict[str, object]] = {"use_sliding_window": False, "dual_chunk_attention_config": None}
+    fixed: ClassVar[dict[str, object]] = {
+        "use_sliding_window": False,
+        "dual_chunk_attention_config": None,
+        "partial_rotary_factor": 1,
+        "qk_norm": False,
+    }
 
     def attention(self, config: Any, size: int) -> Layer:
         return GroupedAttention(config, size, qkv_bias=True, o_bias=False)  # config.json does not say so
@@ -37,6 +42,7 @@ class Qwen2ForCausalLM(CausalLM):
 
 class Qwen3ForCausalLM(Qwen2ForCausalLM):
     config_class: ClassVar[Any] = Qwen3Config
+    fixed: ClassVar[dict[str, object]] = Qwen2ForCausalLM.fixed | {"qk_norm": True}
 
     def attention(self, config: Any, size: int) -> Layer:
         return NormedAttention(config, size)
@@ -44,6 +50,7 @@ class Qwen3ForCausalLM(Qwen2ForCausalLM):
 
 class Qwen3MoeForCausalLM(Qwen3ForCausalLM):
     config_class: ClassVar[Any] = Qwen3MoeConfig
+    fixed: ClassVar[dict[str, object]] = Qwen3ForCausalLM.fixed | {"shared_expert_intermediate_size": 0}
 
     def mlp(self, config: Any, number: int) -> Layer:
         if number in config.mlp_only_layers or (number + 1) % config.decoder_sparse_step:

@@ -140,7 +140,10 @@ class Qwen3NextForCausalLM(CausalLM):
     config_class = Qwen3NextConfig
     fixed: ClassVar[dict[str, object]] = {
         "attention_bias": False,
+        "attn_output_gate": True,
         "decoder_sparse_step": 1,
+        "layer_scale": False,
+        "qkv_bias": False,
         "mlp_only_layers": [],
     }
 
