@@ -1,41 +1,49 @@
 """What a bfloat16 recurrent state costs over 4,000 decode steps, each of which rounds it. Runs on a CPU.
 
-python benchmarks/state_precision.py
+python -m benchmarks.state_precision
 """
 
-import torch
-import torch.nn.functional as F
+import shutil
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
 
-from ascend_zoo import kernels
+import torch
+from safetensors.torch import load_file, save_file
+
+from ascend_zoo.runtime.types import Sampling
+from tests.support import engine
+from tests.support.miniatures import miniature, reference, without_choices
+from tests.support.parity import Sample, measure
 
 TOKENS, LAST = 4000, 500
-KINDS = (torch.float32, torch.bfloat16)
+MEMORIES = (100, 10_000)
 
 
-def main() -> None:
-    """Heads of the published size, on random inputs. A head forgets by 1/e in `memory` tokens."""
-    memory, beta = torch.cartesian_prod(torch.tensor([10.0, 100, 1000, 10000]), torch.tensor([0.5, 0.02])).T
-    q, k = F.normalize(torch.randn(2, TOKENS, 1, len(beta), 128), dim=-1).bfloat16()
-    v, one = torch.randn(q.shape).bfloat16(), torch.ones(1, dtype=torch.int32)
-    gates, where = (
-        (-1 / memory[None], beta[None].bfloat16()),
-        {"lengths": one, "slots": one - 1, "resume": one},
-    )
+def remembering(folder: Path, memory: int) -> Path:
+    """A Qwen3-Next miniature whose heads forget by 1/e in about `memory` tokens."""
+    source = without_choices(miniature("qwen3_next", max_position_embeddings=2 * TOKENS))
+    (file,) = shutil.copytree(source, folder).glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for name, tensor in tensors.items():
+        if name.endswith(("A_log", "dt_bias")):
+            tensor.fill_(-torch.tensor(memory).log() if name.endswith("A_log") else 0)
+    save_file(tensors, file)
+    return folder
 
-    def run(kind: torch.dtype) -> torch.Tensor:
-        state = torch.zeros(1, len(beta), 128, 128, dtype=kind)
-        steps = [
-            kernels.recurrent_delta_rule(*token, *gates, state, **where)
-            for token in zip(q, k, v, strict=True)
-        ]
-        return torch.cat(steps[-LAST:]).float()
 
-    exact, rounded = map(run, KINDS)
-    errors = (rounded - exact).norm(dim=(0, 2)) / exact.norm(dim=(0, 2))
-    for row in zip(memory, beta, errors, strict=True):
-        print("memory {:5.0f}, beta {:.2f}: the output moves by {:.1%}".format(*row))
+def main(scratch: Path) -> None:
+    for memory in MEMORIES:
+        folder = remembering(scratch / str(memory), memory)
+        with patch.object(engine, "POSITIONS", 2 * TOKENS):
+            model, _ = engine.load(folder)
+        for dtype in (torch.float32, torch.bfloat16):
+            runner = engine.Engine(model, max_length=TOKENS + 8, max_requests=1, state_dtype=dtype)
+            (job,) = runner.generate([[5]], TOKENS, Sampling(temperature=100.0, seed=0, logprobs=0))
+            parity = measure(reference(folder), [Sample(job.tokens, job.logprobs[-LAST:])])
+            print(f"memory {memory:5}, {dtype}: {parity}", flush=True)
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -14,6 +14,7 @@ from ascend_zoo.gates.workload import FEWEST, PAGE, Observation, thresholds
 
 STRETCH = 32
 SIGMAS = 3  # standard deviations, for a test of signs
+TIGHTER = 0.75  # the median of all tokens scatters least
 ALLOWANCE = 2  # the worst of many small groups scatters more than one large group
 LONG_PHASES = ("prefill", "decode", "prefix hits")  # the others have short prompts only
 Judged = tuple[Check, Tensor]  # and the rows that it judged
@@ -60,6 +61,7 @@ class Comparison:
     def regimes(self, config: dict[str, Any], phases: Sequence[str]) -> dict[str, Tensor]:
         """A median sees only a fault in most of its tokens, so each place where faults live has its own."""
         regimes = {name: self.phase(name) for name in phases}
+        regimes["first decodes"] = self.phase("decode") & (self.positions < 8)
         regimes["block edges"] = ((self.positions + 2) % PAGE < 4) & (self.positions > 2)
         for what, first in thresholds(config, int(self.positions.max())).items():
             late = self.positions >= first
@@ -125,6 +127,7 @@ def parity_checks(compared: Comparison, regimes: dict[str, Tensor], limit: float
         *(judge(name, rows, compared.score, limit) for name, rows in regimes.items()),
         *(judge("worst expert", rows, compared.stretch_score, limit, name) for name, rows in experts[-1:]),
         judge("worst stretch", worst, compared.stretch_score, ALLOWANCE * limit, where),
+        judge("all tokens", every, compared.score, TIGHTER * limit),
         # A median misses a fault in few tokens: one expert's, or those just after a spoilt key.
         judge("80th percentile", every, ratio(lambda x: x.quantile(0.8, interpolation="higher")), limit),
         judge("mean", every, ratio(torch.mean), limit),

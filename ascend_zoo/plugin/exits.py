@@ -10,6 +10,7 @@ import select
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -27,11 +28,12 @@ ADDRESS = "ASCEND_ZOO_LAUNCHER"  # the launcher's process id and socket, for its
 RUNNING, ORDERLY = "running", "orderly"  # what a process sends when it has no cause to give
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 WAIT_SECONDS = 15
+HEAD_START_SECONDS = 0.5
 
 
 class Launcher:
     def __init__(self) -> None:
-        self.endings: list[tuple[int, str]] = []  # each process's id and last message, in order
+        self.endings: list[tuple[float, int, str]] = []  # each process's time, id and last message
         self.processes: list[psutil.Process] = []
         self.signals, self.signal_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # A forked child inherits the handlers, and its own signals must not count.
@@ -56,7 +58,8 @@ class Launcher:
                 self.processes.append(psutil.Process(pid))
             while True:
                 message = connection.recv_bytes().decode()
-        self.endings.append((pid, message))
+        # A kill closes all of a process's sockets at once, so a peer's complaint may be read first.
+        self.endings.append((time.monotonic() - HEAD_START_SECONDS * (message == RUNNING), pid, message))
 
     def note_stop_signals(self) -> None:
         """vLLM kills its processes in an orderly shutdown too, so only the signal tells the two apart."""
@@ -80,7 +83,7 @@ class Launcher:
     def report(self) -> None:
         """A program that uses `LLM` keeps its own exit status, and may end its engines when it likes."""
         if not is_vllm_serve():
-            for _, cause in self.endings[:1]:
+            for _, _, cause in sorted(self.endings)[:1]:
                 if cause not in (RUNNING, ORDERLY):
                     print(f"\nascend-zoo stopped: {cause}", file=sys.stderr)
         elif (self.processes or self.endings) and not self.was_asked_to_stop():
@@ -90,7 +93,7 @@ class Launcher:
             os._exit(1)
 
     def cause(self) -> str:
-        pid, message = next((each for each in self.endings if each[1] != ORDERLY), (0, ORDERLY))
+        _, pid, message = min((each for each in self.endings if each[2] != ORDERLY), default=(0, 0, ORDERLY))
         if message not in (RUNNING, ORDERLY):
             return message
         own_error = getattr(sys, "last_value", None)
@@ -132,7 +135,7 @@ def refusing() -> Iterator[None]:
         yield
     except Exception as error:
         if is_vllm_serve() and is_launcher():
-            launcher().endings.append((os.getpid(), describe(error)))
+            launcher().endings.append((time.monotonic(), os.getpid(), describe(error)))
         raise
 
 

@@ -28,7 +28,7 @@ class Scheduler(scheduler.Scheduler):
 
     def add_request(self, request: Any) -> None:
         if request.lora_request and self.lora_config:
-            lora.executors[self.vllm_config.instance_id].assign_version(request)
+            lora.executors[id(self.vllm_config)].assign_version(request)
         super().add_request(request)
 
     def shutdown(self) -> None:

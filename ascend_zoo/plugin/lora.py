@@ -19,14 +19,14 @@ from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.request import Request
 
-executors: WeakValueDictionary[str, "LoraExecutor"] = WeakValueDictionary()  # by the engine's instance_id
+executors: WeakValueDictionary[int, "LoraExecutor"] = WeakValueDictionary()  # by id(vllm_config)
 
 
 class LoraExecutor(Executor):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         self.versions: dict[tuple[int, str], int] = {}  # by the adapter's id and path
         self.requests: WeakSet[Request] = WeakSet()
-        executors[vllm_config.instance_id] = self
+        executors[id(vllm_config)] = self
         super().__init__(vllm_config, *args, **kwargs)
 
     def assign_version(self, request: Request) -> None:

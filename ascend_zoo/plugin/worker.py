@@ -1,7 +1,7 @@
 """The vLLM worker: each call that the engine makes, handed on to the runtime."""
 
 import time
-from typing import Any, NoReturn
+from typing import Any
 
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
@@ -194,12 +194,18 @@ class Worker(compat.OlderCalls, WorkerBase):
     def list_adapters(self) -> set[int]:
         return set(self.adapters.loaded)
 
+    # vLLM's own executor calls these, so the server was started without adapters.
     @refusable
-    def add_lora(self, _: object = None) -> NoReturn:
-        """vLLM's own executor calls this, so the server was started without adapters."""
+    def add_lora(self, lora_request: Any) -> bool:
         raise ValueError("LoRA adapters need --enable-lora")
 
-    remove_lora = pin_lora = list_loras = add_lora
+    def remove_lora(self, lora_id: int) -> bool:
+        return False
+
+    pin_lora = remove_lora
+
+    def list_loras(self) -> set[int]:
+        return set()
 
     @refusable
     def profile(

@@ -110,7 +110,8 @@ class Adapters:
         embedding = self.model.model.embed_tokens
         for name, table in tables.items():
             own = (name == "lm_head" and self.model.lm_head) or embedding
-            if hasattr(own, "weight") and not own.equals(table):  # another pipeline stage may have it
+            # Another pipeline stage may have it, and `doctor` has read no weights.
+            if hasattr(own, "weight") and not own.weight.is_meta and not own.equals(table):
                 raise CheckpointError(
                     f"its {name} differs from the base's, and a fully trained {name} cannot be applied; "
                     "merge the adapter into the base"

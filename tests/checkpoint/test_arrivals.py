@@ -53,7 +53,9 @@ def served(folder, *flags):
     from ascend_zoo.plugin.options import runtime_options
 
     config = configure(folder, *flags)
-    return models.load(config, runtime_options(config), Mesh(), Device(), 1 << 30).target
+    planned = models.plan_models(config, runtime_options(config), Mesh())
+    planned.load(config, planned.open(config), Device(), Mesh())
+    return planned.target
 
 
 def rewrite(path, change):

@@ -73,7 +73,9 @@ def test_w8a8_is_described_and_stored_as_modelslim_does(name, fixture):
     def described(folder):
         description = json.loads((folder / "quant_model_description.json").read_text())
         return {
-            (unnumbered(key), str(kind)) for key, kind in description.items() if not key.startswith("mtp.")
+            (unnumbered(key), str(kind))
+            for key, kind in description.items()
+            if not key.startswith(("mtp.", "optional"))
         }
 
     def quantized(folder):

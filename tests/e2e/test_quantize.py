@@ -7,9 +7,16 @@ from collections import Counter
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ascend_zoo.cli.quantize import quantize
 from tests.gates.scored import gate_beside_transformers
+from tests.lora.work import LIMITS, mix
+from tests.support.adapters import ATTENTION, adapted, adapter
+from tests.support.engine import Engine, load
+from tests.support.miniatures import miniature, reference
+from tests.support.parity import measure
 from tests.support.paths import SHARED
 from tests.support.server import SMALL, SMOLLM, Server, command_for, prompt_sample
 
@@ -58,3 +65,25 @@ def test_w8a8_keeps_perplexity_within_3_percent_and_passes_its_gate(text, tmp_pa
     assert "Paris" in reply["content"]
     passed = {check["name"] for check in report["checks"] if check["status"] == "passed"}
     assert {"KL, decode", "top-1 agreement", "wikitext word_perplexity"} <= passed and len(scores) == 4
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "targets"), [("llama", None), ("qwen2", None), ("qwen3_moe", " ".join(ATTENTION))]
+)
+def test_an_adapter_for_the_float_model_works_on_its_smoothed_w8a8(name, targets, tmp_path):
+    """PEFT cannot read the result, so the adapter must leave it as near to the float model as before."""
+    source, text = miniature(name), tmp_path / "text.txt"
+    text.write_text("Rivers carry silt to the sea, where it settles in layers.\n" * 20)
+    quantize(str(source), tmp_path / "w8a8", calibration=text)
+    folder = adapter(source, "all", targets)
+
+    def errors():
+        model, _ = load(tmp_path / "w8a8", lora=LIMITS)
+        samples = mix(Engine(model), [folder, None, folder, None], 24)
+        return measure(adapted(source, folder), samples[folder]), measure(reference(source), samples[None])
+
+    tuned, plain = (parity.error for parity in errors())
+    save_file({}, tmp_path / "w8a8/optional/smooth_scales.safetensors")
+    print(f"LORA on W8A8 {name}: {tuned:.4f}, base {plain:.4f}, without the scales {errors()[0].error:.4f}")
+    assert tuned < 1.6 * plain < errors()[0].error / 2

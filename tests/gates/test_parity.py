@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature, reference
 from tests.support.parity import LIMIT, Parity, Sample, measure
 from tests.support.reference import Reference
@@ -53,7 +54,10 @@ def test_nothing_to_measure_is_an_error():
 
 
 def test_the_summary_gives_score_error_and_floor():
-    assert str(Parity(0.03, 0.01)) == "parity 3.00 (median error 0.03000, bf16 floor 0.01000)"
+    assert (
+        str(Parity(0.03, 0.01))
+        == "parity 3.00 (median error 0.03000, bf16 floor 0.01000; tail 0.00, worst 0.00)"
+    )
 
 
 def scaled(part, factor):
@@ -98,3 +102,15 @@ def test_a_seeded_fault_scores_above_the_limit(fault):
         faulty = Reference(folder, **change)
     parity = measure(reference(folder), [sample(faulty, torch.bfloat16)])
     assert parity.score > LIMIT, parity
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong", "by"),
+    [("llama", 1, 1), ("qwen3_moe", 1, 1000), ("qwen3_moe", 16, 1), ("qwen3_moe", 24, 1000)],
+)
+def test_a_minority_of_wrong_values_fails(name, wrong, by):
+    truth, tokens = reference(miniature(name)), random_tokens(61, 0)
+    values = truth.logprobs(tokens[:-1]).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    assert measure(truth, [Sample(tokens, values.tolist())]).score == 0
+    values[:wrong] -= by
+    assert measure(truth, [Sample(tokens, values.tolist())]).score > LIMIT

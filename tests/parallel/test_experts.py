@@ -120,11 +120,14 @@ def check_layer(ranks, layout, folder, passes, tolerance=0.02, **settings):
 
 @torch.no_grad()
 def test_every_token_routed_to_one_rank_takes_no_more_memory_than_start_up_measured(ranks):
-    folder, generator = miniature("qwen3_moe", **WIDE), torch.Generator().manual_seed(0)
+    folder, generator = (
+        miniature("qwen3_moe", **WIDE, num_experts_per_tok=2),
+        torch.Generator().manual_seed(0),
+    )
     layer, k = reference(folder).model().model.layers[0].mlp, reference(folder).config["num_experts_per_tok"]
     toward = 3 * layer.gate.weight[:k].sum(0) / layer.gate.weight[:k].std() / k
     inputs = [(toward + torch.randn(n, 1024, generator=generator) / 2).bfloat16() for n in (41, 40, 39, 1)]
-    assert layer.gate(torch.cat(inputs).float())[2].max() < k == 2  # the first rank's experts
+    assert layer.gate(torch.cat(inputs).float())[2].max() < k  # the first rank's experts
     results = ranks.run(replace(A3, tp=1, dp=4), work.crowded, folder, inputs)
     assert 0 < results[0][1] <= 2 * 41 * k < 121 * k
     for x, (result, _, measured) in zip(inputs, results, strict=True):

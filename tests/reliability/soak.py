@@ -1,8 +1,8 @@
 """Mixed requests against a server with too few blocks, and then SIGTERM. It exits 1 on a fault.
 
-python -m tests.reliability.soak [--requests 10000] [--at-once 64] [FOLDER [vllm serve flags]]
+python -m tests.reliability.soak [--requests 10000] [--at-once 64] [--model NAME] [FOLDER [vllm serve flags]]
 
-Without a folder it serves a small Qwen3-Next with MTP drafts, which has both pages and recurrent states.
+Without a folder it serves a miniature with MTP drafts: Qwen3-Next, which has recurrent states too, or V3.2.
 A folder's model must be small enough for transformers to run on this host.
 """
 
@@ -15,12 +15,19 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.support.families import NARROW
 from tests.support.miniatures import miniature, reference
 from tests.support.parity import LIMIT, Parity, measure
 from tests.support.server import LEAN, Server, output_sample, session, speculate
 
 ONE_ANSWER_LIMIT = 4 * LIMIT  # a median of 16 tokens is noisy
 MOST_GROWTH_MIB = 16
+FEWEST_PREEMPTIONS = 500
+# Miniature -> its settings, the tokens in one of its blocks, and the blocks that the server gets
+MINIATURES = {
+    "qwen3_next": ({"num_hidden_layers": 2, "full_attention_interval": 2}, 256, 48),
+    "deepseek_v3_2": (NARROW, 128, 12),
+}
 PATTERN = "(ab){2}[0-9]{3}"
 STREAM = {"ignore_eos": True, "return_token_ids": True, "prompt_logprobs": None}
 SETTINGS = [
@@ -53,9 +60,9 @@ BAD = [
 class Soak:
     """Each kind of request is a method, which asserts what its client should see."""
 
-    def __init__(self, server):
+    def __init__(self, server, block=128):
         self.server, self.kinds, self.faults, self.samples = server, Counter(), [], []
-        self.prefixes = [random.Random(seed).choices(range(3, 500), k=130) for seed in range(3)]
+        self.prefixes = [random.Random(seed).choices(range(3, 500), k=2 * block) for seed in range(3)]
 
     def answered(self, draw, body):
         answer = self.server.complete(**body)
@@ -90,10 +97,13 @@ class Soak:
         draw = random.Random(number)
         kinds = [self.answered] * 10 + [self.streamed, self.dropped, self.bad] * 3 + [self.structured]
         kind = self.judged if judged else draw.choice(kinds)
-        # Some end just short of a block's edge, so that they need a new block in the middle of decoding.
-        own = draw.choices(range(3, 500), k=draw.choice([1, 2, 5, 5, 12, 12, 30, 125]))
-        prompt = draw.choice(self.prefixes) * (draw.random() < 0.25) + own
-        body = {"prompt": prompt, "max_tokens": draw.randint(1, 8), "seed": number, "temperature": 1}
+        # Some hit a shared prefix and end just short of a block's edge. They need a new block in the middle
+        # of decoding, which preempts another request, and that one hits its prefix again when it resumes.
+        prompt = draw.choices(range(3, 500), k=draw.choice([1, 2, 5, 5, 12, 12, 30]))
+        if draw.random() < 0.6:
+            prefix = draw.choice(self.prefixes)
+            prompt = [*prefix[: -draw.randint(4, 6)], *prompt[:1]]
+        body = {"prompt": prompt, "max_tokens": draw.randint(1, 12), "seed": number, "temperature": 1}
         try:
             kind(draw, body | draw.choice(SETTINGS))
         except Exception as error:
@@ -141,15 +151,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--at-once", type=int, default=64)
+    parser.add_argument("--model", choices=MINIATURES, default="qwen3_next")
     parser.add_argument("serve", nargs=argparse.REMAINDER, help="a folder, and flags of vllm serve")
     options = parser.parse_args()
+    settings, block, blocks = MINIATURES[options.model]
     folder, *flags = options.serve or (
-        miniature("qwen3_next", num_hidden_layers=2, full_attention_interval=2),
-        *("--max-model-len", 512, "--max-num-seqs", 32, "--num-gpu-blocks-override", 96, *LEAN),
+        miniature(options.model, **settings),
+        *("--max-model-len", 1024, "--max-num-seqs", 32, "--num-gpu-blocks-override", blocks, *LEAN),
         *speculate("mtp", 1),
     )
     with Server(Path(folder), *flags, "--disable-uvicorn-access-log", spawn=True) as server:
-        soak, sizes, began = Soak(server), [], time.monotonic()
+        soak, sizes, began = Soak(server, block), [], time.monotonic()
         for tenth in range(10):
             numbers = range(options.requests * tenth // 10, options.requests * (tenth + 1) // 10)
             soak.load(numbers, options.at_once, max(options.requests // 100, 1))
@@ -164,7 +176,7 @@ def main():
     print(dict(soak.kinds), f"{preemptions:.0f} preemptions, {hits:.0f} tokens from the prefix cache")
     print(f"Memory grew by {growth:.1f} MiB in the second half. {len(survivors)} processes outlived SIGTERM.")
     soak.check_answers()
-    assert preemptions, "the server had enough blocks; lower --num-gpu-blocks-override"
+    assert preemptions >= FEWEST_PREEMPTIONS and hits, "too many blocks; lower --num-gpu-blocks-override"
     return int(growth > MOST_GROWTH_MIB or bool(survivors))
 
 

@@ -4,22 +4,26 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.engine import Engine, load, random_tokens, scored
-from tests.support.miniatures import miniature
+from tests.support.families import NARROW
+from tests.support.miniatures import miniature, reference, without_choices
 from tests.support.proposers import FEW, Guesser
 
+# The last is the bound on any token. The delta rule's operator takes no float16.
 MODELS = {
-    "dense": ("llama", {}),
-    "sparse": ("deepseek_v3_2", {"hidden_size": 256, "q_lora_rank": 128}),
-    "hybrid": ("qwen3_next", {}),
+    "dense": ("llama", {}, torch.float16, 0.02),
+    "sparse": ("deepseek_v3_2", NARROW, torch.float16, 0.02),
+    "hybrid": ("qwen3_next", {}, torch.bfloat16, 0.2),
 }
 
 
 @cache
 def model_of(kind):
-    name, overrides = MODELS[kind]
-    return load(miniature(name, **overrides))[0]
+    """With every expert and position chosen nothing flips, so each token can be held to a sharp bound."""
+    name, overrides, dtype, _ = MODELS[kind]
+    return load(without_choices(miniature(name, **overrides)), dtype=dtype)[0]
 
 
 def chaos(engine, random):
@@ -52,5 +56,14 @@ def test_every_request_matches_its_run_alone(kind, seed):
     for job in jobs:
         expected = alone.generate([job.tokens], 1)[0].prompt_scores.values[-len(job.output) :, 0]
         errors = np.abs(job.logprobs - expected)
-        # Rounding may flip an expert or a chosen position, which moves a few tokens far.
-        assert np.quantile(errors, 1 if kind == "dense" else 0.7) < 0.08, (job.id, errors)
+        assert errors.max() < MODELS[kind][3], (job.id, errors)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3_2", "deepseek_v2", "glm5", "qwen3_moe"])
+def test_in_float16_with_nothing_to_flip_every_token_matches_transformers(name):
+    folder = without_choices(miniature(name, **NARROW if name == "deepseek_v3_2" else {}))
+    engine = Engine(load(folder, dtype=torch.float16)[0], prefix_caching=True)
+    for job in chaos(engine, np.random.default_rng(0)):
+        expected = reference(folder).logprobs(job.tokens)[len(job.prompt) - 1 : -1]
+        errors = (expected[range(len(job.output)), job.output] - torch.tensor(job.logprobs)).abs()
+        assert (errors < 0.02).all(), (job.id, errors)

@@ -249,7 +249,7 @@ def check_death(server, *others):
             assert '"finish_reason":"length"' not in "".join(lines)
     _, alive = psutil.wait_procs(everyone, timeout=60)
     assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
-    assert f"process {workers[-1].pid} was killed" in servers[-1].last_words
+    assert f"process {workers[-1].pid} was killed" in servers[-1].last_words, servers[-1].last_words
     assert all(each.last_words for each in servers)
 
 

@@ -69,9 +69,6 @@ def test_each_refused_setting_exists_in_some_release():
     "call",
     [
         lambda worker: worker.add_lora(None),
-        lambda worker: worker.remove_lora(1),
-        lambda worker: worker.pin_lora(1),
-        lambda worker: worker.list_loras(),
         lambda worker: worker.profile(profiler_kwargs={"with_stack": True}),
     ],
 )

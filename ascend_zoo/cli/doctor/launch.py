@@ -257,7 +257,7 @@ def check_adapters(fit: Fit, arguments: Namespace, report: Report) -> None:
         if has_files or Path(module.path).is_dir():
             adapters = DryRun(fit.whole.target, None, fit.options).runner.adapters
             assert adapters
-            layers = adapters.read(str(local_folder(module.path, None, None).absolute())).contents
+            _, layers = adapters.read(str(local_folder(module.path, None, None).absolute()))
             report.ok("launch", "adapters", f"{module.name} fits the model, in {len(layers)} layers.")
         else:
             report.note("launch", "adapters", f"{module.name} is not checked, as {module.path} is not here.")

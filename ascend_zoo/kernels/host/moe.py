@@ -270,8 +270,9 @@ def npu_grouped_matmul_swiglu_quant_v2(
 
 
 def _unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor) -> Tensor:
-    low, high = sorted_indices.aminmax()
-    documented(low >= 0 and high < len(permuted_tokens), "sorted_indices must be rows of permuted_tokens")
+    if on_host(sorted_indices):
+        low, high = sorted_indices.aminmax()
+        documented(low >= 0 and high < len(permuted_tokens), "sorted_indices must be rows of permuted_tokens")
     rows = permuted_tokens[sorted_indices.view(probs.shape)].float()
     return (probs[:, None].float() @ rows)[:, 0]
 
