@@ -5,10 +5,11 @@ from itertools import product
 import pytest
 import torch
 
+from ascend_zoo.layers import RowLinear
 from ascend_zoo.parallel import Group, Heads, Layout, Mesh
 from tests.parallel import work
 from tests.parallel.checks import check
-from tests.support.engine import plan
+from tests.support.engine import load, plan
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature, without_choices
 from tests.support.paths import FIXTURES
@@ -149,3 +150,17 @@ def test_every_query_head_counts_once_and_meets_its_own_key_head():
 def test_an_impossible_split_is_refused_while_planning(name, overrides, layout, message):
     with pytest.raises(ValueError, match=message):
         plan(miniature(name), mesh=Mesh.of(layout), **overrides)
+
+
+@pytest.mark.parametrize("tp", [2, 4])
+def test_fp8_becomes_the_same_int8_at_every_size(tp):
+    def down_proj(mesh):
+        return (
+            load(miniature("qwen", "fp8"), mesh=mesh)[0]
+            .find(RowLinear)["model.layers.0.mlp.down_proj"]
+            .method
+        )
+
+    whole, parts = down_proj(Mesh()), [down_proj(Mesh.of(Layout(tp=tp), rank)) for rank in range(tp)]
+    assert torch.cat([part.weight for part in parts]).equal(whole.weight)
+    assert all(part.scale.equal(whole.scale) for part in parts)
