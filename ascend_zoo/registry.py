@@ -19,8 +19,8 @@ MODELS = {
 }
 # The names that vLLM gives to drafts
 DRAFTS = {
-    "DeepSeekMTPModel": "layers.mtp:DeepseekMTP",
-    "DeepseekV32MTPModel": "layers.mtp:DeepseekMTP",
+    "DeepSeekMTPModel": "models.deepseek_v2.mtp:DeepseekMTP",
+    "DeepseekV32MTPModel": "models.deepseek_v2.mtp:DeepseekMTP",
     "Eagle3LlamaForCausalLM": "models.llama.eagle3:Eagle3",
     "LlamaForCausalLMEagle3": "models.llama.eagle3:Eagle3",
     "Qwen3NextMTP": "models.qwen3_next.model:Qwen3NextMTP",

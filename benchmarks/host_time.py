@@ -19,10 +19,10 @@ import torch
 from vllm import LLM, SamplingParams
 
 from ascend_zoo.cli.miniature import write_miniature
-from ascend_zoo.plugin.translate import AsyncOutput
-from ascend_zoo.plugin.worker import Worker
-from ascend_zoo.runtime.batches import Lengths
-from ascend_zoo.runtime.inputs import Inputs
+from ascend_zoo.plugin.worker.translate import AsyncOutput
+from ascend_zoo.plugin.worker.worker import Worker
+from ascend_zoo.runtime.inputs.batches import Lengths
+from ascend_zoo.runtime.inputs.staging import Inputs
 from ascend_zoo.runtime.step import Outputs, Step
 
 CASES = {"qwen": 0, "deepseek_v3_2": 3, "qwen3_next": 3}  # miniature -> drafts

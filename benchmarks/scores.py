@@ -7,11 +7,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from ascend_zoo.gates.client import Client
-from ascend_zoo.gates.harness import Scored, evaluate, load_task
-from ascend_zoo.gates.server import serving
+from ascend_zoo.gates.engine.client import Client
+from ascend_zoo.gates.engine.server import serving
 from ascend_zoo.gates.spec import Generation, Task
-from ascend_zoo.gates.tasks import through_server
+from ascend_zoo.gates.tasks.harness import Scored, evaluate, load_task
+from ascend_zoo.gates.tasks.stage import through_server
 
 CONTEXT = 1024
 FLAGS = ("--max-model-len", str(CONTEXT), "--max-num-seqs", "32", "--max-num-batched-tokens", "512")

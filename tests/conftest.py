@@ -14,7 +14,7 @@ os.environ.update(RAY_USAGE_STATS_ENABLED="0")
 os.environ.setdefault("TASK_QUEUE_ENABLE", "0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # two test processes and their servers already fill the cores
 
-LONGEST = ("e2e/", "plugin/test_trial", "doctor/", "gates/test_faults", "parallel/", "speed/", "models/")
+LONGEST = ("e2e/", "worker/test_trial", "doctor/", "gates/test_faults", "parallel/", "speed/", "models/")
 
 
 def pytest_addoption(parser):

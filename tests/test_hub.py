@@ -13,7 +13,7 @@ from ascend_zoo.checkpoint import adapter
 from ascend_zoo.cli.quantize.source import Source
 from ascend_zoo.gates import hub
 from ascend_zoo.hub import download, download_weights
-from tests.support.server import SMOLLM
+from tests.support.serving.server import SMOLLM
 
 
 @pytest.mark.parametrize("fetch", [adapter.locate, hub.locate, lambda name: Source(name).folder])

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ascend_zoo.checkpoint.base import Format
 from ascend_zoo.checkpoint.errors import CheckpointError, some
-from ascend_zoo.checkpoint.folder import open_weights
-from ascend_zoo.checkpoint.reading import read_json
+from ascend_zoo.checkpoint.files.folder import open_weights, read_json
+from ascend_zoo.checkpoint.formats.base import Format
 from ascend_zoo.hub import download
 
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"

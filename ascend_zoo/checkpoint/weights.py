@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ascend_zoo.checkpoint.adapter import LoraLimits
 from ascend_zoo.checkpoint.errors import CheckpointError
-from ascend_zoo.checkpoint.formats import Format
-from ascend_zoo.checkpoint.sources import FLOATS, Files, Index, Listing, Wanted
+from ascend_zoo.checkpoint.files.sources import FLOATS, Files, Index, Listing, Wanted
+from ascend_zoo.checkpoint.formats.detect import Format
 from ascend_zoo.parallel import Mesh
 
 

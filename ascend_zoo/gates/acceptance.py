@@ -1,7 +1,7 @@
 """A gate's third stage. A broken draft leaves the text right, so only its acceptance tells of it."""
 
-from ascend_zoo.gates.client import NEUTRAL, Client
-from ascend_zoo.gates.engine import Counters
+from ascend_zoo.gates.engine.client import NEUTRAL, Client
+from ascend_zoo.gates.engine.protocol import Counters
 from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.spec import Acceptance, Checkpoint
 

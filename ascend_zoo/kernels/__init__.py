@@ -5,7 +5,17 @@ size, N heads, D the head size and E experts.
 """
 
 # ruff: noqa: F401
-from ascend_zoo.kernels.attention import (
+from ascend_zoo.kernels.attention.dense_mla import absorbed_attention, merge_attention, packed_attention
+from ascend_zoo.kernels.attention.int8_cache import CacheScale, int8_attention, quantize_heads, widen_blocks
+from ascend_zoo.kernels.attention.mla import (
+    mla_prolog,
+    mla_prolog_fits,
+    rope_interleaved,
+    select_positions,
+    sparse_attention,
+    write_latent,
+)
+from ascend_zoo.kernels.attention.paged import (
     BLOCK_SIZE,
     causal_mask,
     padded_head_size,
@@ -14,6 +24,7 @@ from ascend_zoo.kernels.attention import (
     write_kv,
     write_rows,
 )
+from ascend_zoo.kernels.attention.qkv import as_nz, qkv_prolog, qkv_prolog_fits
 from ascend_zoo.kernels.collective import (
     Matrix,
     collect_from_experts,
@@ -23,18 +34,8 @@ from ascend_zoo.kernels.collective import (
     send_to_experts,
 )
 from ascend_zoo.kernels.delta import Chunks, chunked_delta_rule, recurrent_delta_rule
-from ascend_zoo.kernels.dense_mla import absorbed_attention, merge_attention, packed_attention
 from ascend_zoo.kernels.host.narrow import INT4_ALIGNMENT
-from ascend_zoo.kernels.int8_cache import CacheScale, int8_attention, quantize_heads, widen_blocks
 from ascend_zoo.kernels.matmul import constant, head_matmul, int8_matmul, linear, matmul_scale, to_nz
-from ascend_zoo.kernels.mla import (
-    mla_prolog,
-    mla_prolog_fits,
-    rope_interleaved,
-    select_positions,
-    sparse_attention,
-    write_latent,
-)
 from ascend_zoo.kernels.moe import (
     Dispatched,
     combine,
@@ -57,7 +58,6 @@ from ascend_zoo.kernels.narrow import (
     narrow_matmul,
 )
 from ascend_zoo.kernels.norm import add_rms_norm, add_rms_norm_dynamic_quant, add_rms_norm_quant, rms_norm
-from ascend_zoo.kernels.qkv import as_nz, qkv_prolog, qkv_prolog_fits
 from ascend_zoo.kernels.quantize import (
     StaticScale,
     keep_nan,

@@ -1,6 +1,6 @@
 """The layers that families are made of, and the Batch that they read."""
 
-from ascend_zoo.layers.attention import GroupedAttention, NormedAttention, PagedAttention
+from ascend_zoo.layers.attention.paged import GroupedAttention, NormedAttention, PagedAttention
 from ascend_zoo.layers.base import Layer, Layers
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache, StateCache
@@ -9,7 +9,7 @@ from ascend_zoo.layers.draft import Draft
 from ascend_zoo.layers.embedding import Vocabulary
 from ascend_zoo.layers.linear import ColumnLinear, Linear, RowLinear
 from ascend_zoo.layers.mlp import MLP
-from ascend_zoo.layers.moe import MoE, Router
+from ascend_zoo.layers.moe.routing import MoE, Router
 from ascend_zoo.layers.norm import AddRMSNorm, LayerNorm, RMSNorm
 from ascend_zoo.layers.rope import Rope, Rotation
 from ascend_zoo.parallel import Heads

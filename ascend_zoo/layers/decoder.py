@@ -15,7 +15,7 @@ from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.draft import Draft
 from ascend_zoo.layers.embedding import Vocabulary
 from ascend_zoo.layers.lora import LowRank
-from ascend_zoo.layers.moe import MoE
+from ascend_zoo.layers.moe.routing import MoE
 from ascend_zoo.layers.norm import AddRMSNorm
 from ascend_zoo.layers.rope import Rope, Rotation
 from ascend_zoo.layers.sequence import Scattered

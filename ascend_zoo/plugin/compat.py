@@ -11,7 +11,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from ascend_zoo.runtime.requests import NO_DRAFT, Requests
+from ascend_zoo.runtime.inputs.requests import NO_DRAFT, Requests
 from ascend_zoo.runtime.types import Options
 
 # Since 0.35 a cache names its manager. Before, the class of its spec did.

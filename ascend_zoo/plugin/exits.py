@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 import torch
 
-from ascend_zoo.plugin.planning import planning
+from ascend_zoo.plugin.planner.planning import planning
 
 ADDRESS = "ASCEND_ZOO_LAUNCHER"  # the launcher's process id and socket, for its descendants
 RUNNING, ORDERLY = "running", "orderly"  # what a process sends when it has no cause to give

@@ -39,17 +39,17 @@ class AscendPlatform(Platform):
     @naming_missing_interfaces()
     def pre_register_and_update(cls, parser: Any = None) -> None:
         check_release()
-        from ascend_zoo.plugin.quantization import register_quantization_names
+        from ascend_zoo.plugin.config.quantization import register_quantization_names
 
         register_quantization_names(cls.supported_quantization)
         if parser is not None:
-            from ascend_zoo.plugin.arguments import adapt_parser
+            from ascend_zoo.plugin.frontend.arguments import adapt_parser
 
             adapt_parser(parser)
 
     @classmethod
     def validate_environ(cls, hard_fail: bool) -> None:
-        from ascend_zoo.plugin.migration import variables_hidden
+        from ascend_zoo.plugin.config.migration import variables_hidden
 
         with variables_hidden():
             super().validate_environ(hard_fail)
@@ -64,7 +64,7 @@ class AscendPlatform(Platform):
     @classmethod
     @naming_missing_interfaces()
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from ascend_zoo.plugin.config import apply_defaults
+        from ascend_zoo.plugin.config.hooks import apply_defaults
         from ascend_zoo.plugin.exits import refusing
 
         with refusing():
@@ -73,7 +73,7 @@ class AscendPlatform(Platform):
     @classmethod
     @naming_missing_interfaces()
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        from ascend_zoo.plugin.config import check_and_update
+        from ascend_zoo.plugin.config.hooks import check_and_update
         from ascend_zoo.plugin.exits import refusing
 
         with refusing():
@@ -81,7 +81,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
-        from ascend_zoo.plugin.refusals import refuse_request
+        from ascend_zoo.plugin.config.refusals import refuse_request
 
         refuse_request(params)
 
@@ -112,7 +112,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def get_kv_cache_config_builder_cls(cls, vllm_config: "VllmConfig") -> str:
-        return "ascend_zoo.plugin.pool.SharedPool"
+        return "ascend_zoo.plugin.kv.pool.SharedPool"
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

@@ -20,8 +20,8 @@ def check_release() -> None:
     if ".".join(vllm.__version__.split(".")[:2]) in TESTED:
         return
     with naming_missing_interfaces():
-        for module in pkgutil.iter_modules(plugin.__path__):
-            importlib.import_module(f"{plugin.__name__}.{module.name}")
+        for module in pkgutil.walk_packages(plugin.__path__, f"{plugin.__name__}."):
+            importlib.import_module(module.name)
     logger.warning(
         "vLLM %s is untested with this ascend-zoo, which supports %s", vllm.__version__, ", ".join(TESTED)
     )

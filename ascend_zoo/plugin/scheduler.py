@@ -1,10 +1,103 @@
 """vLLM's schedulers, with small additions. config.py picks the class."""
 
+import time
+from collections import deque
 from typing import Any
+from weakref import WeakSet
 
-from vllm.v1.core.sched import async_scheduler
+from vllm.outputs import RequestError
+from vllm.v1.core.sched import async_scheduler, scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.request import RequestStatus
 
-from ascend_zoo.plugin.isolation import Scheduler
+from ascend_zoo.log import logger
+from ascend_zoo.plugin import compat, exits, lora
+from ascend_zoo.plugin.worker import translate
+
+NAN = "The model computed NaN or infinity for this request. Check its adapter; with float16, try bfloat16."
+
+
+class Scheduler(scheduler.Scheduler):
+    """An error in a step would end the engine, so workers report a request's fault beside the result."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.alone: WeakSet[Any] = WeakSet()  # requests that met NaN, and now take no prefix hits
+        # A request's bad blocks are offered to host memory in the steps already scheduled, and the next.
+        self.lately_failed: deque[set[str]] = deque(maxlen=self.vllm_config.max_concurrent_batches + 2)
+        self.bad_stores: set[int] = set()
+
+    def add_request(self, request: Any) -> None:
+        if request.lora_request and self.lora_config:
+            lora.executors[id(self.vllm_config)].assign_version(request)
+        super().add_request(request)
+
+    def shutdown(self) -> None:
+        exits.leave()
+        super().shutdown()
+
+    def update_from_output(self, step: Any, result: Any) -> dict[int, EngineCoreOutputs]:
+        refused = result.refused if isinstance(result, translate.Output) else {}
+        spoiled = result.num_nans_in_logits or {}
+        if self.connector:
+            self.drop_stores(step, result, {*refused, *spoiled})
+        if not (refused or spoiled):
+            return super().update_from_output(step, result)
+        self.forget_blocks(step, {*refused, *spoiled})
+        errors = {name: RequestError("internal_error", NAN) for name in spoiled if not self.retry(name)}
+        errors |= {name: RequestError("validation_error", reason) for name, reason in refused.items()}
+        failed = self.finish_requests(list(errors), RequestStatus.FINISHED_ERROR)
+        outputs = super().update_from_output(step, result)
+        for request in failed:
+            error = errors[request.request_id]
+            ending = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.ERROR, error=error)
+            ending.stop_reason = error.message  # offline, vLLM drops `error`
+            compat.append_output(outputs.setdefault(request.client_index, EngineCoreOutputs()), ending)
+        return outputs
+
+    def forget_blocks(self, step: Any, names: set[str]) -> None:
+        """They hold NaN, or the base's keys under a refused adapter's name, and must not be prefix hits."""
+        tables = [table for work in translate.works(step) if work.id in names for table in work.new_blocks]
+        for name in names & self.requests.keys():
+            tables += self.kv_cache_manager.get_block_ids(name)
+        self.kv_cache_manager.evict_blocks({block for table in tables for block in table})
+
+    def drop_stores(self, step: Any, result: Any, names: set[str]) -> None:
+        """Report these requests' copies to host memory as failed, so that vLLM never offers them as hits."""
+        self.lately_failed.append(names)
+        failed, jobs = set().union(*self.lately_failed), step.kv_connector_metadata.store_jobs
+        self.bad_stores |= {number for number, job in jobs.items() if job.req_id in failed}
+        if result.kv_connector_output and (progress := result.kv_connector_output.kv_connector_worker_meta):
+            progress.failed_jobs |= self.bad_stores & progress.completed_jobs.keys()
+            self.bad_stores -= progress.completed_jobs.keys()
+
+    def retry(self, name: str) -> bool:
+        """Its NaN may be another's: a mask does not cancel one, so it spoils the prefix before it too."""
+        if (request := self.requests.get(name)) is None:
+            return True
+        if request.status != RequestStatus.RUNNING or request.num_stale_output_tokens:
+            request.drop_stale_output = True  # the step is from before a preemption
+            return True
+        if request in self.alone:
+            logger.error("Request %s: %s", name, NAN)
+            return False
+        self.alone.add(request)
+        request.prefix_cache_hit_limit = 0
+        self.running.remove(request)
+        self._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        return True
+
+    def _handle_stopped_request(self, request: Any) -> bool:
+        """A request with streamed input gives up its seat between turns, and resumes as if preempted.
+
+        vLLM would resume it in place, but a recurrent state has by then run a step too far.
+        """
+        if not (finished := super()._handle_stopped_request(request)):
+            self._free_request_blocks(request)
+            request.num_computed_tokens = 0
+            self.reset_preempted_req_ids.add(request.request_id)
+        return finished
+
 
 PATIENCE = 4  # the steps in a row that a decoding request may sit out
 

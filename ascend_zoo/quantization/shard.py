@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
-from ascend_zoo.checkpoint.compressed import CompressedTensors
-from ascend_zoo.checkpoint.sources import FLOATS
+from ascend_zoo.checkpoint.files.sources import FLOATS
+from ascend_zoo.checkpoint.formats.compressed import CompressedTensors
 from ascend_zoo.checkpoint.weights import Weights, fill
 
 Tensors = tuple[Tensor, ...]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.checkpoint.compressed import CompressedTensors
+from ascend_zoo.checkpoint.formats.compressed import CompressedTensors
 from ascend_zoo.quantization.method import Activation, ExpertsMethod, Int8, LinearMethod
 from ascend_zoo.quantization.shard import Shard, side_by_side, stack_nz
 

@@ -12,7 +12,7 @@ from ascend_zoo.checkpoint.errors import some
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.layers.lora import LowRank
 from ascend_zoo.parallel import Group
-from ascend_zoo.runtime.requests import NO_ADAPTER, Requests
+from ascend_zoo.runtime.inputs.requests import NO_ADAPTER, Requests
 from ascend_zoo.runtime.types import Schedule
 
 Contents = dict[LowRank, list[Tensor]]  # what a slot holds, in each layer that the adapter changes

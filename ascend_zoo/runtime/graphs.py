@@ -4,10 +4,10 @@ from bisect import bisect_left
 from functools import partial
 from typing import NamedTuple
 
-from ascend_zoo.runtime.batches import Lengths
 from ascend_zoo.runtime.device import Graph
-from ascend_zoo.runtime.inputs import Inputs, Plan, Staging
-from ascend_zoo.runtime.sampler import PICKS, Pick
+from ascend_zoo.runtime.heads.sampler import PICKS, Pick
+from ascend_zoo.runtime.inputs.batches import Lengths
+from ascend_zoo.runtime.inputs.staging import Inputs, Plan, Staging
 from ascend_zoo.runtime.step import Outputs, Step
 from ascend_zoo.runtime.types import Options
 

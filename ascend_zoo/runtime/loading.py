@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from ascend_zoo.checkpoint import Files, Format, Listing, Weights
-from ascend_zoo.checkpoint.ahead import ReadAhead
+from ascend_zoo.checkpoint.files.ahead import ReadAhead
 from ascend_zoo.kernels.table import bound
 from ascend_zoo.layers import Layer
 from ascend_zoo.parallel import Mesh

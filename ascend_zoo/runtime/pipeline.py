@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ascend_zoo.parallel import Group
-from ascend_zoo.runtime.inputs import Inputs, Plan
-from ascend_zoo.runtime.results import Pending
+from ascend_zoo.runtime.heads.sampler import Pick
+from ascend_zoo.runtime.inputs.staging import Inputs, Plan
+from ascend_zoo.runtime.outputs import Pending
 from ascend_zoo.runtime.runner import Runner
-from ascend_zoo.runtime.sampler import Pick
 from ascend_zoo.runtime.step import Outputs
 from ascend_zoo.runtime.types import Schedule
 

@@ -2,29 +2,47 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from ascend_zoo import kernels
 from ascend_zoo.layers import CausalLM, Layer
 from ascend_zoo.parallel import ALONE, Group
 from ascend_zoo.runtime.adapters import Adapters
-from ascend_zoo.runtime.batches import Lengths
-from ascend_zoo.runtime.caches import Caches
-from ascend_zoo.runtime.constraints import Constraints
+from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.states import States
 from ascend_zoo.runtime.device import Device
-from ascend_zoo.runtime.drafting import ModelProposer, Proposer
 from ascend_zoo.runtime.graphs import Graphs
-from ascend_zoo.runtime.inputs import Inputs, Plan, Staging
-from ascend_zoo.runtime.logprobs import Scorer
-from ascend_zoo.runtime.replicas import agree
-from ascend_zoo.runtime.requests import Requests
-from ascend_zoo.runtime.results import Pending
-from ascend_zoo.runtime.sampler import Pick, Sampler
-from ascend_zoo.runtime.states import States
+from ascend_zoo.runtime.heads.constraints import Constraints
+from ascend_zoo.runtime.heads.drafting import ModelProposer, Proposer
+from ascend_zoo.runtime.heads.logprobs import Scorer
+from ascend_zoo.runtime.heads.sampler import Pick, Sampler
+from ascend_zoo.runtime.inputs.batches import Lengths
+from ascend_zoo.runtime.inputs.requests import Requests
+from ascend_zoo.runtime.inputs.staging import Inputs, Plan, Staging
+from ascend_zoo.runtime.outputs import Pending
 from ascend_zoo.runtime.step import Outputs, Step
 from ascend_zoo.runtime.types import Options, Schedule, Work
+
+
+class StepShape(NamedTuple):
+    rows: int
+    tokens: int
+    ragged: bool  # some row is not as wide as a decode. Any row that is fits a graph, a prompt's too
+
+
+def agree(work: Sequence[Work], width: int, replicas: Group) -> StepShape:
+    """The largest of the replicas' shapes. The exchange is on the host, so the device is not waited for."""
+    counts = [item.count for item in work] or [width]  # an idle replica runs one row of padding
+    shape = StepShape(len(counts), sum(counts), any(count != width for count in counts))
+    if replicas.size == 1:
+        return shape
+    largest = torch.tensor(shape)
+    dist.all_reduce(largest, dist.ReduceOp.MAX, group=replicas.handle)
+    return StepShape(*largest.tolist())
 
 
 def networks(model: CausalLM, proposer: Proposer | None) -> list[Layer]:

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ascend_zoo.layers import CausalLM
 from ascend_zoo.runtime.adapters import Adapters
-from ascend_zoo.runtime.batches import Batches, Lengths
-from ascend_zoo.runtime.caches import Caches
-from ascend_zoo.runtime.drafting import Proposer, Verified
-from ascend_zoo.runtime.inputs import Inputs
-from ascend_zoo.runtime.requests import Requests
-from ascend_zoo.runtime.results import SPOILED
-from ascend_zoo.runtime.sampler import Pick, Sampler
-from ascend_zoo.runtime.states import States
+from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.states import States
+from ascend_zoo.runtime.heads.drafting import Proposer, Verified
+from ascend_zoo.runtime.heads.sampler import Pick, Sampler
+from ascend_zoo.runtime.inputs.batches import Batches, Lengths
+from ascend_zoo.runtime.inputs.requests import Requests
+from ascend_zoo.runtime.inputs.staging import Inputs
+from ascend_zoo.runtime.outputs import SPOILED
 
 
 class Outputs(NamedTuple):

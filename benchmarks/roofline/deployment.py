@@ -14,11 +14,11 @@ from ascend_zoo.checkpoint import Format, detect_format
 from ascend_zoo.cli.doctor.files import ByRecipe
 from ascend_zoo.cli.quantize.recipe import catalogue
 from ascend_zoo.layers import Layer
-from ascend_zoo.layers.sparse import use_int8_caches
+from ascend_zoo.layers.attention.sparse import use_int8_caches
 from ascend_zoo.parallel import Layout, Mesh
-from ascend_zoo.runtime.drafting import ModelProposer, NgramProposer
-from ascend_zoo.runtime.dry_run import DryRun, Trace
+from ascend_zoo.runtime.heads.drafting import ModelProposer, NgramProposer
 from ascend_zoo.runtime.loading import Loader
+from ascend_zoo.runtime.memory.dry_run import DryRun, Trace
 from ascend_zoo.runtime.types import Options
 from benchmarks.roofline.least import Least
 from benchmarks.roofline.prices import Cost, Prices

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.parallel import Group, Mesh
-from ascend_zoo.runtime.dry_run import Call, Operand, Trace
+from ascend_zoo.runtime.memory.dry_run import Call, Operand, Trace
 
 # One A2 376T card, or one die of an A3 752T. Float32 is our assumption: a quarter of float16.
 PEAK = {torch.int8: 752e12, torch.float16: 376e12, torch.bfloat16: 353.9e12, torch.float32: 94e12}

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from unittest.mock import patch
 
-from ascend_zoo.layers import embedding, sparse
+from ascend_zoo.layers import embedding
+from ascend_zoo.layers.attention import sparse
 from ascend_zoo.parallel import Layout
 from benchmarks.roofline.deployment import Deployment, Rank, experts, moved, seconds
 from benchmarks.roofline.prices import MATRIX_CALL, Cost

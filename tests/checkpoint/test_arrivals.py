@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from ascend_zoo.checkpoint import CheckpointError, Files, detect_format
-from ascend_zoo.checkpoint.reading import MOST_BYTES
+from ascend_zoo.checkpoint.files.folder import MOST_BYTES
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Device
 from tests.support.engine import Engine, load, random_tokens
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
-from tests.support.vllm_config import configure
+from tests.support.serving.vllm_config import configure
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 4096\n"
 INDEX, DESCRIPTION = "quant_model_weights.safetensors.index.json", "quant_model_description.json"
@@ -49,8 +49,8 @@ def answer(model):
 
 def served(folder, *flags):
     """The model as a worker loads it, from the config that vLLM has read."""
-    from ascend_zoo.plugin import models
-    from ascend_zoo.plugin.options import runtime_options
+    from ascend_zoo.plugin.config.options import runtime_options
+    from ascend_zoo.plugin.worker import models
 
     config = configure(folder, *flags)
     planned = models.plan_models(config, runtime_options(config), Mesh())

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ascend_zoo.checkpoint import CheckpointError, Files
-from ascend_zoo.checkpoint.sources import FLOATS, Wanted
-from ascend_zoo.runtime.memory import Need
+from ascend_zoo.checkpoint.files.sources import FLOATS, Wanted
+from ascend_zoo.runtime.memory.profiling import Need
 from tests.support.engine import load, plan
 from tests.support.miniatures import miniature
 from tests.support.paths import ROOT, SHARED

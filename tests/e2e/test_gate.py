@@ -10,12 +10,12 @@ import psutil
 import pytest
 import yaml
 
-from ascend_zoo.gates.localise import NAME
+from ascend_zoo.gates.parity.localise import NAME
 from ascend_zoo.gates.spec import MODELS
 from tests.gates.scored import plain_lm_eval
 from tests.support.gated import altered, run_command, small
 from tests.support.miniatures import SPARSE_C8
-from tests.support.server import LEAN, SMALL, Server, command_for, session, speculate
+from tests.support.serving.server import LEAN, SMALL, Server, command_for, session, speculate
 
 LIMITS = ("--max-model-len", "320", "--max-num-seqs", "12", "--max-num-batched-tokens", "160", *LEAN)
 

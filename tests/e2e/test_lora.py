@@ -11,7 +11,15 @@ from tests.support.adapters import KINDS, adapter, altered, assert_adapted
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature
 from tests.support.parity import Sample
-from tests.support.server import SMALL, Server, decode_events, on, output_sample, prompt_sample, together
+from tests.support.serving.server import (
+    SMALL,
+    Server,
+    decode_events,
+    on,
+    output_sample,
+    prompt_sample,
+    together,
+)
 
 TP2 = ("--tensor-parallel-size", "2")
 HOT = {"temperature": 2, "seed": 0, "logprobs": 0}

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.miniatures import miniature
-from tests.support.server import SMALL, Server, check_death, check_parity, command_for, free_port
+from tests.support.serving.server import SMALL, Server, check_death, check_parity, command_for, free_port
 
 pytestmark = pytest.mark.full
 

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support import offload_probe as probe
-from tests.support.core import connector, offloading, prefill_first
 from tests.support.engine import random_tokens
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
 from tests.support.paths import FIXTURES
-from tests.support.server import (
+from tests.support.serving import offload_probe as probe
+from tests.support.serving.core import connector, offloading, prefill_first
+from tests.support.serving.server import (
     SMALL,
     Server,
     assert_parity,

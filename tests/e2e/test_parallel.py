@@ -5,7 +5,15 @@ import pytest
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature
 from tests.support.paths import FIXTURES
-from tests.support.server import SMALL, Server, check_death, check_parity, check_prefix_hits, on, speculate
+from tests.support.serving.server import (
+    SMALL,
+    Server,
+    check_death,
+    check_parity,
+    check_prefix_hits,
+    on,
+    speculate,
+)
 
 TP2, EP, PP2 = ("-tp", "2"), ("--enable-expert-parallel",), ("-pp", "2")
 NARROW = {"hidden_size": 256, "q_lora_rank": 128}

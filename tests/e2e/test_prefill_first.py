@@ -5,10 +5,10 @@ from itertools import groupby
 
 import pytest
 
-from tests.support.core import prefill_first
 from tests.support.engine import random_tokens
 from tests.support.paths import FIXTURES
-from tests.support.server import SMALL, Server, check_parity, speculate
+from tests.support.serving.core import prefill_first
+from tests.support.serving.server import SMALL, Server, check_parity, speculate
 
 pytestmark = [pytest.mark.full, pytest.mark.shared]
 EAGER = (*prefill_first(), "--enforce-eager")

@@ -5,7 +5,14 @@ import pytest
 from tests.support.miniatures import miniature
 from tests.support.paths import FIXTURES
 from tests.support.quantized import SCHEMES, Export, compress, rotate
-from tests.support.server import SMALL, Server, check_parity, check_prefix_hits, decode_events, speculate
+from tests.support.serving.server import (
+    SMALL,
+    Server,
+    check_parity,
+    check_prefix_hits,
+    decode_events,
+    speculate,
+)
 
 # test_deepseek_v3_2.py serves ModelSlim's W8A8 and W8A8_DYNAMIC in bf16.
 EXPORTS = ["qwen3-w8a8c8", "llama-w8a16", "qwen3_moe-w4a8", "qwen2-w8a8-fp16"]

@@ -18,7 +18,7 @@ from tests.support.engine import Engine, load
 from tests.support.miniatures import miniature, reference
 from tests.support.parity import measure
 from tests.support.paths import SHARED
-from tests.support.server import SMALL, SMOLLM, Server, command_for, prompt_sample
+from tests.support.serving.server import SMALL, SMOLLM, Server, command_for, prompt_sample
 
 DATA = SHARED / "data" / "eval"
 PAGES, WINDOW = 12, 384

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support import late
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature
-from tests.support.server import (
+from tests.support.serving import late
+from tests.support.serving.server import (
     LEAN,
     Server,
     assert_parity,

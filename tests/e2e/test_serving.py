@@ -12,7 +12,7 @@ from tests.reliability.soak import Soak
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature, reference
 from tests.support.proposers import FEW, favouring_few
-from tests.support.server import (
+from tests.support.serving.server import (
     SMALL,
     Server,
     assert_parity,

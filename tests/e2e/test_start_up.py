@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from tests.support import late
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature
 from tests.support.paths import SHARED
-from tests.support.server import SMALL, Server, check_clean_start, check_parity, speculate
+from tests.support.serving import late
+from tests.support.serving.server import SMALL, Server, check_clean_start, check_parity, speculate
 
 full = pytest.mark.full
 TP2 = ("--tensor-parallel-size", "2")

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.paths import ROOT
-from tests.support.server import SMOLLM, Server
+from tests.support.serving.server import SMOLLM, Server
 
 EXAMPLE = (sys.executable, ROOT / "examples" / "text_to_sql.py")
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from ascend_zoo.layers import Linear, MoE, Rope, Router, RowLinear
-from ascend_zoo.layers.mla import LatentAttention
+from ascend_zoo.layers.attention.recurrent import DeltaMemory
+from ascend_zoo.layers.attention.sparse import Indexer
 from ascend_zoo.layers.norm import Norm
-from ascend_zoo.layers.recurrent import DeltaMemory
-from ascend_zoo.layers.sparse import Indexer
-from ascend_zoo.runtime.batches import Batches, Lengths
+from ascend_zoo.models.deepseek_v2.mla import LatentAttention
 from ascend_zoo.runtime.device import CpuGraph, Graph
-from ascend_zoo.runtime.sampler import Sampler
+from ascend_zoo.runtime.heads.sampler import Sampler
+from ascend_zoo.runtime.inputs.batches import Batches, Lengths
 from tests.support.gated import Gated, Replicas, run_parity, small
 from tests.support.paths import FIXTURES
 

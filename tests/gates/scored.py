@@ -7,11 +7,11 @@ from unittest.mock import patch
 
 import yaml
 
-from ascend_zoo.gates.harness import evaluate, load_task
 from ascend_zoo.gates.spec import MODELS, Task
+from ascend_zoo.gates.tasks.harness import evaluate, load_task
 from tests.support.gated import run_command
 from tests.support.paths import SHARED
-from tests.support.server import SMOLLM, command_for
+from tests.support.serving.server import SMOLLM, command_for
 
 CONTEXT = 512
 TASKS = [

@@ -11,7 +11,7 @@ import pytest
 from ascend_zoo.cli.gate import run
 from ascend_zoo.gates.report import Check
 from tests.support.gated import run_command, small
-from tests.support.server import free_port
+from tests.support.serving.server import free_port
 
 
 @pytest.mark.parametrize(

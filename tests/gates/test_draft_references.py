@@ -7,7 +7,7 @@ from transformers import DynamicCache
 from transformers.modeling_layers import MtpLayer
 from transformers.models.llama import modeling_llama as llama
 
-from ascend_zoo.gates.assembly import skeleton
+from ascend_zoo.gates.reference.assembly import skeleton
 from tests.support.drafts import eagle3_logits, mtp_logits
 from tests.support.miniatures import miniature, reference
 from tests.support.reference import renamed

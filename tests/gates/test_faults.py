@@ -2,7 +2,7 @@
 
 import pytest
 
-from ascend_zoo.gates.localise import NAME
+from ascend_zoo.gates.parity.localise import NAME
 from ascend_zoo.gates.report import table
 from ascend_zoo.parallel import Layout
 from tests.gates import faults

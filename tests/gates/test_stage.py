@@ -13,15 +13,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from ascend_zoo.gates.compare import Comparison
-from ascend_zoo.gates.engine import TOP, EngineFailure, Traits
-from ascend_zoo.gates.expected import KEPT, Expected, Truth
+from ascend_zoo.gates.engine.protocol import TOP, EngineFailure, Traits
 from ascend_zoo.gates.hub import read_config
-from ascend_zoo.gates.layerwise import run_reference
-from ascend_zoo.gates.localise import NAME
+from ascend_zoo.gates.parity.compare import Comparison
+from ascend_zoo.gates.parity.localise import NAME
+from ascend_zoo.gates.parity.workload import Observation, first_requests
+from ascend_zoo.gates.reference.expected import KEPT, Expected, Truth
+from ascend_zoo.gates.reference.layerwise import run_reference
+from ascend_zoo.gates.reference.stored import tensor_names
 from ascend_zoo.gates.report import verdict
-from ascend_zoo.gates.stored import tensor_names
-from ascend_zoo.gates.workload import Observation, first_requests
 from tests.gates.faults import FAULTS, shorten_decodes, wrap
 from tests.support.engine import random_tokens
 from tests.support.gated import Gated, altered, failures, run_parity, small

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ascend_zoo import kernels as k
-from ascend_zoo.kernels.host.mla import pack
+from ascend_zoo.kernels.host.attention.mla import pack
 from ascend_zoo.kernels.table import bound
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.checkpoint.formats import DESCRIPTION, ModelSlim, read_recipes
+from ascend_zoo.checkpoint.formats.detect import DESCRIPTION, ModelSlim, read_recipes
 from ascend_zoo.layers.lora import LowRank
 from ascend_zoo.runtime.types import Adapter, Sampling
 from tests.lora.work import HOT, LIMITS, mix

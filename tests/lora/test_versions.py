@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from tests.support.adapters import adapter, assert_adapted
-from tests.support.core import Core, offloading
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature
+from tests.support.serving.core import Core, offloading
 
 PROMPT = random_tokens(140, 0)
 

@@ -18,7 +18,7 @@ from tests.support.engine import Engine, load, random_tokens
 from tests.support.families import NARROW, check_mixed_batches, last
 from tests.support.miniatures import miniature, reference, with_settings
 from tests.support.parity import LIMIT, measure
-from tests.support.vllm_config import configure
+from tests.support.serving.vllm_config import configure
 
 SPARSE = ["model_executor/models/deepseek_v2", "models/deepseek_v32/attention"]
 # Miniature -> its folder in transformers, and its files in vLLM

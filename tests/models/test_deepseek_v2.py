@@ -8,8 +8,8 @@ from transformers import PreTrainedConfig
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError, Format
-from ascend_zoo.layers.mla import FusedProlog
 from ascend_zoo.models.deepseek_v2 import context
+from ascend_zoo.models.deepseek_v2.mla import FusedProlog
 from ascend_zoo.models.deepseek_v2.model import DeepseekV3ForCausalLM
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.loading import Loader
@@ -24,7 +24,7 @@ from tests.support.families import (
 )
 from tests.support.miniatures import miniature
 from tests.support.paths import FIXTURES
-from tests.support.server import assert_parity
+from tests.support.serving.server import assert_parity
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from functools import cache, partial
 import pytest
 
 from ascend_zoo import registry
-from ascend_zoo.kernels.host.limits import LimitError
+from ascend_zoo.kernels.host.checks import LimitError
 from ascend_zoo.parallel import Layout
-from ascend_zoo.runtime.memory import largest_step
+from ascend_zoo.runtime.memory.profiling import largest_step
 from benchmarks.roofline.deployment import Deployment, Rank, experts, moved
 from benchmarks.roofline.usual import EAGLES, QWEN3_32B, QWEN3_235B, QWEN3_NEXT, R1, USUAL, V32, V32_INT8
 from tests.support.paths import SHARED

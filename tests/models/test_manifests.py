@@ -10,8 +10,8 @@ import torch
 from transformers import GlmMoeDsaConfig
 
 from ascend_zoo.checkpoint import Format
-from ascend_zoo.checkpoint.modelslim import ModelSlim
-from ascend_zoo.checkpoint.sources import FP8, FP8_SCALE
+from ascend_zoo.checkpoint.files.sources import FP8, FP8_SCALE
+from ascend_zoo.checkpoint.formats.modelslim import ModelSlim
 from ascend_zoo.models.glm5.model import GlmMoeDsaForCausalLM
 from ascend_zoo.models.llama.eagle3 import Eagle3
 from ascend_zoo.parallel import Mesh

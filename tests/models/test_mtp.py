@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.checkpoint.modelslim import DESCRIPTION
+from ascend_zoo.checkpoint.formats.modelslim import DESCRIPTION
 from tests.support.drafts import mtp_logits
 from tests.support.engine import load
 from tests.support.families import NARROW, check_drafts

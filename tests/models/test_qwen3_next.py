@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_zoo.runtime.drafting import NgramProposer
+from ascend_zoo.runtime.heads.drafting import NgramProposer
 from tests.support.drafts import mtp_logits
 from tests.support.engine import Engine, Unrecorded, load, plan, random_tokens, scored
 from tests.support.miniatures import miniature, reference

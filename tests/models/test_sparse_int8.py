@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ascend_zoo.gates.cache import rounded_by_tile
-from ascend_zoo.layers.mla import FusedProlog
-from ascend_zoo.layers.sparse import Indexer
-from ascend_zoo.plugin.settings import Settings
-from ascend_zoo.runtime.caches import Caches
+from ascend_zoo.gates.reference.cache import rounded_by_tile
+from ascend_zoo.layers.attention.sparse import Indexer
+from ascend_zoo.models.deepseek_v2.mla import FusedProlog
+from ascend_zoo.plugin.config.settings import Settings
+from ascend_zoo.runtime.cache.kv_cache import Caches
 from ascend_zoo.runtime.types import Options
 from tests.kernels.operands import Pages
 from tests.support.drafts import mtp_logits

@@ -1,6 +1,6 @@
 from tests.parallel import work
 from tests.support.parity import LIMIT, Sample
-from tests.support.server import assert_parity
+from tests.support.serving.server import assert_parity
 
 
 def check(ranks, layout, folder, limit=LIMIT, **settings):

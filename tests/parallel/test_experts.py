@@ -7,7 +7,7 @@ import torch
 
 from ascend_zoo import kernels
 from ascend_zoo.kernels.host import LimitError
-from ascend_zoo.layers.experts import choose_exchange
+from ascend_zoo.layers.moe.experts import choose_exchange
 from ascend_zoo.parallel import Group, Layout
 from tests.parallel import work
 from tests.parallel.checks import check

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_zoo.layers.sparse import Share
+from ascend_zoo.layers.attention.sparse import Share
 from ascend_zoo.parallel import Group, Layout
 from tests.parallel.checks import check
 from tests.support.families import NARROW

@@ -12,7 +12,9 @@ import torch
 
 from ascend_zoo import kernels, registry
 from ascend_zoo.checkpoint import Files, Format
-from ascend_zoo.layers import Batch, Linear, MoE, PagedCache, experts, sparse
+from ascend_zoo.layers import Batch, Linear, MoE, PagedCache
+from ascend_zoo.layers.attention import sparse
+from ascend_zoo.layers.moe import experts
 from ascend_zoo.models.llama.eagle3 import Eagle3
 from ascend_zoo.parallel import Group
 from ascend_zoo.runtime.loading import Loader

@@ -4,12 +4,12 @@ from itertools import groupby
 
 import pytest
 
-from tests.support.core import Core, prefill_first
 from tests.support.engine import random_tokens
 from tests.support.miniatures import miniature
 from tests.support.paths import FIXTURES
-from tests.support.server import LENGTHS, assert_parity, speculate
-from tests.support.vllm_config import configure
+from tests.support.serving.core import Core, prefill_first
+from tests.support.serving.server import LENGTHS, assert_parity, speculate
+from tests.support.serving.vllm_config import configure
 
 MODES = pytest.mark.parametrize("mode", ["--async-scheduling", "--no-async-scheduling"])
 GRAPHS = prefill_first(torchair_graph_config={"enabled": True, "graph_batch_sizes": [6]})

@@ -7,16 +7,17 @@ import torch
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Files, Format, Weights
-from ascend_zoo.layers import PagedCache, int8_attention
+from ascend_zoo.layers import PagedCache
+from ascend_zoo.layers.attention import int8 as int8_attention
 from ascend_zoo.parallel import Group, Mesh
 from ascend_zoo.quantization.cache import load_cache_scale
-from ascend_zoo.runtime.drafting import NgramProposer
+from ascend_zoo.runtime.heads.drafting import NgramProposer
 from tests.support.drafts import mtp_logits
 from tests.support.engine import Engine, load, random_tokens, scored
 from tests.support.families import check_drafts, check_mixed_batches, check_prefix_hits, last
 from tests.support.miniatures import miniature, without_choices
 from tests.support.quantized import Export
-from tests.support.server import assert_parity
+from tests.support.serving.server import assert_parity
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from ascend_zoo.checkpoint import Files, Weights
-from ascend_zoo.checkpoint.compressed import CompressedTensors
-from ascend_zoo.checkpoint.modelslim import ModelSlim
-from ascend_zoo.gates.linear import UNFOLDED, integer_linear, unpack_int4
+from ascend_zoo.checkpoint.formats.compressed import CompressedTensors
+from ascend_zoo.checkpoint.formats.modelslim import ModelSlim
+from ascend_zoo.gates.reference.linear import UNFOLDED, integer_linear, unpack_int4
 from ascend_zoo.kernels import quantize_dynamic
 from ascend_zoo.quantization import Expert, Shard, load_experts, load_linear
 from tests.support.quantized import SCHEMES, quantize, seeded

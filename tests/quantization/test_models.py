@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from ascend_zoo.gates.linear import unpack_int4
+from ascend_zoo.gates.reference.linear import unpack_int4
 from tests.support.engine import Engine, load, random_tokens
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
 from tests.support.parity import Sample
 from tests.support.quantized import SCHEMES, Export, compress
-from tests.support.server import assert_parity
+from tests.support.serving.server import assert_parity
 
 
 def check(folder, truth=None, **settings):

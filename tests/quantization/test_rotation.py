@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from ascend_zoo.checkpoint import CheckpointError, Format
 from ascend_zoo.models.llama.eagle3 import Eagle3
 from ascend_zoo.parallel import Mesh
-from ascend_zoo.runtime.drafting import ModelProposer
+from ascend_zoo.runtime.heads.drafting import ModelProposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.types import Sampling
 from tests.support.drafts import eagle3_logits

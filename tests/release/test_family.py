@@ -13,7 +13,7 @@ from ascend_zoo.runtime.loading import Loader
 from tests.release.smollm3 import SETTINGS
 from tests.support.engine import POSITIONS, Engine, random_tokens, scored
 from tests.support.miniatures import miniature
-from tests.support.server import assert_parity
+from tests.support.serving.server import assert_parity
 
 
 @pytest.fixture

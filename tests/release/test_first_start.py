@@ -6,10 +6,10 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from tests.support import late
 from tests.support.miniatures import miniature
 from tests.support.paths import ROOT
-from tests.support.server import SMALL, Server, check_clean_start, check_parity, speculate
+from tests.support.serving import late
+from tests.support.serving.server import SMALL, Server, check_clean_start, check_parity, speculate
 
 
 @pytest.mark.full

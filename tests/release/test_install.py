@@ -14,7 +14,7 @@ import pytest
 from uv import find_uv_bin
 
 from tests.release.smollm3 import SETTINGS
-from tests.support.server import SMALL, free_port
+from tests.support.serving.server import SMALL, free_port
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(3600)]
 IDENTITY = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")

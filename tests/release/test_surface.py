@@ -6,8 +6,8 @@ import re
 
 from ascend_zoo import layers
 from ascend_zoo.cli import doctor, gate, miniature, quantize
-from ascend_zoo.plugin.offload_config import Offloading
-from ascend_zoo.plugin.settings import Settings
+from ascend_zoo.plugin.config.settings import Settings
+from ascend_zoo.plugin.kv.offload_config import Offloading
 from tests.support.paths import ROOT
 
 PAGE = (ROOT / "docs/public-surface.md").read_text()

@@ -18,7 +18,7 @@ from pathlib import Path
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature, reference
 from tests.support.parity import LIMIT, Parity, measure
-from tests.support.server import LEAN, Server, output_sample, session, speculate
+from tests.support.serving.server import LEAN, Server, output_sample, session, speculate
 
 ONE_ANSWER_LIMIT = 4 * LIMIT  # a median of 16 tokens is noisy
 MOST_GROWTH_MIB = 16

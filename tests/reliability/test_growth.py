@@ -5,8 +5,8 @@ These are counts on shape-only tensors. benchmarks/scaling.py takes the times.
 
 import pytest
 
-from ascend_zoo.runtime.drafting import ModelProposer
-from ascend_zoo.runtime.dry_run import DryRun
+from ascend_zoo.runtime.heads.drafting import ModelProposer
+from ascend_zoo.runtime.memory.dry_run import DryRun
 from ascend_zoo.runtime.types import Options
 from tests.support.engine import plan
 from tests.support.families import NARROW

@@ -6,12 +6,12 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.support.core import POISON, Answer, Core, poisoned
 from tests.support.engine import random_tokens
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
 from tests.support.parity import Sample
-from tests.support.server import assert_parity, speculate
+from tests.support.serving.core import POISON, Answer, Core, poisoned
+from tests.support.serving.server import assert_parity, speculate
 
 CLEAN = {"logit_bias": {POISON: -100}}  # no request may sample it
 WANTED = 16  # tokens in a turn of streamed input
@@ -106,7 +106,7 @@ def test_streamed_input_through_async_llm():
     from vllm.sampling_params import RequestOutputKind
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    from tests.support.vllm_config import configure
+    from tests.support.serving.vllm_config import configure
 
     async def pieces():
         for turn in TURNS:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.reliability.soak import survivors_of_sigterm
 from tests.support.miniatures import miniature
-from tests.support.server import SMALL, Server
+from tests.support.serving.server import SMALL, Server
 
 TENSOR, REPLICAS = ("--tensor-parallel-size", "2"), ("--data-parallel-size", "2", "--enable-expert-parallel")
 

@@ -10,7 +10,7 @@ from ascend_zoo.checkpoint import Format
 from ascend_zoo.models.llama.eagle3 import Eagle3
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Npu
-from ascend_zoo.runtime.drafting import ModelProposer, NgramProposer
+from ascend_zoo.runtime.heads.drafting import ModelProposer, NgramProposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.types import Sampling
 from benchmarks import launches

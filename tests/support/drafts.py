@@ -9,9 +9,9 @@ from functools import cache
 import torch
 from torch import nn
 
-from ascend_zoo.gates.assembly import fill, skeleton
-from ascend_zoo.gates.linear import Linear
-from ascend_zoo.gates.stored import Stored
+from ascend_zoo.gates.reference.assembly import fill, skeleton
+from ascend_zoo.gates.reference.linear import Linear
+from ascend_zoo.gates.reference.stored import Stored
 from tests.support.miniatures import reference
 from tests.support.reference import renamed
 

@@ -8,11 +8,11 @@ from transformers import AutoConfig
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import detect_format
-from ascend_zoo.layers.sparse import use_int8_caches
+from ascend_zoo.layers.attention.sparse import use_int8_caches
 from ascend_zoo.parallel import Group, Mesh
-from ascend_zoo.runtime.caches import blocks_for
+from ascend_zoo.runtime.cache.kv_cache import blocks_for
 from ascend_zoo.runtime.device import Device, Graph
-from ascend_zoo.runtime.drafting import ModelProposer
+from ascend_zoo.runtime.heads.drafting import ModelProposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.types import Arrival, Options, Sampling, Schedule, Work

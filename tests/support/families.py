@@ -5,12 +5,12 @@ from collections import defaultdict
 
 import torch
 
-from ascend_zoo.runtime.drafting import ModelProposer
+from ascend_zoo.runtime.heads.drafting import ModelProposer
 from ascend_zoo.runtime.types import Sampling
 from tests.support.engine import Engine, Unrecorded, load, random_tokens, scored
 from tests.support.miniatures import miniature
 from tests.support.parity import LIMIT, Sample
-from tests.support.server import assert_parity
+from tests.support.serving.server import assert_parity
 
 NARROW = {"hidden_size": 256, "q_lora_rank": 128}  # quicker than the sizes that MLA's fused prolog needs
 DRAFTS = 3

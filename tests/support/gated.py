@@ -8,11 +8,11 @@ from unittest.mock import patch
 from safetensors.torch import load_file, save_file
 
 from ascend_zoo.cli import main
-from ascend_zoo.gates.engine import TOP, Answer, Counters, Traits
+from ascend_zoo.gates.engine.protocol import TOP, Answer, Counters, Traits
 from ascend_zoo.gates.hub import read_config
+from ascend_zoo.gates.parity.stage import ParityStage
 from ascend_zoo.gates.spec import find_gate, read_gate
-from ascend_zoo.gates.stage import ParityStage
-from ascend_zoo.runtime.drafting import NgramProposer
+from ascend_zoo.runtime.heads.drafting import NgramProposer
 from ascend_zoo.runtime.tracing import Tracer
 from ascend_zoo.runtime.types import Sampling
 from tests.support.engine import Engine, load

@@ -3,7 +3,7 @@
 import random
 from collections import deque
 
-from ascend_zoo.runtime.lane import Lane
+from ascend_zoo.runtime.device import Lane
 
 
 class LateLane(Lane):

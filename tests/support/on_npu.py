@@ -40,7 +40,7 @@ def dropped_writes():
 
 def impatience():
     from ascend_zoo.cli.doctor import operators
-    from ascend_zoo.plugin import trial
+    from ascend_zoo.plugin.worker import trial
 
     limits = ExitStack()
     limits.enter_context(patch.object(operators, "SILENT_SECONDS", 20))
@@ -66,8 +66,8 @@ def serve(words, env=None, fault=None):
     """Start vLLM's engine and our worker, and answer two requests. An error of start-up is the answer."""
     from ascend_zoo.kernels.table import ops
     from ascend_zoo.log import logger
-    from tests.support.core import Core
     from tests.support.engine import random_tokens
+    from tests.support.serving.core import Core
 
     os.environ.update(env or {})
     records = []
@@ -113,7 +113,7 @@ def examine(words, broken="", fault=None):
 
 def load(config, options, device):
     from ascend_zoo.parallel import Mesh
-    from ascend_zoo.plugin.models import plan_models
+    from ascend_zoo.plugin.worker.models import plan_models
 
     models = plan_models(config, options, Mesh())
     models.load(config, models.open(config), device, Mesh())
@@ -124,10 +124,10 @@ def measure(words):
     """The real thing, in a fork: load the checkpoint, and run the steps that start-up measures."""
     import torch
 
-    from ascend_zoo.plugin import command
-    from ascend_zoo.plugin.options import runtime_options
+    from ascend_zoo.plugin.config.options import runtime_options
+    from ascend_zoo.plugin.planner import command
     from ascend_zoo.runtime.device import Npu, npu
-    from ascend_zoo.runtime.memory import largest_step
+    from ascend_zoo.runtime.memory.profiling import largest_step
     from ascend_zoo.runtime.runner import Runner
 
     def taken(function):
@@ -159,10 +159,10 @@ def measure(words):
 
 def start_up(words, env):
     """What the worker would offer vLLM for the cache, if it may use the whole device."""
-    from ascend_zoo.plugin import command
-    from ascend_zoo.plugin.options import runtime_options
+    from ascend_zoo.plugin.config.options import runtime_options
+    from ascend_zoo.plugin.planner import command
     from ascend_zoo.runtime.device import Npu, npu
-    from ascend_zoo.runtime.memory import measured_cache_bytes
+    from ascend_zoo.runtime.memory.profiling import measured_cache_bytes
     from ascend_zoo.runtime.runner import Runner
 
     os.environ.update(env)
@@ -180,13 +180,13 @@ def main():
     with doctor.own_output() as output, patch.object(host, "run_probe", lambda device: probed):
         host.stay_offline()
         from ascend_zoo.cli.doctor import launch, operators  # noqa: F401
-        from ascend_zoo.plugin import command, conversation  # noqa: F401
+        from ascend_zoo.plugin.planner import command
 
         command.parser()
         import vllm.v1.engine.core  # noqa: F401
 
-        import ascend_zoo.plugin.worker  # noqa: F401
-        from tests.support import core, vllm_config  # noqa: F401
+        import ascend_zoo.plugin.worker.worker  # noqa: F401
+        from tests.support.serving import vllm_config
 
         vllm_config.parser()
         for line in sys.stdin:

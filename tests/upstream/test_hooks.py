@@ -8,8 +8,9 @@ import pytest
 import vllm
 from vllm.platforms import current_platform
 
-from ascend_zoo.plugin import refusals, releases
-from ascend_zoo.plugin.worker import Worker
+from ascend_zoo.plugin import releases
+from ascend_zoo.plugin.config import refusals
+from ascend_zoo.plugin.worker.worker import Worker
 from tools.vllm_upstream.contract import Record, is_hook, split
 from tools.vllm_upstream.interfaces import NO_DEFAULT
 

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.core import prefill_first
 from tests.support.engine import random_tokens
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
-from tests.support.server import (
+from tests.support.serving.core import prefill_first
+from tests.support.serving.server import (
     SMALL,
     Server,
     assert_parity,

@@ -141,5 +141,5 @@ ERROR tests/upstream/test_served.py::test_parity[qwen3_next] - RuntimeError"""
     assert explain(output) == [
         "`tests/upstream/test_served.py::test_parity[qwen3_next]` failed",
         "`AttributeError: 'NewRequestData' object has no attribute 'prompt_len'`",
-        "Our lines in the tracebacks: ascend_zoo/plugin/translate.py:71",
+        "Our lines in the tracebacks: ascend_zoo/plugin/worker/translate.py:71",
     ]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from ascend_zoo.cli.doctor.fit import Fit
 from ascend_zoo.cli.doctor.host import GIB
 from ascend_zoo.parallel import Layout
-from ascend_zoo.plugin.settings import Settings
+from ascend_zoo.plugin.config.settings import Settings
 
 Flags = list[str]
 MOST_UTILIZATION = 0.95

@@ -10,11 +10,11 @@ from ascend_zoo.cli.doctor.host import GIB, Machine
 from ascend_zoo.cli.doctor.report import Report
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.parallel import Layout, Mesh
-from ascend_zoo.plugin.models import Models
-from ascend_zoo.plugin.planning import Planning
-from ascend_zoo.plugin.sizing import Judge, flags
-from ascend_zoo.runtime.footprint import Footprint
-from ascend_zoo.runtime.memory import modest_cache_bytes
+from ascend_zoo.plugin.planner.planning import Planning
+from ascend_zoo.plugin.planner.sizing import Judge, flags
+from ascend_zoo.plugin.worker.models import Models
+from ascend_zoo.runtime.memory.footprint import Footprint
+from ascend_zoo.runtime.memory.profiling import modest_cache_bytes
 
 PARTS = ("weights", "buffers", "communication", "activations", "graphs", "rounding")
 MARGIN = GIB // 2  # an allowance for the vendor's workspaces, which are unknown

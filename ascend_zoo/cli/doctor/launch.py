@@ -13,7 +13,7 @@ import torch
 from pydantic import ValidationError
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint.reading import read_json
+from ascend_zoo.checkpoint.files.folder import read_json
 from ascend_zoo.cli.doctor.advice import Advice
 from ascend_zoo.cli.doctor.files import WEIGHTS, ByRecipe, holds, local_folder, usual_w8a8
 from ascend_zoo.cli.doctor.fit import Fit
@@ -22,11 +22,11 @@ from ascend_zoo.cli.doctor.report import Report
 from ascend_zoo.gates.hub import has_tokenizer
 from ascend_zoo.kernels.table import bound, has_nz_caches, ops
 from ascend_zoo.log import logger
-from ascend_zoo.plugin import command
-from ascend_zoo.plugin.models import naming_mtp
-from ascend_zoo.plugin.planning import Host, Planning
+from ascend_zoo.plugin.planner import command
+from ascend_zoo.plugin.planner.planning import Host, Planning
+from ascend_zoo.plugin.worker.models import naming_mtp
 from ascend_zoo.runtime.device import generation
-from ascend_zoo.runtime.dry_run import DryRun
+from ascend_zoo.runtime.memory.dry_run import DryRun
 
 # Flags of older scripts, which vLLM's parser no longer knows
 REPLACED = {
@@ -202,7 +202,7 @@ def check_chat(model: Any, arguments: Namespace, report: Report) -> None:
     if model.skip_tokenizer_init:
         report.note("launch", "chat", "Not checked, as there is no tokenizer.")
         return
-    from ascend_zoo.plugin.conversation import Conversation
+    from ascend_zoo.plugin.planner.conversation import Conversation
 
     conversation = Conversation(model, arguments)
     if len(conversation.tokenizer) <= len(conversation.tokenizer.all_special_ids):

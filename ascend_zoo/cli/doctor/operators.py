@@ -19,9 +19,9 @@ from ascend_zoo.cli.doctor.report import Report
 from ascend_zoo.kernels.host import TWINS
 from ascend_zoo.kernels.table import SEPARABLE
 from ascend_zoo.parallel import Layout
-from ascend_zoo.plugin.settings import Settings
-from ascend_zoo.plugin.sizing import flags
-from ascend_zoo.plugin.trial import cost, distinct_layers_of, overruling
+from ascend_zoo.plugin.config.settings import Settings
+from ascend_zoo.plugin.planner.sizing import flags
+from ascend_zoo.plugin.worker.trial import cost, distinct_layers_of, overruling
 from ascend_zoo.runtime.trial.comparison import TOLERANCE, Compared
 from ascend_zoo.runtime.trial.rehearsal import GRAPH
 

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from ascend_zoo.kernels.table import can_capture, ops, use_plain
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.parallel.mesh import join
-from ascend_zoo.plugin.settings import Settings
-from ascend_zoo.plugin.trial import compare_layers, replace_failures
+from ascend_zoo.plugin.config.settings import Settings
+from ascend_zoo.plugin.worker.trial import compare_layers, replace_failures
 from ascend_zoo.runtime.device import Npu, npu
 from ascend_zoo.runtime.trial.comparison import Compared
 from ascend_zoo.runtime.trial.rehearsal import GRAPH, Rehearsal

@@ -90,7 +90,7 @@ def peek(flags: list[str], *names: str) -> argparse.Namespace:
 
 def stated_settings(flags: list[str]) -> dict[str, Any]:
     """A server does not publish these, so they come from its launch line, repeated after --url."""
-    from ascend_zoo.plugin.settings import Settings  # imports torch, which takes seconds
+    from ascend_zoo.plugin.config.settings import Settings  # imports torch, which takes seconds
 
     names = ("--hf-overrides", "--additional-config", "--speculative-config")
     peeked = peek(flags, *names, "--max-num-seqs")

@@ -21,14 +21,14 @@ from ascend_zoo.cli.doctor.report import without_secrets
 from ascend_zoo.cli.gate.inputs import Inputs
 from ascend_zoo.gates import report
 from ascend_zoo.gates.acceptance import check_acceptance
-from ascend_zoo.gates.client import Client
-from ascend_zoo.gates.engine import EngineFailure
-from ascend_zoo.gates.expected import Expected
+from ascend_zoo.gates.engine.client import Client
+from ascend_zoo.gates.engine.protocol import EngineFailure
+from ascend_zoo.gates.engine.server import serving
 from ascend_zoo.gates.hub import locate
+from ascend_zoo.gates.parity.stage import ParityStage
+from ascend_zoo.gates.reference.expected import Expected
 from ascend_zoo.gates.report import Check
-from ascend_zoo.gates.server import serving
-from ascend_zoo.gates.stage import ParityStage
-from ascend_zoo.gates.tasks import TaskStage
+from ascend_zoo.gates.tasks.stage import TaskStage
 
 PACKAGES = ("ascend-zoo", "vllm", "torch", "torch-npu", "transformers", "lm-eval")
 # lm-eval's own defaults

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.cli.miniature.recipe import Mtp, Recipe, matches, rename
-from ascend_zoo.gates.assembly import fill, skeleton
-from ascend_zoo.gates.linear import Linear
-from ascend_zoo.gates.stored import Stored
+from ascend_zoo.gates.reference.assembly import fill, skeleton
+from ascend_zoo.gates.reference.linear import Linear
+from ascend_zoo.gates.reference.stored import Stored
 
 # Mean and spread, by the first pattern found in a name. A matrix's spread is that of its output for an
 # input of unit spread.

@@ -12,8 +12,8 @@ from transformers import AutoConfig
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import Files, detect_format
 from ascend_zoo.checkpoint.errors import some
-from ascend_zoo.checkpoint.formats import DESCRIPTION
-from ascend_zoo.checkpoint.reading import read_json
+from ascend_zoo.checkpoint.files.folder import read_json
+from ascend_zoo.checkpoint.formats.detect import DESCRIPTION
 from ascend_zoo.cli.quantize.recipe import Recipe
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.loading import Loader

@@ -6,7 +6,7 @@ import torch
 from tqdm import tqdm
 
 from ascend_zoo.checkpoint import Files, Format, detect_format
-from ascend_zoo.checkpoint.sources import FLOATS, FP8_SCALE, Wanted
+from ascend_zoo.checkpoint.files.sources import FLOATS, FP8_SCALE, Wanted
 from ascend_zoo.cli.quantize.source import Source
 from ascend_zoo.cli.quantize.writer import Writer
 from ascend_zoo.quantization.dynamic import round_rows

@@ -7,8 +7,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ascend_zoo.checkpoint.formats import DESCRIPTION
-from ascend_zoo.checkpoint.reading import read_json
+from ascend_zoo.checkpoint.files.folder import read_json
+from ascend_zoo.checkpoint.formats.detect import DESCRIPTION
 from ascend_zoo.cli.quantize.source import write_json
 
 INDEX = "quant_model_weights.safetensors.index.json"

@@ -1,27 +1,14 @@
 """Host twins: the vendor's operators in plain torch, with the vendor's signatures and limits."""
 
-from ascend_zoo.kernels.host import (
-    attention,
-    cache,
-    collective,
-    delta,
-    matmul,
-    mla,
-    moe,
-    narrow,
-    norm,
-    qkv,
-    quantize,
-    rotary,
-    sparse,
-)
-from ascend_zoo.kernels.host.limits import LimitError
+from ascend_zoo.kernels.host import collective, delta, matmul, moe, narrow, norm, quantize
+from ascend_zoo.kernels.host.attention import cache, dense, mla, qkv, rotary, sparse
+from ascend_zoo.kernels.host.checks import LimitError
 from ascend_zoo.kernels.host.twin import Twin
 
 TWINS: dict[str, Twin] = {
     value.name: value
     for module in (
-        attention,
+        dense,
         cache,
         collective,
         delta,

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ascend_zoo.kernels.host.limits import HALF, as_dtype, documented, implemented, operand, proven
+from ascend_zoo.kernels.host.checks import HALF, as_dtype, documented, implemented, operand, proven
 from ascend_zoo.kernels.host.maths import quantize_rows, scaled_product
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 

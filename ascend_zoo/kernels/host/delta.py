@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.limits import documented, implemented, on_host, operand
+from ascend_zoo.kernels.host.checks import documented, implemented, on_host, operand
 from ascend_zoo.kernels.host.twin import Results, Unused, like, twin
 
 MOST_TOKENS = 8

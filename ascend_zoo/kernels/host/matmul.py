@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_zoo.kernels.host.limits import FLOAT, HALF, as_dtype, documented, implemented, operand, proven
+from ascend_zoo.kernels.host.checks import FLOAT, HALF, as_dtype, documented, implemented, operand, proven
 from ascend_zoo.kernels.host.maths import product
 from ascend_zoo.kernels.host.tuned.matmul import linear
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels.host import narrow
-from ascend_zoo.kernels.host.limits import FLOAT, HALF, as_dtype, documented, implemented, on_host, operand
+from ascend_zoo.kernels.host.checks import FLOAT, HALF, as_dtype, documented, implemented, on_host, operand
 from ascend_zoo.kernels.host.maths import gate, product, quantize_rows, scaled_product
 from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE, unpack_scale
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.limits import HALF, documented, operand
+from ascend_zoo.kernels.host.checks import HALF, documented, operand
 from ascend_zoo.kernels.host.maths import product
 from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin

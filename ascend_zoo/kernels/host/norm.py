@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.limits import FLOAT, HALF, documented, implemented, operand
+from ascend_zoo.kernels.host.checks import FLOAT, HALF, documented, implemented, operand
 from ascend_zoo.kernels.host.maths import normalize, quantize_rows, saturate
 from ascend_zoo.kernels.host.quantize import check_static_scale
 from ascend_zoo.kernels.host.tuned import rows

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.limits import FLOAT, HALF, as_dtype, documented, implemented, operand
+from ascend_zoo.kernels.host.checks import FLOAT, HALF, as_dtype, documented, implemented, operand
 from ascend_zoo.kernels.host.maths import gate, quantize_rows, saturate
 from ascend_zoo.kernels.host.tuned import rows
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.limits import LimitError, documented, implemented
+from ascend_zoo.kernels.host.checks import LimitError, documented, implemented
 from ascend_zoo.kernels.host.tuned import Prepared
 
 # Annotates an argument that the twin refuses unless it is at its default.

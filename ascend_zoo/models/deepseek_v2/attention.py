@@ -12,8 +12,8 @@ from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Weights
 from ascend_zoo.layers import Batch, Rotation
 from ascend_zoo.layers.batch import HostLengths
-from ascend_zoo.layers.mla import LatentAttention, Queries
 from ascend_zoo.models.deepseek_v2.context import CHUNK, context_chunks
+from ascend_zoo.models.deepseek_v2.mla import LatentAttention, Queries
 
 
 class DenseAttention(LatentAttention):

@@ -1,13 +1,13 @@
 """DeepSeek V3.2: V3, with each token attending only to the positions that a lightning indexer picks.
 
-The maths is in three shared files, since other families use it too: layers/mla.py (latent attention),
-layers/sparse.py (the indexer) and layers/deepseek.py (grouped routing and shared experts).
+The maths is in three shared files, since other families use it too: models/deepseek_v2/mla.py (latent attention),
+layers/attention/sparse.py (the indexer) and models/deepseek_v2/model.py (grouped routing and shared experts).
 """
 
 from transformers import DeepseekV32Config
 
-from ascend_zoo.layers.deepseek import DeepseekLM
-from ascend_zoo.layers.sparse import Indexer, SparseAttention, has_indexer
+from ascend_zoo.layers.attention.sparse import Indexer, SparseAttention, has_indexer
+from ascend_zoo.models.deepseek_v2.model import DeepseekLM
 
 
 class DeepseekV32ForCausalLM(DeepseekLM):

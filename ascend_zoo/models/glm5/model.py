@@ -2,8 +2,8 @@
 
 from transformers import GlmMoeDsaConfig
 
-from ascend_zoo.layers.deepseek import DeepseekLM
-from ascend_zoo.layers.sparse import Indexer, SparseAttention, has_indexer
+from ascend_zoo.layers.attention.sparse import Indexer, SparseAttention, has_indexer
+from ascend_zoo.models.deepseek_v2.model import DeepseekLM
 
 
 class GlmMoeDsaForCausalLM(DeepseekLM):

@@ -30,7 +30,7 @@ from ascend_zoo.layers import (
     Router,
     RowLinear,
 )
-from ascend_zoo.layers.recurrent import DeltaMemory
+from ascend_zoo.layers.attention.recurrent import DeltaMemory
 
 
 class CentredNorm(RMSNorm):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.checkpoint import Listing
-from ascend_zoo.checkpoint.sources import TYPES, Index, Wanted
+from ascend_zoo.checkpoint.files.sources import TYPES, Index, Wanted
 
 INT8_SPREAD = 74  # the root mean square of uniform int8 values
 USUAL_INPUTS = 4096  # for a layer whose scales are read before its matrix

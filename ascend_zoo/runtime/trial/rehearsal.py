@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.checkpoint import Listing
-from ascend_zoo.kernels.host.limits import LATENT_SIZE, PACKED_SIZE, ROPE_SIZE
-from ascend_zoo.kernels.host.mla import pack
+from ascend_zoo.kernels.host.attention.mla import pack
+from ascend_zoo.kernels.host.checks import LATENT_SIZE, PACKED_SIZE, ROPE_SIZE
 from ascend_zoo.layers import CausalLM, Layer
-from ascend_zoo.layers.experts import Experts
+from ascend_zoo.layers.moe.experts import Experts
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.parallel.mesh import join, named
-from ascend_zoo.runtime.caches import blocks_for
+from ascend_zoo.runtime.cache.kv_cache import blocks_for
 from ascend_zoo.runtime.device import Npu, npu
-from ascend_zoo.runtime.drafting import Proposer
+from ascend_zoo.runtime.heads.drafting import Proposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.runner import Runner, networks
 from ascend_zoo.runtime.trial.comparison import Compared, Comparer, row_errors

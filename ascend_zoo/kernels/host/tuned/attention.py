@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_zoo.kernels.host.cache import spans
-from ascend_zoo.kernels.host.limits import check_causal_mask
+from ascend_zoo.kernels.host.attention.cache import spans
+from ascend_zoo.kernels.host.checks import check_causal_mask
 from ascend_zoo.kernels.host.tuned import Prepared, scratch
 
 _DECODE_QUERIES = 8  # a sequence with more is a prefill, and is attended alone

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_zoo.kernels.host.limits import check_positions, check_slots
+from ascend_zoo.kernels.host.checks import check_positions, check_slots
 from ascend_zoo.kernels.host.tuned import Prepared, bits, scratch
 
 _TILE = 1 << 18  # elements widened at a time: few enough for the processor's cache

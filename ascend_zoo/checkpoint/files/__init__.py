@@ -1,0 +1,1 @@
+"""Finds a checkpoint's files, checks them, and reads their tensors."""

@@ -1,0 +1,155 @@
+"""Where tensors come from. A model loads twice: from a Listing, which costs nothing, then from Files."""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.checkpoint.errors import CheckpointError, some
+from ascend_zoo.checkpoint.files.ahead import Index, Read, ReadAhead
+from ascend_zoo.checkpoint.files.folder import find_shards, visible
+from ascend_zoo.checkpoint.files.stored import Stored, in_pickle, in_safetensors
+from ascend_zoo.checkpoint.formats import fp8
+
+FP8, FP8_SCALE = "F8_E4M3", "_scale_inv"
+FLOATS = ("BF16", "F16", "F32")
+TYPES = {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64} | dict.fromkeys(FLOATS, torch.float32)
+PICKLE = "pytorch_model.bin"  # how many EAGLE3 drafts are published
+
+
+class Wanted(NamedTuple):
+    shape: tuple[int, ...]
+    types: tuple[str, ...]  # safetensors' names for the types that will do
+
+
+@dataclass
+class Listing:
+    """Hands out shape-only tensors, and notes what a model asks for and what it leaves aside."""
+
+    wanted: dict[str, Wanted] = field(default_factory=dict)
+    unused: set[str] = field(default_factory=set)  # tensors, or modules with all that they hold
+    reads: list[Read] = field(default_factory=list)  # in order
+    stored: Container[str] | None = None  # the files' names, once they are known
+    guesses: dict[str, bool] = field(default_factory=dict)  # until then, what `holds` answered
+
+    def holds(self, name: str, guess: bool) -> bool:
+        return self.guesses.setdefault(name, guess) if self.stored is None else name in self.stored
+
+    def misjudged(self, files: "Files") -> bool:
+        """Whether a guess was wrong, so that the model must be listed again with the files' names."""
+        return any(files.holds(name, guess) != guess for name, guess in self.guesses.items())
+
+    def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
+        self.wanted[name] = wanted
+        part = torch.empty(wanted.shape, dtype=TYPES[wanted.types[0]], device="meta")[index]
+        self.reads.append(Read(name, index, part.numel()))
+        return part
+
+    def row_maxima(self, name: str, rows: slice) -> Tensor:
+        return torch.empty(rows.stop - rows.start, device="meta")
+
+    def skip(self, name: str) -> None:
+        self.unused.add(name)
+
+    def skips(self, name: str) -> bool:
+        parts = name.split(".")
+        return any(".".join(parts[:count]) in self.unused for count in range(len(parts), 0, -1))
+
+
+class Files:
+    """The safetensors files of a folder. Reads use pread, as mapped files would count as host memory."""
+
+    def __init__(
+        self, folder: Path, fp8_block: tuple[int, int] | None = None, *, pickle: bool = False
+    ) -> None:
+        self.folder, self.fp8_block = folder, fp8_block
+        self.on_read: Callable[[], object] = lambda: None
+        self.stored: dict[str, Stored] = {}
+        self.ahead = ReadAhead(self.fetch)
+        if (folder / PICKLE).exists() and not visible(folder, "*.safetensors*"):
+            if not pickle:
+                raise CheckpointError(
+                    f"{folder / PICKLE} is a pickle; convert it to safetensors, or pass --trust-remote-code"
+                )
+            self.stored = in_pickle(folder / PICKLE)
+            return
+        shards, index = find_shards(folder)
+        for path in shards:
+            self.add(path, index)
+
+    def add(self, path: Path, index: dict[str, Path]) -> None:
+        """Of a tensor that two files hold, the index chooses one."""
+        for name, stored in in_safetensors(path).items():
+            if name in self.stored and index.get(name) != path:
+                if index.get(name) == (first := self.stored[name].path):
+                    continue
+                raise CheckpointError(f"{name} is in both {first} and {path.name}; remove the stray file")
+            self.stored[name] = stored
+
+    def verify(self, listing: Listing) -> None:
+        """Hold the headers to a listing, so that a bad checkpoint fails before any weight is read."""
+        wanted = dict(listing.wanted)
+        for name, (shape, types) in listing.wanted.items():
+            if self.fp8_block and types == FLOATS and self.is_fp8(name):
+                blocks = tuple(-(-size // block) for size, block in zip(shape, self.fp8_block, strict=False))
+                wanted |= {name: Wanted(shape, (FP8,)), name + FP8_SCALE: Wanted(blocks, FLOATS)}
+        faults = [f"{name} is missing" for name in wanted if name not in self.stored]
+        for name, (path, shape, kind, _) in self.stored.items():
+            if name not in wanted:
+                if not listing.skips(name):
+                    faults.append(f"{name} is no part of this model (in {path.name})")
+            elif shape != wanted[name].shape:
+                faults.append(f"{name} has shape {list(shape)}, not {list(wanted[name].shape)}")
+            elif kind not in wanted[name].types:
+                faults.append(f"{name} is stored as {kind}, not {' or '.join(wanted[name].types)}")
+        if faults:
+            unread = set(visible(self.folder, "*.safetensors")) - {each.path for each in self.stored.values()}
+            stale = f" The index leaves out {some(sorted(path.name for path in unread))}." if unread else ""
+            raise CheckpointError(
+                f"{self.folder} does not hold the model that its JSON files describe: {some(faults)}.{stale} "
+                "Download the checkpoint again, or check that all its files come from one export."
+            )
+
+    def holds(self, name: str, guess: bool) -> bool:
+        return name in self.stored
+
+    def is_fp8(self, name: str) -> bool:
+        return name in self.stored and self.stored[name].kind == FP8
+
+    def fetch(self, name: str, index: Index) -> Tensor:
+        return self.stored[name].read(*index)
+
+    def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
+        """The part `index` of a tensor, on the host. An FP8 weight comes back as float32."""
+        self.on_read()
+        tensor = self.ahead.take(name, index)
+        if not (self.fp8_block and self.is_fp8(name)):
+            return tensor
+        # The last block of an axis may be partial, and a shard may start inside a block.
+        rows, columns = (
+            torch.arange(size)[part] // block
+            for size, part, block in zip(
+                wanted.shape, index or (slice(None),) * 2, self.fp8_block, strict=True
+            )
+        )
+        scale = self.stored[name + FP8_SCALE].read().float()
+        if not scale.isfinite().all():
+            raise CheckpointError(f"{name}{FP8_SCALE} must be finite; download the checkpoint again")
+        if fp8.has_nan(tensor):
+            raise CheckpointError(f"{name} must be finite; download the checkpoint again")
+        return fp8.widen(tensor, scale.index_select(1, columns), rows)
+
+    def row_maxima(self, name: str, rows: slice) -> Tensor:
+        """The largest magnitude in each of these rows of a matrix, in float32."""
+        matrix = self.fetch(name, (rows,))
+        if not (self.fp8_block and self.is_fp8(name)):
+            return matrix.abs().amax(1).float()
+        height, width = self.fp8_block
+        scales = self.stored[name + FP8_SCALE].read().float()[torch.arange(rows.start, rows.stop) // height]
+        return (fp8.block_maxima(matrix, width) * scales.abs()).amax(1)
+
+    def skip(self, name: str) -> None:
+        """Surplus tensors were settled by `verify`."""

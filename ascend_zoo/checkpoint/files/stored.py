@@ -1,0 +1,86 @@
+"""The tensors of one file, each of which can be read whole or in part."""
+
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_zoo.checkpoint.errors import CheckpointError
+from ascend_zoo.checkpoint.files.folder import first_bytes, open_weights
+
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F64": torch.float64,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+class Stored(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    kind: str  # safetensors' name for its type
+    read: Callable[..., Tensor]  # takes a slice of its rows, one of its columns too, or neither
+
+
+def in_safetensors(path: Path) -> dict[str, Stored]:
+    """safetensors checks the header, but tells no offsets, and its own pread slices read a whole tensor."""
+    names = open_weights(path).offset_keys()
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        read = partial(read_part, path, header, file.tell())
+    return {
+        name: Stored(path, tuple(header[name]["shape"]), header[name]["dtype"], partial(read, name))
+        for name in names
+    }
+
+
+def read_part(
+    path: Path, header: Any, start: int, name: str, rows: slice = slice(None), columns: slice = slice(None)
+) -> Tensor:
+    entry = header[name]
+    (height, *rest), dtype = entry["shape"] or [1], DTYPES[entry["dtype"]]
+    wanted, size = range(height)[rows], math.prod(rest) * dtype.itemsize
+    offset = start + entry["data_offsets"][0] + wanted.start * size
+    if rest and len(own := range(rest[0])[columns]) < rest[0]:
+        # Short runs, one in each row: a map that lasts for this copy saves thousands of reads.
+        mapped = np.memmap(path, np.uint8, "r", offset, (len(wanted), size))
+        runs = np.array(mapped[:, own.start * dtype.itemsize : own.stop * dtype.itemsize])
+        return torch.from_numpy(runs).view(dtype)
+    data = torch.empty(len(wanted) * size, dtype=torch.uint8)
+    with path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(data.numpy().data) != len(data):
+            raise CheckpointError(f"{path} ends inside {name}; download it again")
+    return data.view(dtype).view((len(wanted), *rest) if entry["shape"] else ())
+
+
+def in_pickle(path: Path) -> dict[str, Stored]:
+    """`weights_only` admits tensors and plain containers, so the file cannot run code."""
+    first_bytes(path)
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (UnpicklingError, RuntimeError, OSError):
+        content = None
+    if not (isinstance(content, dict) and all(isinstance(value, Tensor) for value in content.values())):
+        raise CheckpointError(
+            f"{path} is damaged or holds more than tensors; download it again, or convert it to safetensors"
+        )
+    kinds = {dtype: kind for kind, dtype in DTYPES.items()}
+    return {
+        name: Stored(path, tuple(x.shape), kinds.get(x.dtype, str(x.dtype)), lambda *index, x=x: x[index])
+        for name, x in content.items()
+    }

@@ -1,0 +1,1 @@
+"""The ways in which a checkpoint may store its linear layers."""

@@ -1,0 +1,75 @@
+"""How a checkpoint stores its linear layers, and so which scheme each one runs in."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ascend_zoo.checkpoint.errors import CheckpointError, unsupported
+from ascend_zoo.checkpoint.files.folder import read_json, visible
+from ascend_zoo.checkpoint.formats.base import Format
+from ascend_zoo.checkpoint.formats.compressed import CompressedTensors
+from ascend_zoo.checkpoint.formats.modelslim import DESCRIPTION, ModelSlim
+
+Fp8Weights = Literal["int8", "bf16"]
+
+
+@dataclass
+class BlockFp8(Format):
+    """FP8 weights with a scale for each block. A2 and A3 have no FP8 product, so they are converted."""
+
+    fp8_block: tuple[int, int]
+    into: Fp8Weights = "int8"
+
+    def scheme(self, layer: str) -> str:
+        in_mlp = layer.endswith((".gate_proj", ".up_proj", ".down_proj"))
+        return "W8A8_DYNAMIC" if in_mlp and self.into == "int8" else "FLOAT"
+
+    def __str__(self) -> str:
+        if self.into == "bf16":
+            return "FP8 weights are widened to 16 bits while loading"
+        return (
+            "FP8 MLP and expert weights become int8 while loading (weights per channel, activations per "
+            """token) and the rest 16-bit; --additional-config '{"fp8_weights": "bf16"}' widens them all"""
+        )
+
+
+def read_recipes(format: Format, folder: Path, *, declared_unsmoothed: bool) -> None:
+    """Settle an unknown `changed_inputs`. msmodelslim and llm-compressor leave their recipe beside the
+    weights, and often no other sign."""
+    recipes = visible(folder, "*best_practice.yaml") + visible(folder, "recipe.yaml")
+    steps = re.compile(rb"^[^#\n]*(smooth|awq|anti_method|quarot|spinquant)", re.IGNORECASE | re.MULTILINE)
+    if any(steps.search(recipe.read_bytes()) for recipe in recipes):
+        format.changed_inputs = "smoothed or rotated"
+    elif recipes or declared_unsmoothed:
+        format.changed_inputs = None
+
+
+def detect_format(folder: Path, settings: dict[str, Any] | None, fp8_weights: Fp8Weights) -> Format:
+    """`settings` is config.json's quantization_config. A description outranks it: exports leave it stale."""
+    # Older exports add the type to the file's name.
+    found = visible(folder, "quant_model_description*.json")
+    if folder / DESCRIPTION in found:
+        found = [folder / DESCRIPTION]
+    if len(found) > 1:
+        raise CheckpointError(f"{folder} has both {found[0].name} and {found[1].name}; keep one")
+    if found:
+        return ModelSlim(read_json(found[0]), folder)
+    if not settings:
+        return Format()
+    method = str(settings.get("quant_method") or "ascend").lower().replace("_", "-")
+    if method == "ascend" and any(name.endswith(".weight") for name in settings):
+        return ModelSlim(settings, folder)
+    if method == "ascend":
+        raise CheckpointError(
+            f"{folder} has no {DESCRIPTION}, and the quantization_config in its config.json names no "
+            "method that could stand for it; download the checkpoint again"
+        )
+    if method == "compressed-tensors":
+        return CompressedTensors(settings)
+    if method == "fp8" and settings.get("weight_block_size"):
+        match settings["weight_block_size"]:
+            case [int(rows), int(columns)] if rows > 0 and columns > 0:
+                return BlockFp8((rows, columns), fp8_weights)
+        raise CheckpointError(f"weight_block_size in {folder / 'config.json'} must be two positive integers")
+    raise unsupported("fp8 without a weight_block_size" if method == "fp8" else f"Quantization {method!r}")

@@ -1,0 +1,1 @@
+"""Starts and queries the server under test."""

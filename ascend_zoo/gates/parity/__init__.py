@@ -1,0 +1,1 @@
+"""Compares a server's log-probabilities with the reference's."""

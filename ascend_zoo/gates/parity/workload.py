@@ -1,0 +1,192 @@
+"""The sequences of a parity run, and what an engine says of each of their tokens.
+
+The engine's own continuations complete the sequences. Every later request follows one of them, so it costs
+the reference nothing.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+from ascend_zoo.gates.engine.protocol import Answer, Engine, EngineFailure, Request, Row, Traits
+
+PAGE = 128  # the tokens in a page of the vendor's attention operators
+LONGEST_ANSWER = 32
+LONG = 4096 + PAGE
+SHORT = 64  # a prompt below this is short
+FEWEST = 12  # tokens, for a median to mean something
+
+
+class Case(NamedTuple):
+    tokens: list[int]
+    prompt_length: int
+    seed: int | None
+
+    def request(self, start: int, *, scores_prompt: bool = False) -> Request:
+        return Request(self.tokens[:start], len(self.tokens) - start, self.seed, scores_prompt)
+
+    def shared_with(self, answer: Answer, start: int) -> int:
+        """How many leading tokens this case and the answer have in common."""
+        pairs = enumerate(zip(self.tokens[start:], answer.output, strict=False), start)
+        return next((place for place, (own, given) in pairs if own != given), start + len(answer.output))
+
+
+class Observation(NamedTuple):
+    case: int
+    position: int  # the row predicts the token after this one
+    phase: str
+    request: int
+    start: int  # the length of that request's prompt
+    row: Row
+
+
+def thresholds(config: dict[str, Any], longest: int) -> dict[str, int]:
+    """The positions from which the model works differently. At twice index_topk it drops half its keys."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    topk = config.get("index_topk", 0)
+    found = {
+        "index_topk": topk if longest < 2 * topk + PAGE else 0,
+        "2 x index_topk": 2 * topk,
+        "RoPE's original length": rope.get("original_max_position_embeddings"),
+        "position 2048": 2048 if is_large(config) else 0,
+    }
+    return {name: position for name, position in found.items() if position}
+
+
+def is_large(config: dict[str, Any]) -> bool:
+    """Qwen3-0.6B is. Smaller models are gated on a CPU, where a long prompt takes minutes."""
+    return config["hidden_size"] * config["num_hidden_layers"] > 24000
+
+
+def text(length: int, vocabulary: int, generator: random.Random) -> list[int]:
+    """Random phrases, half of them quoted from anywhere earlier.
+
+    A trained model predicts a quotation by attending to its source, so a key that is wrongly dropped or
+    placed shows. Over tokens that never repeat, its attention would have nothing to find.
+    """
+    tokens: list[int] = []
+    while len(tokens) < length:
+        size = generator.randint(3, 12)
+        if len(tokens) > size and generator.random() < 0.5:
+            start = generator.randrange(len(tokens) - size)
+            tokens += tokens[start : start + size]
+        else:
+            tokens += generator.choices(range(min(vocabulary, 16384)), k=size)
+    for edge in range(PAGE, length - 13, PAGE):  # so the keys on both sides of each edge are needed too
+        tokens[edge + 5 : edge + 13] = tokens[edge - 5 : edge + 3]
+    return tokens[:length]
+
+
+def first_requests(config: dict[str, Any], traits: Traits, seed: int) -> list[Request]:
+    """Unequal answers make the batch shrink through padded sizes. One decodes across a block's edge."""
+    block, room = traits.block_size, traits.max_length - LONGEST_ANSWER - 1
+    if room < PAGE + 1:
+        raise ValueError(f"The gate needs a --max-model-len of at least {PAGE + LONGEST_ANSWER + 2}")
+    shapes = [(4, 2), (2, 4), (40, 24), (3, 16), (1, 20)]
+    shapes += [(1, 4), (2, 3), (1, 5), (3, 3), (2, 5), (1, 3)]  # among so few keys, each one matters
+    shapes += [(PAGE - 1, 26), (PAGE, 30), (PAGE + 1, 28), (block - 10, 24)]
+    shapes += [(2 * PAGE - 20, 6), (2 * PAGE - 1, 31)]  # a lost key shows only over many tokens after it
+    shapes.append((2 * block + 14, LONGEST_ANSWER))  # with drafts, vLLM recomputes a hit's last block
+    ends = [position + PAGE for position in thresholds(config, room).values() if position < room]
+    ends += [room] if config.get("index_topk", room) < room <= 2 * config.get("index_topk", 0) else []
+    if (longest := max([LONG * is_large(config), *ends])) > shapes[-1][0]:
+        shapes.append((longest, LONGEST_ANSWER))
+    generator, requests = random.Random(seed), []
+    for length, wanted in shapes:
+        prompt = text(min(length, room), config["vocab_size"], generator)
+        greedy = length < SHORT or length == PAGE
+        requests.append(Request(prompt, wanted, None if greedy else generator.getrandbits(31), True))
+    return requests
+
+
+@dataclass
+class Run:
+    engine: Engine
+    cases: list[Case] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)
+    greedy_choices: list[bool] = field(default_factory=list)  # whether each was the engine's own likeliest
+    requests: int = 0
+
+    def begin(self, requests: Sequence[Request]) -> None:
+        """The short ones go first and alone: padding appears while a single spoilt key still shows."""
+        for short in (True, False):
+            wave = [request for request in requests if (len(request.prompt) < SHORT) == short]
+            for request, answer in zip(wave, self.ask(wave), strict=True):
+                self.cases.append(Case(request.prompt + answer.output, len(request.prompt), request.seed))
+                self.note(len(self.cases) - 1, request, answer, "decode")
+
+    def repeat(self, cases: Sequence[Case]) -> None:
+        longest = max(len(case.tokens) for case in cases)
+        if longest > self.engine.traits.max_length:
+            raise ValueError(
+                f"The saved reference needs a --max-model-len of {longest}: raise it, or save another"
+            )
+        self.cases = list(cases)
+        batch = [(n, case.request(case.prompt_length, scores_prompt=True)) for n, case in enumerate(cases)]
+        for short in (True, False):
+            self.follow([each for each in batch if (len(each[1].prompt) < SHORT) == short], "decode")
+
+    def hit_prefixes(self) -> None:
+        """Each long prompt again, and again as a next turn that holds most of its answer."""
+        turns = [
+            (number, case.request(start))
+            for number, case in enumerate(self.cases)
+            for start in sorted({case.prompt_length, max(case.prompt_length, len(case.tokens) - 12)})
+            if start > self.engine.traits.block_size
+        ]
+        self.follow(turns, "prefix hits")
+
+    def fill_batch(self) -> None:
+        """Greedy requests alone, which have graphs of their own."""
+        every = [(number, case.request(case.prompt_length)) for number, case in enumerate(self.cases)]
+        short = [(n, each) for n, each in every if len(each.prompt) < SHORT and each.wanted > FEWEST]
+        self.follow(list(islice(cycle(short), max(self.engine.traits.seats, len(short)))), "full batch")
+
+    def ask_replica(self, replica: int) -> str:
+        """The short cases again, on a replica that load balancing may have passed over. Gives the phase."""
+        short = [(number, case) for number, case in enumerate(self.cases) if case.prompt_length < SHORT]
+        batch = [(number, case.request(case.prompt_length, scores_prompt=True)) for number, case in short]
+        self.follow(
+            [(number, each._replace(replica=replica)) for number, each in batch],
+            phase := f"replica {replica}",
+        )
+        return phase
+
+    def follow(self, batch: list[tuple[int, Request]], phase: str) -> None:
+        """Each request continues the case of its number. An answer that leaves its case is put back on it.
+
+        A sound engine leaves at a near tie. One that always leaves still yields enough tokens to fail.
+        """
+        for _ in range(1 + FEWEST):
+            answers, asked, batch = self.ask([request for _, request in batch]), batch, []
+            for (number, request), answer in zip(asked, answers, strict=True):
+                shared = self.note(number, request, answer, phase)
+                if len(request.prompt) + request.wanted - shared > 6:
+                    rest = self.cases[number].request(shared + 1)
+                    batch.append((number, rest._replace(replica=request.replica)))
+
+    def ask(self, requests: Sequence[Request]) -> list[Answer]:
+        answers = self.engine.generate(requests) if requests else []
+        for request, answer in zip(requests, answers, strict=True):
+            rows = request.wanted + (len(request.prompt) - 1) * request.scores_prompt
+            if (len(answer.output), len(answer.rows)) != (request.wanted, rows):
+                raise EngineFailure(
+                    f"{len(answer.output)} tokens and {len(answer.rows)} scored positions came back, "
+                    f"not {request.wanted} and {rows}"
+                )
+        return answers
+
+    def note(self, number: int, request: Request, answer: Answer, phase: str) -> int:
+        """Keep the rows whose context is the case's. Returns how many tokens the two share."""
+        start, case = len(request.prompt), self.cases[number]
+        shared, self.requests = case.shared_with(answer, start), self.requests + 1
+        for position, row in enumerate(answer.rows, start + request.wanted - 1 - len(answer.rows)):
+            if position < shared:
+                own_phase = "prefill" if phase in ("decode", "full batch") and position < start else phase
+                self.observations.append(Observation(number, position, own_phase, self.requests, start, row))
+        if request.seed is None:
+            chosen = zip(answer.output, answer.rows[-request.wanted :], strict=True)
+            self.greedy_choices += [row.get(token) == max(row.values()) for token, row in chosen]
+        return shared

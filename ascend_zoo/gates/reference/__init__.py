@@ -1,0 +1,1 @@
+"""transformers' reading of a checkpoint, which the server is held to."""

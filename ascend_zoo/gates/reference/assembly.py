@@ -1,0 +1,150 @@
+"""Builds transformers' model for a config, and fills it with a checkpoint's tensors."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Indexer
+
+from ascend_zoo.gates.reference.cache import round_sparse_caches, round_through_int8
+from ascend_zoo.gates.reference.linear import UNREAD, Linear, integer_linear, unpack_int4
+from ascend_zoo.gates.reference.stored import Stored
+from ascend_zoo.overrides import DERIVED
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+class Expert(nn.Module):
+    def __init__(self, hidden: int, width: int, activation: nn.Module) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden, width, bias=False)
+        self.up_proj = nn.Linear(hidden, width, bias=False)
+        self.down_proj = nn.Linear(width, hidden, bias=False)
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Experts(nn.ModuleList):
+    """transformers' stacked experts as checkpoints hold them, so that each projection has its own type."""
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """x [tokens, hidden]; chosen and weights [tokens, k]."""
+        y = torch.zeros_like(x)
+        for index in chosen.unique().tolist():
+            token, rank = torch.where(chosen == index)
+            y.index_add_(0, token, (self[index](x[token]) * weights[token, rank, None]).to(x.dtype))
+        return y
+
+
+def config_class(config: dict[str, Any]) -> Any:
+    """Not through AutoConfig, in which vLLM may have put another class, such as V3's for V3.2."""
+    if (kind := config.get("model_type")) not in CONFIG_MAPPING_NAMES:
+        raise ValueError(f"transformers has no model_type {kind!r}: check config.json, or upgrade it")
+    return getattr(transformers, CONFIG_MAPPING_NAMES[kind])
+
+
+def sparse_model(config: Any) -> Any:
+    """transformers' V3.2 cannot share indexers between layers, and each of its two indexers knows one rotary
+    order. Otherwise V3.2 and GLM-5 are one model there, so these settings take GLM-5's class."""
+    is_glm = config.model_type == "glm_moe_dsa"
+    interleaved = getattr(config, "indexer_rope_interleave", is_glm)
+    if not is_glm and (
+        interleaved or DERIVED["indexer_types"] & vars(config).keys() or "indexer_types" in vars(config)
+    ):
+        config = transformers.GlmMoeDsaConfig(
+            **{k: v for k, v in config.to_dict().items() if k != "model_type"}
+        )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for number, layer in enumerate(model.model.layers):
+        if layer.self_attn.indexer is not None and not interleaved:
+            layer.self_attn.indexer = DeepseekV32Indexer(model.config, number)
+    return model
+
+
+def skeleton(config: dict[str, Any]) -> Any:
+    """The causal model for a config.json, without weights. Its state_dict has the published names."""
+    unread = ("model_type", "quantization_config", "auto_map", "int8_caches", "fp8_as_int8")
+    settings = copy.deepcopy({key: value for key, value in config.items() if key not in unread})
+    with torch.device("meta"):
+        parsed = config_class(config)(**settings)
+        sparse = config["model_type"] in ("deepseek_v32", "glm_moe_dsa")
+        model = sparse_model(parsed) if sparse else transformers.AutoModelForCausalLM.from_config(parsed)
+        for name, module in list(model.named_modules()):
+            if name.endswith(".experts"):
+                count, hidden, width = module.down_proj.shape
+                model.set_submodule(name, Experts(Expert(hidden, width, module.act_fn) for _ in range(count)))
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # computed, not stored
+    model.config.use_cache = False
+    round_sparse_caches(model, config.get("int8_caches", ()))  # the gate's own key
+    return model.eval()
+
+
+def fill(model: Any, stored: Stored, dtype: torch.dtype, part: str = "") -> Any:
+    """Give a skeleton, or one part, its weights. A missing, left over or misshapen tensor is an error."""
+    tensors, within, prefix = dict(stored.tensors), model.get_submodule(part), part and f"{part}."
+    shapes = {name: tensor.shape for name, tensor in within.state_dict(prefix=prefix).items()}
+    if model.config.tie_word_embeddings and "lm_head.weight" in shapes and EMBEDDING in tensors:
+        tensors.setdefault(
+            "lm_head.weight", tensors[EMBEDDING] if EMBEDDING in shapes else tensors.pop(EMBEDDING)
+        )
+    refuse("lacks", shapes.keys() - tensors.keys())
+    float32 = tuple(model._keep_in_fp32_modules_strict or ())
+
+    def take(name: str) -> Tensor:
+        refuse("lacks", () if name in tensors else [name])
+        return tensors.pop(name)
+
+    def weight(name: str, stored_as_int8: bool = False) -> Tensor:
+        tensor = take(name)
+        if tensor.shape != shapes[name]:
+            raise ValueError(f"{name} is {list(tensor.shape)}, but the config needs {list(shapes[name])}")
+        if (tensor.element_size() == 1) != stored_as_int8:
+            raise ValueError(f"{name} is {tensor.dtype}, which its quantization type does not explain")
+        return tensor if stored_as_int8 else tensor.to(torch.float32 if name.endswith(float32) else dtype)
+
+    def linear(path: str, bias: Tensor | None) -> Linear:
+        kind = stored.kinds.get(f"{path}.weight", "FLOAT")
+        if kind not in UNREAD:
+            raise ValueError(f"{path} is {kind}; the reference reads {', '.join(UNREAD)}")
+        for suffix in UNREAD[kind]:
+            tensors.pop(f"{path}.{suffix}", None)
+        if kind == "FLOAT":
+            return Linear(weight(f"{path}.weight"), bias)
+        if kind == "W4A8_DYNAMIC" and stored.packs_int4:
+            tensors[f"{path}.weight"] = unpack_int4(tensors[f"{path}.weight"])
+        return integer_linear(kind, weight(f"{path}.weight", True), bias, lambda part: take(f"{path}.{part}"))
+
+    def bias(path: str) -> Tensor | None:
+        # Smoothing adds biases that the architecture lacks, and only the description tells of them.
+        name = f"{path}.bias"
+        return take(name).to(dtype) if name in shapes or name in stored.kinds else None
+
+    for path, module in list(within.named_modules(prefix=part)):
+        if isinstance(module, nn.Linear):
+            model.set_submodule(path, linear(path, bias(path)))
+        elif type(module).__name__.endswith("RMSNorm") and (shift := bias(path)) is not None:
+            module.register_forward_hook(lambda _module, _inputs, y, shift=shift: y + shift)
+        elif getattr(module, "indexer", True) is None:  # the layer shares one, and its own may be stored
+            for name in [name for name in tensors if name.startswith(f"{path}.indexer.")]:
+                del tensors[name]
+        elif f"{path}.k_proj.kv_cache_scale" in stored.kinds:
+            round_through_int8(
+                module, *(take(f"{path}.{p}_proj.kv_cache_{s}") for p in "kv" for s in ("scale", "offset"))
+            )
+    within = model.get_submodule(part)  # a linear layer has been replaced
+    rest = {name: weight(prefix + name) for name, tensor in within.state_dict().items() if tensor.is_meta}
+    within.load_state_dict(rest, strict=False, assign=True)
+    refuse("has no use for", tensors)
+    return model.requires_grad_(False)
+
+
+def refuse(fault: str, names: Iterable[str]) -> None:
+    if listed := sorted(names):
+        more = f" and {len(listed) - 5} more" if len(listed) > 5 else ""
+        raise ValueError(f"The reference {fault} {', '.join(listed[:5])}{more}: check the config and files")

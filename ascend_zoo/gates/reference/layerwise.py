@@ -1,0 +1,151 @@
+"""Runs the reference with one layer's weights in memory at a time, in float32 and in bfloat16.
+
+transformers' own forward pass runs once for each layer and sequence. In it every other layer repeats the
+sequence's latest result, so masks, rotations and what one layer hands the next are still transformers'.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from ascend_zoo.gates.engine.protocol import TOP
+from ascend_zoo.gates.parity.workload import PAGE
+from ascend_zoo.gates.reference.assembly import EMBEDDING, fill, refuse, skeleton
+from ascend_zoo.gates.reference.expected import EDGE_POSITIONS, KEPT, WINDOW, Truth, stride
+from ascend_zoo.gates.reference.stored import Stored, draft_prefixes, tensor_names
+
+HEAD_ROWS = 256  # logits are made for so many positions at once
+
+
+class Repeat(nn.Module):
+    result: Any = None
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        return self.result
+
+
+def without_mask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, kwargs | {"attention_mask": None}
+
+
+class Pass:
+    """The sequences on their way through the model, in one type.
+
+    Without `edges`, attention cannot see the first key of each block after the first.
+    """
+
+    def __init__(
+        self,
+        config: dict[str, Any],
+        dtype: torch.dtype,
+        sequences: Sequence[Sequence[int]],
+        edges: bool = True,
+    ) -> None:
+        self.config, self.dtype, self.edges = config, dtype, edges
+        self.model, self.stride = skeleton(config), stride(config)
+        self.tokens = [torch.tensor([list(sequence)]) for sequence in sequences]
+        self.results: list[Any] = [None] * len(sequences)  # of the latest layer
+        self.streams: list[list[Tensor]] = [[] for _ in sequences]
+        self.experts: list[list[Tensor]] = [[] for _ in sequences]
+        self.final: list[Tensor] = []  # the latest results under the final norm
+        self.repeat, self.waiting = Repeat(), list(self.model.model.layers)
+        self.model.model.layers = nn.ModuleList([self.repeat] * len(self.waiting))
+
+    def embed(self, stored: Stored) -> None:
+        fill(self.model, stored, self.dtype, "model.embed_tokens")
+        self.embedded = [self.model.model.embed_tokens(tokens) for tokens in self.tokens]
+        self.model.model.embed_tokens = None
+
+    def advance(self, number: int, stored: Stored) -> None:
+        layers, taken = self.model.model.layers, []
+        layers[number] = layer = self.waiting.pop(0)
+        fill(self.model, stored, self.dtype, f"model.layers.{number}")
+
+        def keep(stream: Tensor) -> None:
+            taken.append(stream[0, -WINDOW:, :: self.stride].to(torch.float32, copy=True))
+
+        def hand_on(_: nn.Module, __: Any, result: Any) -> None:
+            keep(result[0] if isinstance(result, tuple) else result)
+            self.repeat.result = result
+
+        layer.post_attention_layernorm.register_forward_pre_hook(lambda _, inputs: keep(inputs[0]))
+        layer.register_forward_hook(hand_on)
+        if not hasattr(layer, "self_attn"):  # a recurrent layer has no keys, and would drop the whole token
+            layer.register_forward_pre_hook(without_mask, with_kwargs=True)
+        routed: list[Tensor] = []
+        if hasattr(layer.mlp, "experts"):
+            layer.mlp.experts.register_forward_pre_hook(lambda _, inputs: routed.append(inputs[1].short()))
+        self.final = []
+        for index, embedded in enumerate(self.embedded):
+            self.repeat.result = self.results[index]
+            positions = torch.arange(embedded.shape[1])[None]
+            mask = None if self.edges else (positions % PAGE > 0) | (positions == 0)
+            self.final.append(
+                self.model.model(inputs_embeds=embedded, attention_mask=mask).last_hidden_state[0]
+            )
+            self.results[index] = self.repeat.result
+            self.streams[index] += taken[-2:]
+            self.experts[index] += routed[-1:]
+        layers[number] = self.repeat
+
+    def logprobs(self, hidden: Tensor) -> Tensor:
+        return self.model.lm_head(hidden).float().log_softmax(-1)
+
+
+@torch.inference_mode()
+def run_reference(folder: Path, config: dict[str, Any], sequences: Sequence[Sequence[int]]) -> list[Truth]:
+    layers = [f"model.layers.{number}." for number in range(config["num_hidden_layers"])]
+    names = {name for own in tensor_names(folder).values() for name in own}
+    known = ("model.embed_tokens.", "model.norm.", "lm_head.", *layers, *draft_prefixes(config))
+    refuse("has no use for", (name for name in names if not name.startswith(known)))
+
+    def read(prefix: str, run: Pass) -> Stored:
+        return Stored.read(folder, run.config, (prefix,))
+
+    passes = [Pass(config, dtype, sequences) for dtype in (torch.float32, torch.bfloat16)]
+    starts = [sequence[:EDGE_POSITIONS] for sequence in sequences]
+    others = {"without_edges": Pass(config, torch.float32, starts, edges=False)}
+    if config.get("fp8_as_int8"):
+        others["unconverted"] = Pass(config | {"fp8_as_int8": False}, torch.float32, sequences)
+    passes += others.values()
+    for each in passes:
+        each.embed(read("model.embed_tokens.", each))
+        fill(each.model, read("model.norm.", each), each.dtype, "model.norm")
+    for number, prefix in enumerate(tqdm(layers, "reference", unit="layer", disable=None)):
+        for each in passes:
+            each.advance(number, read(prefix, each))
+    head = "lm_head." if "lm_head.weight" in names else EMBEDDING
+    for each in passes[:2]:
+        fill(each.model, read(head, each), each.dtype, "lm_head")
+    truths = [_truth(passes[0], passes[1], others, index) for index in range(len(sequences))]
+    if not all(truth.floor.isfinite().all() for truth in truths):
+        raise ValueError(f"The reference's own log-probabilities are not finite: check {folder}")
+    return truths
+
+
+def _truth(exact: Pass, rounded: Pass, others: dict[str, Pass], index: int) -> Truth:
+    """The bf16 run is measured as an engine is: over its own likeliest tokens."""
+    parts = []
+    for hidden in zip(
+        exact.final[index].split(HEAD_ROWS), rounded.final[index].split(HEAD_ROWS), strict=True
+    ):
+        true, own = exact.logprobs(hidden[0]), rounded.logprobs(hidden[1]).topk(TOP)
+        likeliest, floor = true.topk(KEPT), (own.values - true.gather(1, own.indices)).abs().mean(1)
+        parts.append((likeliest.indices.int(), likeliest.values, floor))
+    tokens, logprobs, floor = (torch.cat(column) for column in zip(*parts, strict=True))
+    streams, own_streams = (torch.stack(each.streams[index]) for each in (exact, rounded))
+
+    def of_likeliest(run: Pass) -> Tensor:
+        """Every float32 run has the same head."""
+        hidden = run.final[index]
+        rows = zip(hidden.split(HEAD_ROWS), tokens[: len(hidden)].long().split(HEAD_ROWS), strict=True)
+        return torch.cat([exact.logprobs(states).gather(1, wanted) for states, wanted in rows])
+
+    further = {name: of_likeliest(run) for name, run in others.items()}
+    if exact.experts[index]:
+        further["experts"] = torch.stack(exact.experts[index], 1)
+    return Truth(tokens, logprobs, floor, streams, (own_streams - streams).norm(dim=-1), **further)

@@ -1,0 +1,1 @@
+"""Scores a server on lm-eval tasks and on long-context retrieval."""

@@ -1,0 +1,1 @@
+"""Attention, its rotary embedding and its cache writes."""

@@ -1,0 +1,93 @@
+"""Dense attention over a paged cache, its rotary embedding, and cache writes."""
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.kernels.host.attention.dense import HEAD_SIZES, MASK_SIZE
+from ascend_zoo.kernels.host.attention.rotary import ROPE_ALIGNMENT, steps_by_row
+from ascend_zoo.kernels.table import ops
+
+# The one size that every attention operator accepts.
+BLOCK_SIZE = 128
+
+
+def rope(
+    q: Tensor, k: Tensor, positions: Tensor, table: Tensor, *, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    """Rotate the first `rot` values of each head of q and k [T, N, D]; table [max, rot] is cos‖sin.
+
+    Value i pairs with value i + rot / 2, or, if `interleaved`, each even value with the next.
+    """
+    if q.shape[2] % ROPE_ALIGNMENT or table.shape[1] % ROPE_ALIGNMENT:
+        cos, sin = table.index_select(0, positions)[:, None].float().chunk(2, -1)
+        return _rotate(q, cos, sin, interleaved), _rotate(k, cos, sin, interleaved)
+    mode = "interleave" if interleaved else "half"
+    rows = (x if steps_by_row(x) else x.contiguous() for x in (q.flatten(1), k.flatten(1)))
+    new_q, new_k = ops.npu_mrope(positions, *rows, table, q.shape[2], rotary_mode=mode)
+    return new_q.view(q.shape), new_k.view(k.shape)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """`rope` in plain torch, for the sizes that its operator does not take."""
+    pairs = cos.shape[-1]
+    turned, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    axis = -1 if interleaved else -2
+    a, b = turned.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    return torch.cat([turned.to(x.dtype), rest], -1)
+
+
+def padded_head_size(size: int) -> int:
+    """The smallest head that `paged_attention` takes and that holds `size` values."""
+    if size > HEAD_SIZES[-1]:
+        raise ValueError(f"head_dim is {size}, and attention takes at most {HEAD_SIZES[-1]}")
+    return next(padded for padded in HEAD_SIZES if padded >= size)
+
+
+def write_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    """Store k and v [T, N, D] at distinct slots [T] of caches [blocks, 128, N, D]."""
+    ops.npu_scatter_pa_kv_cache(k.contiguous(), v.contiguous(), k_cache, v_cache, slots, cache_mode="Norm")
+
+
+def write_rows(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+    """Store rows [T, W] at distinct slots [T] of a cache [blocks, 128, 1, W]."""
+    ops.npu_scatter_nd_update_(cache.view(-1, cache.shape[-1]), slots[:, None], rows)
+
+
+def causal_mask(device: torch.device | str) -> Tensor:
+    """The one mask that `paged_attention` takes, whatever the lengths."""
+    return torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.int8, device=device).triu(1)
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    *,
+    mask: Tensor,
+    block_table: Tensor,
+    query_ends: list[int],
+    kv_lengths: list[int],
+    scale: float,
+) -> Tensor:
+    """Causal attention of q [T, N, D] over caches [blocks, 128, key heads, D], or their NZ form.
+
+    Sequence b owns the rows of q up to `query_ends[b]`, which are the last of its `kv_lengths[b]` tokens.
+    """
+    is_nz = k_cache.ndim == 5
+    # Only three-dimensional caches reach the kernel that takes every head size.
+    caches = (k_cache, v_cache) if is_nz else (k_cache.flatten(2), v_cache.flatten(2))
+    return ops.npu_fused_infer_attention_score(
+        q.contiguous(),
+        *caches,
+        atten_mask=mask,
+        actual_seq_lengths=query_ends,
+        actual_seq_lengths_kv=kv_lengths,
+        block_table=block_table,
+        num_heads=q.shape[1],
+        scale=scale,
+        input_layout="TND",
+        num_key_value_heads=k_cache.shape[1 if is_nz else 2],
+        sparse_mode=3,
+        block_size=k_cache.shape[3 if is_nz else 1],
+    )[0]

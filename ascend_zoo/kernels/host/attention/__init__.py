@@ -1,0 +1,1 @@
+"""Twins of the attention operators."""

@@ -1,0 +1,116 @@
+"""Dense causal attention over a paged cache, for prefill, decode and any mix of them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.checkpoint import CheckpointError, Weights
+from ascend_zoo.layers.attention.int8 import attend_int8
+from ascend_zoo.layers.base import Layer
+from ascend_zoo.layers.batch import Batch
+from ascend_zoo.layers.cache import PagedCache
+from ascend_zoo.layers.linear import ColumnLinear, RowLinear
+from ascend_zoo.layers.norm import RMSNorm
+from ascend_zoo.layers.rope import Rotation
+from ascend_zoo.parallel import Heads
+from ascend_zoo.quantization import Activation
+from ascend_zoo.quantization.cache import load_cache_scale
+
+
+class PagedAttention(Layer):
+    reads_host_lengths = True
+
+    def __init__(self, kv_heads: int, head_size: int) -> None:
+        super().__init__()
+        # Zeros fill a head up to a size that the operator takes. They change no score.
+        padded = kernels.padded_head_size(head_size)
+        self.keys, self.values = PagedCache(kv_heads, padded), PagedCache(kv_heads, padded)
+        self.head_size, self.scale = head_size, head_size**-0.5
+
+    def load(self, weights: Weights) -> None:
+        """The cache is int8 if the layer's k_proj and v_proj bring scales for it."""
+        super().load(weights)
+        self.int8_scales, owner, heads = None, weights.parent, (self.keys.heads, self.keys.size)
+        if owner.adds("k_proj.kv_cache_scale"):
+            if self.head_size != self.keys.size:
+                raise CheckpointError(
+                    f"An int8 cache cannot have heads of {self.head_size}; quantize the model without C8"
+                )
+            self.int8_scales = (
+                load_cache_scale(owner / "k_proj", *heads),
+                load_cache_scale(owner / "v_proj", *heads),
+            )
+            self.keys.dtype = self.values.dtype = torch.int8
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """softmax(q·kᵀ / √size)·v: [T, heads, size] each, to [T, heads * size]."""
+        caches = self.keys.pages, self.values.pages
+        if self.int8_scales:
+            k_int8, v_int8 = map(kernels.quantize_heads, (k, v), self.int8_scales)
+            kernels.write_kv(k_int8, v_int8, *caches, batch.slots)
+            attended = batch.narrow(attend_int8(batch.widen(q), caches, self.int8_scales, batch, self.scale))
+            return kernels.keep_nan(k, kernels.keep_nan(v, attended.flatten(1)))
+        if padding := self.keys.size - self.head_size:
+            q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
+        kernels.write_kv(k, v, *caches, batch.slots)
+        return self.read(q, caches, batch)
+
+    def read(self, q: Tensor, caches: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
+        """The same, over 16-bit caches that already hold this step's k and v."""
+        query_ends, kv_lengths = batch.host_lengths()
+        attended = kernels.paged_attention(
+            batch.widen(q),
+            *caches,
+            mask=batch.causal_mask,
+            block_table=batch.block_table,
+            query_ends=query_ends,
+            kv_lengths=kv_lengths,
+            scale=self.scale,
+        )
+        return batch.narrow(attended)[..., : self.head_size].flatten(1)
+
+
+class GroupedAttention(Layer):
+    """Llama's attention: each key head serves a group of query heads, and both are rotated."""
+
+    readers = ("qkv",)
+
+    def __init__(self, config: Any, size: int, *, qkv_bias: bool, o_bias: bool, inputs: int = 0) -> None:
+        super().__init__()
+        q, kv = config.num_attention_heads * size, config.num_key_value_heads * size
+        parts = {"q_proj": q, "k_proj": kv, "v_proj": kv}
+        heads = Heads(config.num_attention_heads, config.num_key_value_heads)
+        self.qkv = ColumnLinear(inputs or config.hidden_size, parts, unit=size, grouped=heads, bias=qkv_bias)
+        self.attend = PagedAttention(config.num_key_value_heads, size)
+        self.o_proj = RowLinear(q, config.hidden_size, heads=heads, bias=o_bias)
+
+    def forward(self, x: Activation, rope: Rotation, batch: Batch) -> Tensor:
+        q, k, v = self.qkv.heads(x)
+        return self.o_proj(self.attend(*rope(q, k), v, batch))
+
+
+class NormedAttention(GroupedAttention):
+    """Qwen3's attention: each head of q and k is normed before it is rotated."""
+
+    readers = ("qkv",)
+
+    def __init__(self, config: Any, size: int) -> None:
+        super().__init__(config, size, qkv_bias=config.attention_bias, o_bias=config.attention_bias)
+        self.q_norm, self.k_norm = RMSNorm(size, config.rms_norm_eps), RMSNorm(size, config.rms_norm_eps)
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        plain = self.q_norm.bias is None and self.k_norm.bias is None and not self.attend.int8_scales
+        self.fused = plain and kernels.qkv_prolog_fits(self.q_norm.size)
+
+    def forward(self, x: Activation, rope: Rotation, batch: Batch) -> Tensor:
+        if not self.fused:
+            q, k, v = self.qkv.heads(x)
+            return self.o_proj(self.attend(*rope(self.q_norm(q), self.k_norm(k)), v, batch))
+        caches = kernels.as_nz(self.attend.keys.pages), kernels.as_nz(self.attend.values.pages)
+        norms = self.q_norm.weight, self.k_norm.weight
+        q = kernels.qkv_prolog(self.qkv(x), *norms, *rope.cos_sin, *caches, batch.slots, self.q_norm.eps)
+        return self.o_proj(self.attend.read(q, caches, batch))

@@ -1,0 +1,242 @@
+"""Multi-head latent attention, and its absorbed form.
+
+    r              = norm(q_a_proj(x))
+    q_nope | q_pe  = q_b_proj(r)                     for each head
+    c | k_pe       = kv_a_proj_with_mqa(x)           norm(c) and rope(k_pe) are all that is cached
+    k_nope | v     = kv_b_proj(c)                    absorbed: W_k goes into the query, W_v after
+    score          = (q_nope·W_k·c + rope(q_pe)·rope(k_pe)) * scale
+
+A family says which keys a query attends to. Everything before that is the prolog, chosen once at load.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_zoo import kernels
+from ascend_zoo.checkpoint import CheckpointError, Weights
+from ascend_zoo.kernels.host.checks import MLA_HEADS, PACKED_SIZE
+from ascend_zoo.layers.base import Layer
+from ascend_zoo.layers.batch import Batch
+from ascend_zoo.layers.cache import PagedCache
+from ascend_zoo.layers.linear import ColumnLinear, Linear, RowLinear
+from ascend_zoo.layers.norm import RMSNorm
+from ascend_zoo.layers.rope import Rotation, yarn_gain
+from ascend_zoo.parallel import Heads
+from ascend_zoo.quantization import Shard
+from ascend_zoo.quantization.dynamic import load_int8
+
+EPS = 1e-6  # of both latent norms, whatever rms_norm_eps says
+
+
+class Queries(NamedTuple):
+    latent: Tensor  # [T, heads, 512]: q_nope·W_k
+    rope: Tensor  # [T, heads, 64]
+    compressed: Tensor  # [T, query rank]: r, which an indexer reads too
+
+
+class Latents(Layer):
+    """The cache, and kv_b_proj taken apart into W_k [heads, nope, 512] and W_v [heads, 512, value]."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.sizes = [config.qk_nope_head_dim, config.v_head_dim]
+        width = config.num_attention_heads * sum(self.sizes)
+        self.kv_b_proj = ColumnLinear(config.kv_lora_rank, width, unit=sum(self.sizes))
+        self.content = PagedCache(1, config.kv_lora_rank)
+        self.rotary = PagedCache(1, config.qk_rope_head_dim)
+
+    def load(self, weights: Weights) -> None:
+        (shard,) = self.kv_b_proj.shards(weights / "kv_b_proj")
+        if shard.scheme != "FLOAT":
+            raise CheckpointError(f"{shard.weights.name} is {shard.scheme}; leave it out of quantization")
+        if (heads := shard.height // sum(self.sizes)) not in MLA_HEADS:
+            raise ValueError(
+                f"Latent attention takes a power of two of heads on each rank, not {heads}; "
+                "choose another --tensor-parallel-size"
+            )
+        w_k, w_v = shard.matrix().unflatten(0, (-1, sum(self.sizes))).split(self.sizes, 1)
+        self.w_k, self.w_v = weights.put(w_k, weights.dtype), weights.put(w_v.mT, weights.dtype)
+        # A bias on c or on kv_b_proj moves all of a query's scores alike, so only the values feel it.
+        self.value_bias, shifts = None, []
+        if weights.adds("kv_a_layernorm.bias"):
+            shifts.append(w_v.float() @ weights.read("kv_a_layernorm.bias", shard.inputs).float())
+        if shard.has_bias:
+            shifts.append(shard.channels("bias").view(len(w_v), -1)[:, self.sizes[0] :].float())
+        if shifts:
+            self.value_bias = weights.put(torch.stack(shifts).sum(0), weights.dtype)
+        for cache in self.find(PagedCache).values():
+            cache.load(weights)
+
+    @property
+    def pages(self) -> tuple[Tensor, Tensor]:
+        return self.content.pages, self.rotary.pages
+
+
+class Int8Latents(Latents):
+    """A token's latent in int8, with a scale for each 128 values, in one row with its 16-bit rotary key."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.content = PagedCache(1, PACKED_SIZE, torch.int8)
+        del self.rotary
+
+    @property
+    def pages(self) -> tuple[Tensor, Tensor]:
+        return self.content.pages, self.w_k.new_empty(0)
+
+
+class Prolog(Layer):
+    """From hidden states to queries and both cache writes, by separate operators."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config, self.sizes = config, [config.qk_nope_head_dim, config.qk_rope_head_dim]
+        self.kv_a_layernorm = RMSNorm(config.kv_lora_rank, EPS)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """q [T, heads * (nope + rope)], c | k_pe, and r."""
+        raise NotImplementedError
+
+    def unabsorbed(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
+        """Writes the caches too. In place of the latent query stands q_nope itself."""
+        q, kv, r = self.project(x)
+        q_nope, q_pe = q.unflatten(-1, (-1, sum(self.sizes))).split(self.sizes, -1)
+        kernels.write_latent(kv, self.kv_a_layernorm.weight, *rope.cos_sin, *latents.pages, batch.slots, EPS)
+        return Queries(q_nope, kernels.rope_interleaved(q_pe, *rope.cos_sin), r)
+
+    def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
+        q_nope, q_pe, r = self.unabsorbed(x, rope, latents, batch)
+        return Queries(kernels.head_matmul(q_nope, latents.w_k), q_pe, r)
+
+
+class FullRankProlog(Prolog):
+    """V2-Lite has one q_proj, and so r is x."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        size = sum(self.sizes)
+        self.q_proj = ColumnLinear(config.hidden_size, config.num_attention_heads * size, unit=size)
+        self.kv_a_proj_with_mqa = Linear(config.hidden_size, config.kv_lora_rank + config.qk_rope_head_dim)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.q_proj(x), self.kv_a_proj_with_mqa(x), x
+
+
+class LowRankProlog(Prolog):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        hidden, rank, size = config.hidden_size, config.q_lora_rank, sum(self.sizes)
+        latent = config.kv_lora_rank + config.qk_rope_head_dim
+        self.compress = Linear(hidden, {"q_a_proj": rank, "kv_a_proj_with_mqa": latent})
+        self.q_a_layernorm = RMSNorm(rank, EPS)
+        self.q_b_proj = ColumnLinear(rank, config.num_attention_heads * size, unit=size)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        r, kv = self.compress.parts(x)
+        r = self.q_a_layernorm(r)
+        return self.q_b_proj(r), kv, r
+
+
+class FusedProlog(Prolog):
+    """The low-rank prolog in one launch. The operator takes float or dynamic int8 weights, and no bias."""
+
+    SCHEMES = (("FLOAT",) * 3, ("FLOAT", "FLOAT", "W8A8_DYNAMIC"), ("W8A8_DYNAMIC",) * 3)
+
+    def __init__(self, separate: LowRankProlog, *, int8_cache: bool) -> None:
+        super().__init__(separate.config)
+        self.q_a_layernorm, self.int8_cache = separate.q_a_layernorm, int8_cache
+        self.projections = {"compress": separate.compress, "q_b_proj": separate.q_b_proj}
+
+    def shards(self, weights: Weights) -> list[Shard]:
+        """q_a_proj, kv_a_proj_with_mqa, q_b_proj"""
+        return [shard for name, linear in self.projections.items() for shard in linear.shards(weights / name)]
+
+    def fits(self, weights: Weights) -> bool:
+        q_a, _, q_b = shards = self.shards(weights)
+        heads = q_b.height // sum(self.sizes)
+        return (
+            tuple(shard.scheme for shard in shards) in self.SCHEMES
+            and not (self.int8_cache and q_b.scheme == "FLOAT")
+            and not weights.lora
+            and not (any(shard.has_bias for shard in shards) or weights.adds("q_a_layernorm.bias"))
+            and kernels.mla_prolog_fits(q_a.inputs, q_a.outputs, heads, self.sizes[0], weights.dtype)
+        )
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        self.operands: dict[str, Any] = {}
+        for name, shard in zip(("dq", "dkv", "uq"), self.shards(weights), strict=True):
+            if shard.scheme == "FLOAT":
+                self.operands[f"w_{name}"] = kernels.to_nz(weights.put(shard.matrix().T, weights.dtype))
+            else:
+                self.operands[f"w_{name}"], self.operands[f"{name}_scale"] = load_int8([shard])
+        if self.int8_cache:
+            self.operands["clip"] = weights.put(torch.ones(1))
+
+    def products(self, x: Tensor, *names: str) -> list[Tensor]:
+        """x times the operator's own weights, so that separate operators need no second copy of them."""
+        if f"{names[0]}_scale" not in self.operands:
+            return [x @ self.operands[f"w_{name}"] for name in names]
+        pairs = [(self.operands[f"w_{name}"], self.operands[f"{name}_scale"]) for name in names]
+        values, scale = kernels.quantize_dynamic(x)
+        return [kernels.int8_matmul(values, *pair, token_scale=scale, dtype=x.dtype) for pair in pairs]
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        r, kv = self.products(x, "dq", "dkv")
+        r = self.q_a_layernorm(r)
+        return self.products(r, "uq")[0], kv, r
+
+    def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
+        x, x_scale = kernels.quantize_dynamic(x) if self.operands["w_dq"].dtype == torch.int8 else (x, None)
+        (cos, sin), (latent_cache, rope_cache) = rope.cos_sin, latents.pages
+        return Queries(
+            *kernels.mla_prolog(
+                x,
+                x_scale=x_scale,
+                w_uk=latents.w_k,
+                q_norm=self.q_a_layernorm.weight,
+                kv_norm=self.kv_a_layernorm.weight,
+                cos=cos,
+                sin=sin,
+                latent_cache=latent_cache,
+                rope_cache=rope_cache,
+                slots=batch.slots,
+                eps=EPS,
+                **self.operands,
+            )
+        )
+
+
+class LatentAttention(Layer):
+    inline = ("prolog", "latents")
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.prolog: Prolog = LowRankProlog(config) if config.q_lora_rank else FullRankProlog(config)
+        self.latents = Latents(config)
+        heads = config.num_attention_heads
+        self.o_proj = RowLinear(heads * config.v_head_dim, config.hidden_size, heads=Heads(heads, heads))
+        # YaRN sharpens the softmax at every length, not only past the original one.
+        gain = yarn_gain(config.rope_parameters, config.rope_parameters.get("mscale_all_dim") or 0)
+        self.scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * gain**2
+
+    def load(self, weights: Weights) -> None:
+        if isinstance(self.prolog, LowRankProlog):
+            fused = FusedProlog(self.prolog, int8_cache=isinstance(self.latents, Int8Latents))
+            self.prolog = fused if fused.fits(weights) else self.prolog
+        super().load(weights)
+
+    def attend(self, x: Tensor, queries: Queries, rope: Rotation, batch: Batch) -> Tensor:
+        """softmax(score)·c over the cached tokens, [T, heads, 512]."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, rope: Rotation, batch: Batch) -> Tensor:
+        attended = self.attend(x, self.prolog(x, rope, self.latents, batch), rope, batch)
+        return self.output(kernels.head_matmul(attended, self.latents.w_v))
+
+    def output(self, values: Tensor) -> Tensor:
+        """o_proj of the attended values [T, heads, value]."""
+        bias = self.latents.value_bias
+        return self.o_proj((values if bias is None else values + bias).flatten(1))

@@ -1,0 +1,1 @@
+"""Checks and adjusts vLLM's configuration."""

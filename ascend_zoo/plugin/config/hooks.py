@@ -1,0 +1,141 @@
+"""Adjusts vLLM's configuration for this platform."""
+
+import logging
+import os
+from copy import deepcopy
+from multiprocessing import parent_process
+from pathlib import Path
+
+from vllm.config import CompilationMode, CUDAGraphMode, ModelConfig, VllmConfig
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+from ascend_zoo import registry
+from ascend_zoo.checkpoint.files.folder import check_folder
+from ascend_zoo.kernels import BLOCK_SIZE
+from ascend_zoo.log import logger
+from ascend_zoo.overrides import DERIVED, with_overrides
+from ascend_zoo.plugin import compat, exits
+from ascend_zoo.plugin.config.migration import Note, review_keys, review_variables
+from ascend_zoo.plugin.config.options import default_graph_sizes, runtime_options, wants_graphs
+from ascend_zoo.plugin.config.refusals import flag_faults
+from ascend_zoo.plugin.config.settings import Settings
+from ascend_zoo.plugin.frontend.chat import choose_chat_format
+from ascend_zoo.plugin.kv.offload_config import accept_offloading, settle_offloading
+from ascend_zoo.plugin.planner.planning import planning
+from ascend_zoo.plugin.planner.sizing import Judge, launch_host, settle_layout
+from ascend_zoo.runtime.environment import variable_faults, variable_warnings
+
+
+def apply_defaults(config: VllmConfig) -> None:
+    """Nothing is compiled, and only decode steps are captured."""
+    compilation = config.compilation_config
+    compilation.mode = CompilationMode.NONE
+    if config.model_config is None:
+        return
+    model = config.model_config
+    draft = config.speculative_config and config.speculative_config.draft_model_config
+    for name in {model.model, model.tokenizer, (draft or model).model}:
+        check_folder(Path(name))
+    apply_overrides(model)
+    accept_offloading(config)
+    if not wants_graphs(config):
+        compilation.cudagraph_mode = CUDAGraphMode.NONE
+        return
+    if compat.given_graph_mode(config) not in (None, CUDAGraphMode.FULL_DECODE_ONLY):
+        logger.info("cudagraph_mode %s runs as FULL_DECODE_ONLY", compilation.cudagraph_mode.name)
+    compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    default_graph_sizes(config)
+
+
+def apply_overrides(model: ModelConfig) -> None:
+    """vLLM overrides the parsed config, which loses rope_theta and leaves derived lists as they were."""
+    if not model.hf_overrides or callable(model.hf_overrides):
+        return
+    stored = get_hf_file_to_dict("config.json", model.hf_config_path or model.model, model.revision)
+    parsed = model.hf_text_config
+    mended = type(parsed).from_dict(deepcopy(with_overrides(stored, model.hf_overrides)))
+    for key in ("rope_parameters", *DERIVED):
+        if hasattr(mended, key) or hasattr(parsed, key):
+            setattr(parsed, key, getattr(mended, key, None))
+
+
+def review(config: VllmConfig, settings: Settings) -> list[Note]:
+    """The settings of a launch that are ignored. Those that are refused raise, all in one error."""
+    notes = [*review_keys(config.additional_config, Settings.model_fields), *review_variables(os.environ)]
+    faults = [
+        *flag_faults(config),
+        *variable_faults(),
+        *(note.text for note in notes if note.verdict == "refused"),
+    ]
+    if config.model_config.enforce_eager and settings.torchair_graph_config.enabled:
+        faults.append("torchair_graph_config asks for graphs and --enforce-eager for none; drop one.")
+    if faults:
+        raise ValueError("\n".join(faults))
+    notes += [Note("environment", "costly", text) for text in variable_warnings()]
+    if config.parallel_config.enable_eplb:
+        text = "Ignoring --enable-eplb. Experts are not balanced; each stays in its first place."
+        notes.append(Note("--enable-eplb", "costly", text))
+    if config.speculative_config and config.speculative_config.enforce_eager:
+        text = "Ignoring --speculative-config enforce_eager. Drafting is part of the step's graph."
+        notes.append(Note("enforce_eager", "ignored", text))
+    return notes
+
+
+def warn_of_eager_batches(config: VllmConfig) -> None:
+    """Capture sizes count tokens, so with drafts a list easily stops short of the largest batch."""
+    options = runtime_options(config)
+    covered, most = max(options.graph_sizes or [0]), options.most_decodes
+    if wants_graphs(config) and covered < most:
+        logger.warning(
+            "Decode batches of more than %d requests have no graph and will be slow; "
+            "add %d to cudagraph_capture_sizes, or leave the sizes out",
+            covered,
+            most * options.width,
+        )
+
+
+def choose_scheduler(config: VllmConfig, *, prefill_first: bool) -> None:
+    scheduling, name = config.scheduler_config, "PrefillFirst" if prefill_first else "Scheduler"
+    chosen = f"ascend_zoo.plugin.scheduler.{'Async' if scheduling.async_scheduling else ''}{name}"
+    if scheduling.scheduler_cls not in (None, chosen):
+        raise ValueError("ascend-zoo does not support --scheduler-cls; drop it.")
+    scheduling.scheduler_cls = chosen
+
+
+def check_headers(judge: Judge) -> None:
+    """Hold the weights that are already here to the model, before any worker starts. doctor has its own."""
+    if planning.get() is None and any(Path(judge.config.model_config.model).glob("*.safetensors*")):
+        judge.stages(judge.layout)[-1].check_local_files()
+
+
+def check_and_update(config: VllmConfig) -> None:
+    if config.parallel_config.worker_cls == "auto":
+        config.parallel_config.worker_cls = "ascend_zoo.plugin.worker.worker.Worker"
+    if config.model_config is None:
+        return
+    registry.model_class(config.model_config.architectures)
+    settings = Settings.read(config.additional_config)
+    notes = review(config, settings)
+    # vLLM calls again with the same configuration, and each of several API servers builds its own.
+    repeated = config.parallel_config._api_process_count > 1 and parent_process() is not None
+    settled = repeated or config.scheduler_config.scheduler_cls is not None
+    choose_scheduler(config, prefill_first=settings.ascend_scheduler_config.enabled)
+    config.additional_config = settings.model_dump()  # so that workers need none of this host's variables
+    choose_chat_format(config.model_config, chosen="--tokenizer-mode" in settings.given_flags)
+    # vLLM calls again in the engine's process, once a hybrid model's larger block size is set.
+    if config.cache_config.num_gpu_blocks is None:
+        config.cache_config.block_size = BLOCK_SIZE
+    judge = Judge(config, None if settled else launch_host())  # only the layout's choice needs the host
+    if not settled:
+        for note in notes:
+            logger.log(logging.WARNING if note.verdict == "costly" else logging.INFO, "%s", note.text)
+        settle_layout(judge)
+        warn_of_eager_batches(config)
+        check_headers(judge)
+        exits.listen()
+    settle_offloading(config, judge)
+    if config.lora_config:
+        from ascend_zoo.plugin.lora import choose_executor  # vLLM's executors import its whole engine
+
+        choose_executor(config.parallel_config)
+    compat.align_states(config)

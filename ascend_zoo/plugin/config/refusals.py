@@ -1,0 +1,175 @@
+"""vLLM leaves many flags and request fields to the worker. What ours does not honour is refused here."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+
+from ascend_zoo.kernels import BLOCK_SIZE
+from ascend_zoo.kernels.host.attention.sparse import MOST_INT8_POSITIONS
+from ascend_zoo.plugin import compat
+from ascend_zoo.plugin.config.settings import Settings
+
+MAX_BAD_WORD_CHARACTERS = 16384
+MAX_REQUESTS = 4096  # the most sequences that fused attention takes
+OFF = (None, False)
+
+# flag -> where VllmConfig keeps it, and the values that are honoured
+FLAGS: dict[str, tuple[str, tuple[object, ...]]] = {
+    "--dtype": ("model_config.dtype", (torch.bfloat16, torch.float16)),
+    "--runner": ("model_config.runner_type", ("generate",)),
+    "--model-impl": ("model_config.model_impl", ("auto", "vllm")),
+    "--quantization-config": ("model_config.quantization_config", OFF),
+    "--logits-processors": ("model_config.logits_processors", (None, [])),
+    "--masked-token-ids": ("model_config.masked_token_ids", (None, [])),
+    "--enable-prompt-embeds": ("model_config.enable_prompt_embeds", OFF),
+    "--enable-trace-replay": ("model_config.enable_trace_replay", OFF),
+    "--return-sampling-mask": ("model_config.return_sampling_mask", OFF),
+    "--use-fp64-gumbel": ("model_config.use_fp64_gumbel", OFF),
+    "--enable-return-routed-experts": ("aux_output_config.enable_return_routed_experts", OFF),
+    "--kv-cache-dtype": ("cache_config.cache_dtype", ("auto",)),
+    "--prefix-match-unit": ("cache_config.prefix_match_unit", OFF),
+    "--mamba-ssm-cache-dtype": ("cache_config.mamba_ssm_cache_dtype", ("auto", "bfloat16", "float32")),
+    "--mamba-cache-dtype": ("cache_config.mamba_cache_dtype", ("auto", "bfloat16")),
+    "--mamba-block-size": ("cache_config.mamba_block_size", OFF),
+    "--enable-mamba-shared-prefix-checkpoint": ("cache_config.enable_mamba_shared_prefix_checkpoint", OFF),
+    "--use-replayssm": ("cache_config.use_replayssm", OFF),
+    "--mamba-backend": ("mamba_config.backend.name", ("TRITON",)),  # vLLM's default, which names no choice
+    "--mamba-prefill-backend": ("mamba_config.prefill_backend.name", ("TRITON",)),
+    "--kv-offloading-backend": ("cache_config.kv_offloading_backend", ("native",)),
+    "--load-format": ("load_config.load_format", ("auto", "hf", "safetensors")),
+    "--cpu-offload-gb": ("offload_config.uva.cpu_offload_gb", OFF),
+    "--offload-group-size": ("offload_config.prefetch.offload_group_size", OFF),
+    "--decode-context-parallel-size": ("parallel_config.decode_context_parallel_size", (1,)),
+    "--prefill-context-parallel-size": ("parallel_config.prefill_context_parallel_size", (1,)),
+    "--enable-elastic-ep": ("parallel_config.enable_elastic_ep", OFF),
+    "--expert-placement-strategy": ("parallel_config.expert_placement_strategy", ("linear",)),
+    "--model-loader-extra-config": ("load_config.model_loader_extra_config", ({},)),
+    "--model-share-config": ("model_share_config", OFF),
+    "--release-weight-page-cache": ("load_config.release_weight_page_cache", OFF),
+    "--all2all-timeout-seconds": ("parallel_config.all2all_timeout_seconds", OFF),
+    "--enable-dbo": ("parallel_config.enable_dbo", OFF),
+    "--ec-transfer-config": ("ec_transfer_config", OFF),
+    "--weight-transfer-config": ("weight_transfer_config", OFF),
+    "--watermark-config": ("watermark_config", OFF),
+    "--profiler-config": ("profiler_config.profiler", (None, "torch")),
+    "--attention-backend": ("attention_config.backend", OFF),
+}
+
+# vLLM fills these in by itself, so only the command line shows whether they were asked for
+CHOSEN_FOR_YOU = ("--all2all-backend", "--moe-backend", "--linear-backend", "--ignore-patterns")
+
+# key of --speculative-config -> the values that are honoured
+SPECULATION: dict[str, tuple[object, ...]] = {
+    "method": ("mtp", "eagle3", "ngram"),
+    "num_speculative_tokens": tuple(range(1, 8)),  # the delta rule's operator takes 8 tokens a request
+    "draft_sample_method": ("greedy",),
+    "rejection_sample_method": ("standard",),
+    "num_speculative_tokens_per_batch_size": OFF,
+    "enable_adaptive_verification": OFF,
+    "parallel_drafting": OFF,
+    "draft_lm_head_quantization": OFF,
+    "kv_cache_dtype": (None, "auto"),
+    "subfolder": OFF,
+    "max_model_len": OFF,
+    "index_share_for_mtp_iteration": OFF,
+    "prefill_context_kv_only": OFF,
+    "prefill_skip_draft_verification": OFF,
+}
+
+
+def spelled(value: object) -> str:
+    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else str(value)
+
+
+def unmet(setting: str, value: object, honoured: tuple[object, ...]) -> Iterator[str]:
+    if value is not compat.ABSENT and value not in honoured:
+        given = f"{setting} {spelled(value)}" if type(value) in (str, int, float, torch.dtype) else setting
+        choices = " or ".join(spelled(choice) for choice in honoured if choice)
+        remedy = f"use {choices}" if choices else "drop it"
+        yield f"ascend-zoo does not support {given}; {remedy}."
+
+
+def flag_faults(config: VllmConfig) -> Iterator[str]:
+    for flag, (path, honoured) in FLAGS.items():
+        yield from unmet(flag, compat.setting(config, path), honoured)
+    for flag in CHOSEN_FOR_YOU:
+        yield from unmet(flag, flag in Settings.read(config.additional_config).given_flags, OFF)
+    yield from unmet(
+        "head_dtype in config.json",
+        getattr(config.model_config.hf_config, "head_dtype", None),
+        (None, "model"),
+    )
+    if lora := config.lora_config:
+        yield from unmet("--lora-dtype", lora.lora_dtype, ("auto", config.model_config.dtype))
+        yield from unmet(
+            "--enable-lora with --data-parallel-size", config.parallel_config.data_parallel_size, (1,)
+        )
+        yield from unmet("--lora-target-modules", lora.target_modules, OFF)
+        yield from unmet("--default-mm-loras", lora.default_mm_loras, OFF)
+    if config.speculative_config:
+        yield from speculation_faults(config)
+    yield from int8_cache_faults(config)
+    if config.scheduler_config.max_num_seqs > MAX_REQUESTS:
+        yield f"ascend-zoo runs at most {MAX_REQUESTS} requests in a step; lower --max-num-seqs."
+    lockstep = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
+    if lockstep and config.scheduler_config.async_scheduling and config.max_concurrent_batches > 2:
+        # vLLM could then hold back a step for its grammars while the other replicas wait for it.
+        yield (
+            "Replicas that share experts cannot have more than two steps in flight; drop "
+            "--async-scheduling-depth, and under --pipeline-parallel-size add --no-async-scheduling."
+        )
+    if config.cache_config.user_specified_block_size and config.cache_config.num_gpu_blocks is None:
+        yield from unmet("--block-size", config.cache_config.block_size, (BLOCK_SIZE,))
+
+
+def int8_cache_faults(config: VllmConfig) -> Iterator[str]:
+    parts = Settings.read(config.additional_config).int8_caches
+    count = getattr(config.model_config.hf_config, "index_topk", 0)
+    if parts and not count:
+        yield (
+            "enable_sparse_c8, enable_sparse_sfa_c8 and enable_sparse_li_c8 are for sparse attention, as in "
+            "DeepSeek V3.2 and GLM-5, and this model has none; drop them from --additional-config."
+        )
+    elif "keys" in parts and count > MOST_INT8_POSITIONS:
+        yield (
+            f"The int8 indexer picks at most {MOST_INT8_POSITIONS} positions, but index_topk is {count}; "
+            "set enable_sparse_li_c8 to false in --additional-config."
+        )
+
+
+def speculation_faults(config: VllmConfig) -> Iterator[str]:
+    speculation = config.speculative_config
+    for key, honoured in SPECULATION.items():
+        yield from unmet(f"--speculative-config {key}", compat.setting(speculation, key), honoured)
+    if speculation.method == "mtp":  # its layer comes from the target's own checkpoint
+        yield from unmet(
+            "--speculative-config model", speculation.draft_model_config.model, (config.model_config.model,)
+        )
+    if config.parallel_config.pipeline_parallel_size > 1 and not config.scheduler_config.async_scheduling:
+        yield (
+            "vLLM mis-schedules drafts under --pipeline-parallel-size with --no-async-scheduling; "
+            "drop --no-async-scheduling or --speculative-config."
+        )
+
+
+def refuse_request(params: Any) -> None:
+    """Raises the error that the server answers with a 400."""
+    for name in ("prompt_logprob_token_ids", "prompt_logprob_start", "trace_decode_token_ids"):
+        if getattr(params, name) is not None:
+            raise VLLMValidationError(f"ascend-zoo does not support {name}; leave it out.", parameter=name)
+    for name in ("kv_transfer_params", "ec_transfer_params"):
+        if not isinstance((params.extra_args or {}).get(name), dict | None):
+            raise VLLMValidationError(f"{name} must be a JSON object.", parameter=name)
+    if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
+        raise VLLMValidationError(
+            "prompt_logprobs needs the whole prompt computed; leave skip_reading_prefix_cache unset.",
+            parameter="skip_reading_prefix_cache",
+        )
+    if sum(map(len, params.bad_words or ())) > MAX_BAD_WORD_CHARACTERS:
+        raise VLLMValidationError(
+            f"bad_words may hold {MAX_BAD_WORD_CHARACTERS} characters in all; send fewer.",
+            parameter="bad_words",
+        )

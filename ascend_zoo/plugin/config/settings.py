@@ -1,0 +1,72 @@
+"""The keys of --additional-config, read in this one typed place."""
+
+import os
+from typing import Any
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from ascend_zoo.checkpoint.formats.detect import Fp8Weights
+from ascend_zoo.kernels.host import TWINS
+from ascend_zoo.plugin.config.migration import honoured, nearest
+from ascend_zoo.runtime.trial.rehearsal import GRAPH
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Scheduling(Section):
+    enabled: bool = False  # prefills go first, in steps of their own
+
+
+class TorchairGraphs(Section):
+    enabled: bool = False
+    graph_batch_sizes: list[PositiveInt] = []
+
+
+class Settings(Section):
+    fp8_weights: Fp8Weights = "int8"
+    plain_ops: list[str] = []  # operators to replace by their composed forms, without a trial
+    trusted_ops: list[str] = []  # operators to keep, without a trial
+    enable_flashcomm1: bool = Field(
+        default_factory=lambda: os.environ.get("VLLM_ASCEND_ENABLE_FLASHCOMM1") or False,
+        validate_default=True,
+    )
+    enable_sparse_c8: bool | None = None  # the default of the next two
+    enable_sparse_sfa_c8: bool | None = None
+    enable_sparse_li_c8: bool | None = None
+    ascend_scheduler_config: Scheduling = Scheduling()
+    torchair_graph_config: TorchairGraphs = TorchairGraphs()
+    unsmoothed_base: bool = False  # the operator's word that a quantized model may take LoRA adapters
+    given_flags: list[str] = []  # written by the parser (arguments.py), not by users
+
+    @property
+    def int8_caches(self) -> list[str]:
+        halves = {"latents": self.enable_sparse_sfa_c8, "keys": self.enable_sparse_li_c8}
+        return [part for part, on in halves.items() if (self.enable_sparse_c8 if on is None else on)]
+
+    @field_validator("plain_ops", "trusted_ops")
+    @classmethod
+    def known_operators(cls, names: list[str], info: ValidationInfo) -> list[str]:
+        known = [*TWINS, GRAPH] if info.field_name == "trusted_ops" else list(TWINS)
+        for name in names:
+            if name not in known:
+                raise ValueError(f"no operator is called {name!r}; the nearest is {nearest(name, known)}")
+        return names
+
+    @classmethod
+    def read(cls, additional_config: Any) -> "Settings":
+        """Other keys are left out here, and reported at start-up by `migration.review_keys`."""
+        try:
+            return cls.model_validate(honoured(additional_config or {}, cls.model_fields))
+        except ValidationError as error:
+            faults = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise ValueError(f"--additional-config {faults}.") from None

@@ -1,0 +1,1 @@
+"""Additions to vLLM's command line and API server."""

@@ -1,0 +1,135 @@
+"""Reads --kv-transfer-config, and works out how much of the cache its host memory holds."""
+
+import sys
+from bisect import bisect_right
+from dataclasses import replace
+from typing import Literal
+
+import psutil
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
+from vllm.config import KVTransferConfig, VllmConfig
+
+from ascend_zoo.log import logger
+from ascend_zoo.parallel import Group
+from ascend_zoo.plugin.config.settings import Section
+from ascend_zoo.plugin.planner.planning import planning
+from ascend_zoo.plugin.planner.sizing import Judge, local_ranks
+from ascend_zoo.runtime.cache.host_cache import host_bytes
+from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.device import GIB
+
+CONNECTOR, SPEC, MODULE = "OffloadingConnector", "HostSpec", "ascend_zoo.plugin.kv.offload"
+
+
+class Offloading(Section):
+    """The keys of kv_connector_extra_config. Those from `eviction_policy` on are read by vLLM alone."""
+
+    cpu_bytes_to_use: float | None = Field(None, gt=0, allow_inf_nan=False)
+    num_cpu_blocks: PositiveInt | None = None  # vllm-ascend's older limit, in chunks
+    blocks_per_chunk: PositiveInt | None = None
+    block_size: PositiveInt | None = None  # a chunk's size again, in tokens
+    spec_name: Literal["CPUOffloadingSpec", "NPUOffloadingSpec", "HostSpec"] = "CPUOffloadingSpec"
+    spec_module_path: str = Field(MODULE, pattern=r"^(vllm|vllm_ascend|ascend_zoo)\.")
+    eviction_policy: Literal["lru", "arc"] = "lru"
+    store_threshold: NonNegativeInt = 0
+    max_tracker_size: PositiveInt = 64_000
+    offload_prompt_only: bool = True
+    self_describing_kv_events: bool = False
+
+    @property
+    def settled(self) -> bool:
+        return self.spec_name == SPEC and self.model_fields_set == set(Offloading.model_fields)
+
+
+def accept_offloading(config: VllmConfig) -> None:
+    """Runs before vLLM tries to import the connector, and spells out --kv-offloading-size."""
+    if (size := config.cache_config.kv_offloading_size) is not None:
+        transfer = config.kv_transfer_config or KVTransferConfig(kv_connector=CONNECTOR, kv_role="kv_both")
+        extra = transfer.kv_connector_extra_config | {"cpu_bytes_to_use": size * GIB}
+        config.kv_transfer_config = replace(transfer, kv_connector_extra_config=extra)
+        config.cache_config.kv_offloading_size = None
+    read_offloading(config)
+
+
+def read_offloading(config: VllmConfig) -> Offloading | None:
+    if (transfer := config.kv_transfer_config) is None:
+        return None
+    if transfer.kv_connector != CONNECTOR or transfer.kv_connector_module_path:
+        name = ".".join(filter(None, [transfer.kv_connector_module_path, transfer.kv_connector or "None"]))
+        raise ValueError(
+            f"ascend-zoo does not support --kv-transfer-config with the connector {name}: it has no "
+            f"prefill/decode disaggregation and no shared store. Drop the flag, or use {CONNECTOR}."
+        )
+    if transfer.kv_role != "kv_both":
+        raise ValueError(f"{CONNECTOR} both stores and loads, so kv_role {transfer.kv_role} must be kv_both.")
+    try:
+        asked = Offloading.model_validate(transfer.kv_connector_extra_config)
+    except ValidationError as error:
+        faults = "; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
+        raise ValueError(
+            f"--kv-transfer-config kv_connector_extra_config {faults}. "
+            f"Its keys are {', '.join(Offloading.model_fields)}."
+        ) from None
+    if not (asked.cpu_bytes_to_use or asked.num_cpu_blocks):
+        raise ValueError(f"{CONNECTOR} needs a limit; set cpu_bytes_to_use in kv_connector_extra_config.")
+    if asked.blocks_per_chunk and asked.block_size:
+        raise ValueError("blocks_per_chunk and block_size both set the size of a chunk; drop one.")
+    return asked
+
+
+def settle_offloading(config: VllmConfig, judge: Judge) -> None:
+    """Once the layout is final, turn the limit into a number of chunks for the scheduler and the workers."""
+    asked = read_offloading(config)
+    if asked is None or asked.settled:
+        return
+    stages, tp = judge.caches(), Group(size=judge.layout.tp)
+    blocks_per_chunk = chunk_blocks(asked, stages[0])
+
+    def taken(chunks: int) -> int:
+        return tp.size * sum(host_bytes(caches, tp, chunks * blocks_per_chunk) for caches in stages)
+
+    limit = int(asked.cpu_bytes_to_use or taken(asked.num_cpu_blocks or 0))
+    refuse_beyond_host(config, limit)
+    chunks = asked.num_cpu_blocks or 0
+    if asked.cpu_bytes_to_use:
+        chunks = bisect_right(range(1, min(limit, sys.maxsize)), limit, key=taken)
+    if not chunks:
+        raise ValueError(f"cpu_bytes_to_use {limit} holds no chunk of the cache; give at least {taken(1)}.")
+    tokens = chunks * blocks_per_chunk * stages[0].block_size
+    logger.info("Host memory keeps up to %d tokens of cache, in %.2f GiB", tokens, taken(chunks) / GIB)
+    settled = asked.model_dump() | {
+        "cpu_bytes_to_use": taken(chunks),
+        "num_cpu_blocks": chunks,
+        "blocks_per_chunk": blocks_per_chunk,
+        "block_size": None,
+        "spec_name": SPEC,
+        "spec_module_path": MODULE,
+    }
+    config.kv_transfer_config = replace(
+        config.kv_transfer_config, kv_connector_extra_config=settled, kv_load_failure_policy="recompute"
+    )
+
+
+def chunk_blocks(asked: Offloading, caches: Caches) -> int:
+    if asked.block_size and asked.block_size % caches.block_size:
+        raise ValueError(f"block_size {asked.block_size} must be a multiple of {caches.block_size} tokens.")
+    blocks = asked.blocks_per_chunk or (asked.block_size or caches.block_size) // caches.block_size
+    if caches.states and not caches.options.prefix_caching:
+        raise ValueError("Offloading recurrent states needs prefix caching; drop --no-enable-prefix-caching.")
+    if caches.states and blocks > 1:
+        # A state is kept at a prompt's last block edge, which is seldom a chunk's, and would fill a chunk.
+        logger.warning("A model with recurrent state is offloaded block by block, not in chunks")
+        return 1
+    return blocks
+
+
+def refuse_beyond_host(config: VllmConfig, limit: int) -> None:
+    """The limit is one replica's, whose ranks may be on several hosts."""
+    parallel, total = config.parallel_config, psutil.virtual_memory().total
+    wanted = limit * local_ranks(parallel) // parallel.world_size
+    elsewhere = parallel.use_ray or ((planned := planning.get()) and planned.elsewhere)
+    if wanted > total and not elsewhere:
+        raise ValueError(
+            f"Offloading would take {wanted / GIB:.1f} GiB on this host, which has {total / GIB:.1f} GiB; "
+            "lower cpu_bytes_to_use. Each data-parallel replica takes that much."
+        )

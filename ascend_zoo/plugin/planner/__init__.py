@@ -1,0 +1,1 @@
+"""Plans a launch before any worker starts."""

@@ -1,0 +1,204 @@
+"""Before any worker starts: choose a layout if none is given, or refuse one that cannot work."""
+
+import multiprocessing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import cache, partial
+from itertools import islice
+
+import psutil
+from vllm.config import ParallelConfig, VllmConfig
+from vllm.platforms import current_platform
+
+from ascend_zoo.checkpoint import CheckpointError
+from ascend_zoo.kernels.table import bound, use_plain
+from ascend_zoo.log import logger
+from ascend_zoo.parallel import Layout, Mesh
+from ascend_zoo.plugin.config.options import runtime_options
+from ascend_zoo.plugin.config.settings import Settings
+from ascend_zoo.plugin.planner.planning import Host, planning
+from ascend_zoo.plugin.worker.models import Models, plan_models
+from ascend_zoo.plugin.worker.ranks import given_layout
+from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.device import generation, npu
+from ascend_zoo.runtime.memory.profiling import Need
+from ascend_zoo.runtime.runner import networks
+
+ROOM = 0.9  # a layout that we propose leaves a tenth of the budget for activations and graphs
+SIZES = (1, 2, 4, 8, 16, 32, 64)
+
+
+def describe_npus() -> Host:
+    return Host(
+        npu().device_count(),
+        npu().get_device_properties(0).total_memory,
+        generation(npu().get_device_name(0)),
+    )
+
+
+@cache
+def this_host() -> Host | None:
+    """None on a CPU. Asking starts the device, which takes memory and rules out a fork, so a child asks."""
+    if current_platform.device_type != "npu":
+        return None
+    if npu().is_initialized():
+        return describe_npus()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        return child.submit(describe_npus).result()
+
+
+def launch_host() -> Host | None:
+    return planned.host if (planned := planning.get()) else this_host()
+
+
+def local_ranks(parallel: ParallelConfig) -> int:
+    return parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
+
+
+def flags(layout: Layout) -> str:
+    sizes = {"data": layout.dp, "pipeline": layout.pp, "tensor": layout.tp}
+    words = [f"--{name}-parallel-size {size}" for name, size in sizes.items() if size > 1 or name == "tensor"]
+    return " ".join(words + ["--enable-expert-parallel"] * layout.expert_parallel)
+
+
+class Judge:
+    """What a launch's model needs in each layout. Listing a model is slow, so it lists each layout once."""
+
+    def __init__(self, config: VllmConfig, host: Host | None) -> None:
+        self.config, self.options, self.host = config, runtime_options(config), host
+        self.settings = Settings.read(config.additional_config)
+        self.listed: dict[Layout, list[Models]] = planned.listed if (planned := planning.get()) else {}
+
+    @property
+    def layout(self) -> Layout:
+        """As the configuration now has it."""
+        return given_layout(self.config, self.host.hardware if self.host else "a2")
+
+    @property
+    def budget(self) -> int:
+        if self.host is None:
+            return psutil.virtual_memory().available
+        return int(self.host.memory * self.config.cache_config.resolved_gpu_memory_utilization)
+
+    def stages(self, layout: Layout) -> list[Models]:
+        """The models of each stage's first rank. A split that is impossible raises ValueError."""
+        if layout not in self.listed:
+            meshes = (Mesh.of(layout, stage * layout.tp) for stage in range(layout.pp))
+            with bound("shapes"):
+                use_plain(self.settings.plain_ops)
+                self.listed[layout] = [plan_models(self.config, self.options, mesh) for mesh in meshes]
+        return self.listed[layout]
+
+    def caches(self) -> list[Caches]:
+        """Of each stage of the launch's layout."""
+        stages = self.stages(self.layout)
+        return [Caches(networks(each.target, each.proposer), self.options) for each in stages]
+
+    def need(self, layout: Layout) -> Need:
+        """Of the fullest stage."""
+        return max((stage.need for stage in self.stages(layout)), key=lambda need: need.weights + need.cache)
+
+    def roomy(self, layout: Layout, *, any_length: bool = False) -> bool:
+        need = self.need(layout)
+        return need.weights + need.cache * (not any_length) <= ROOM * self.budget
+
+    def working(self, fits: Callable[[Layout], bool]) -> Iterator[Layout]:
+        """Tensor-parallel layouts that fit, smallest first."""
+        least = 0.0  # a bound on all ranks' weights together, which saves planning hopeless sizes
+        for size in SIZES:
+            if least / size > self.budget:
+                continue
+            spread = self.config.model_config.is_moe and size > 1
+            layout = replace(self.layout, tp=size, dp=1, pp=1, stage_layers=(), expert_parallel=spread)
+            try:
+                least = least or self.need(layout).weights * size
+                works = fits(layout)
+            except ValueError:
+                continue
+            if works:
+                yield layout
+
+    def flags_for(self, layout: Layout) -> list[str]:
+        """The flags that, after the launch's own, give it this layout on as few hosts as will hold it."""
+        parallel, words = self.config.parallel_config, flags(layout).split()
+        hosts = -(-layout.ranks // self.host.devices) if self.host else 1
+        for flag, now, wanted in (
+            ("--data-parallel-size", parallel.data_parallel_size, layout.dp),
+            ("--pipeline-parallel-size", parallel.pipeline_parallel_size, layout.pp),
+        ):
+            words += [flag, "1"] * (now > 1 == wanted)
+        if layout.dp == 1 and "--data-parallel-size-local" in self.settings.given_flags:
+            words += ["--data-parallel-size-local", "1"]
+        return words + ["--nnodes", str(hosts)] * (hosts != parallel.nnodes and not parallel.use_ray)
+
+    def advice(self) -> str:
+        found = "; ".join(" ".join(self.flags_for(layout)) for layout in islice(self.working(self.roomy), 2))
+        doctor = "Put `ascend-zoo doctor` in place of `vllm serve` for other changes that fit."
+        return f"Layouts that work: {found}. {doctor}" if found else doctor
+
+    def missing_devices(self) -> str | None:
+        parallel = self.config.parallel_config
+        if self.host and not parallel.use_ray and (local := local_ranks(parallel)) > self.host.devices:
+            return f"It needs {local} devices on this host, and {self.host.devices} are visible."
+        return None
+
+    def fault(self) -> str | None:
+        """Why the launch cannot start as it is."""
+        try:
+            fault = self.need(self.layout).shortfall(self.budget)
+        except CheckpointError:
+            raise
+        except ValueError as error:
+            fault = f"{error}."
+        return self.missing_devices() or fault
+
+
+def settle_layout(judge: Judge) -> None:
+    given, host, parallel = judge.layout, judge.host, judge.config.parallel_config
+    if host is None and given.ranks == 1:
+        return  # nothing to choose, and the worker checks the fit
+    chosen = parallel.world_size_across_dp > 1 or "--tensor-parallel-size" in judge.settings.given_flags
+    if (fault := judge.fault()) and host and not chosen:
+        found = choose_layout(judge, host.devices)
+        fault = None if found else f"{fault} It fits no layout on the {host.devices} visible devices."
+    if fault and (planned := planning.get()):
+        planned.fault = fault  # doctor goes on, to give all the figures
+    elif fault:
+        raise ValueError(f"Cannot start with {flags(given)}. {fault} {judge.advice()}")
+    elif host:
+        limit_requests(judge)
+
+
+def choose_layout(judge: Judge, devices: int) -> bool:
+    """At full length if that fits somewhere. Otherwise, unless a length was asked for, at any length."""
+    asked = judge.config.model_config.original_max_model_len is not None
+    for any_length in (False,) if asked else (False, True):
+        layout = next(judge.working(partial(judge.roomy, any_length=any_length)), None)
+        if layout and layout.ranks <= devices:
+            adopt(judge.config, layout, any_length)
+            return True
+    return False
+
+
+def limit_requests(judge: Judge) -> None:
+    """Each running request holds recurrent states. Buffers for more than can run would waste the cache."""
+    scheduler, cache = judge.config.scheduler_config, judge.config.cache_config
+    models, caches = judge.stages(judge.layout)[0], judge.caches()[0]
+    if caches.states and not (cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override):
+        least = (1 + caches.groups * judge.options.width) * caches.block_bytes
+        if (most := max((judge.budget - models.need.weights) // least, 1)) < scheduler.max_num_seqs:
+            logger.info("At most %d requests' recurrent states fit, so using --max-num-seqs %d", most, most)
+            scheduler.max_num_seqs = most
+
+
+def adopt(config: VllmConfig, layout: Layout, any_length: bool) -> None:
+    parallel = config.parallel_config
+    parallel.tensor_parallel_size = parallel.world_size = layout.tp
+    parallel.enable_expert_parallel = layout.expert_parallel
+    if layout.tp > 1 and parallel.distributed_executor_backend == "uni":
+        parallel.distributed_executor_backend = "mp"
+    if any_length:
+        config.model_config.original_max_model_len = -1  # vLLM then takes the longest that fits
+    shorter = " --max-model-len -1" * any_length
+    logger.info("The model does not fit one NPU as it is, so starting with %s%s", flags(layout), shorter)

@@ -1,0 +1,1 @@
+"""The vLLM worker, and what it does at start-up."""

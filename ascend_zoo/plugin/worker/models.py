@@ -1,0 +1,160 @@
+"""Finds the checkpoints that vLLM's flags name, lists their models, and later fetches and loads them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm.config import ModelConfig, VllmConfig
+
+from ascend_zoo import registry
+from ascend_zoo.checkpoint import CheckpointError, Files, detect_format
+from ascend_zoo.checkpoint.adapter import LoraLimits
+from ascend_zoo.checkpoint.files.folder import read_json
+from ascend_zoo.checkpoint.files.sources import PICKLE
+from ascend_zoo.checkpoint.formats.detect import DESCRIPTION, BlockFp8, Format, read_recipes
+from ascend_zoo.hub import download, download_weights
+from ascend_zoo.kernels import BLOCK_SIZE
+from ascend_zoo.layers import CausalLM, Layer, StateCache
+from ascend_zoo.layers.attention.sparse import use_int8_caches
+from ascend_zoo.log import logger
+from ascend_zoo.parallel import Mesh
+from ascend_zoo.plugin.config.settings import Settings
+from ascend_zoo.plugin.kv.offload import HostSize
+from ascend_zoo.plugin.planner.planning import planning
+from ascend_zoo.runtime.cache.host_cache import device_bytes
+from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.device import Device
+from ascend_zoo.runtime.heads.drafting import ModelProposer, NgramProposer, Proposer
+from ascend_zoo.runtime.loading import Loader
+from ascend_zoo.runtime.memory.footprint import Footprint
+from ascend_zoo.runtime.memory.profiling import Need
+from ascend_zoo.runtime.types import Options
+
+
+@dataclass
+class Models:
+    target: CausalLM
+    proposer: Proposer | None
+    loaders: list[tuple[ModelConfig, Loader]]  # one for each checkpoint
+    need: Need
+
+    def footprint(self, config: VllmConfig, options: Options, mesh: Mesh) -> Footprint:
+        """Before loading. A step that breaks an operator's limit raises LimitError."""
+        weights = [size for _, loader in self.loaders for size in loader.weights.allocated]
+        footprint = Footprint.of(self.target, self.proposer, weights, options, mesh)
+        if config.kv_transfer_config:
+            footprint.buffers += device_bytes(footprint.caches, HostSize.of(config).slots)
+        return footprint
+
+    def check_local_files(self) -> None:
+        with naming_mtp(self.target):
+            for source, loader in self.loaders:
+                if Path(source.model).is_dir():
+                    loader.open(Path(source.model), pickle=source.trust_remote_code)
+
+    def open(self, config: VllmConfig) -> list[Files]:
+        """Download what is missing and check the headers. A bad draft must not wait for the target."""
+        with naming_mtp(self.target):
+            return [
+                loader.open(fetch_weights(config, source), pickle=source.trust_remote_code)
+                for source, loader in reversed(self.loaders)
+            ][::-1]
+
+    def load(self, config: VllmConfig, files: list[Files], device: Device, mesh: Mesh) -> None:
+        if isinstance(self.target.format, BlockFp8) and mesh.tp.rank == mesh.pp.rank == 0:
+            logger.info("%s", self.target.format)
+        progress = config.load_config.use_tqdm_on_load and mesh.tp.rank == 0
+        for (_, loader), own in zip(self.loaders, files, strict=True):
+            loader.read(own, device.torch, progress=progress)
+
+
+def fetch(config: VllmConfig, model: ModelConfig, pattern: str, *, large: bool = False) -> Path:
+    """The checkpoint's folder. From a hub, only matches are downloaded; a bare pattern means top level."""
+    if Path(model.model).is_dir():
+        return Path(model.model)
+    return (download_weights if large else download)(
+        model.model,
+        [pattern],
+        revision=model.revision,
+        cache_dir=config.load_config.download_dir,
+        ignore_patterns=[] if "/" in pattern else ["*/*"],
+        token=model.hf_token,
+    )
+
+
+def fetch_weights(config: VllmConfig, model: ModelConfig) -> Path:
+    folder = fetch(config, model, "*.safetensors", large=True)
+    wants_pickle = model.trust_remote_code and not any(folder.glob("*.safetensors"))
+    return fetch(config, model, PICKLE, large=True) if wants_pickle else folder
+
+
+def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], options: Options, mesh: Mesh) -> Loader:
+    stored = getattr(model.hf_config, "quantization_config", None)
+    assumed = planned.assumed_format(model) if (planned := planning.get()) else None
+    settings = Settings.read(config.additional_config)
+    format = assumed or detect_format(fetch(config, model, "*.json"), stored, settings.fp8_weights)
+    if model.quantization and type(format) is Format:
+        raise CheckpointError(
+            f"--quantization {model.quantization} was given, but {model.model} is not quantized "
+            f"(it has no {DESCRIPTION} and no quantization_config); drop the flag"
+        )
+    if config.lora_config and format.changed_inputs == "unknown":
+        read_recipes(format, fetch(config, model, "*.yaml"), declared_unsmoothed=settings.unsmoothed_base)
+    if config.lora_config and format.smooth_scales:
+        fetch(config, model, f"*/{format.smooth_scales.name}")
+    return Loader(layers, format, config.model_config.dtype, options.positions, mesh)
+
+
+def plan_models(config: VllmConfig, options: Options, mesh: Mesh) -> Models:
+    """One rank's models, without their weights. Only the last pipeline stage drafts."""
+    target, speculation = config.model_config, config.speculative_config
+    model = registry.model_class(target.architectures)(vllm_config=config)
+    if mesh.pp.size > 1 and model.find(StateCache):
+        raise ValueError("Models with recurrent state have no pipeline parallelism; use tensor parallelism")
+    if lora := config.lora_config:
+        model.lora = LoraLimits(
+            lora.max_loras, lora.max_lora_rank, lora.max_cpu_loras, lora.fully_sharded_loras
+        )
+    method, source, draft = speculation and speculation.method, target, None
+    if method == "mtp" and (draft := model.mtp()) is None:
+        raise CheckpointError(f"Speculative method mtp needs a draft layer, and {target.model} has none")
+    if method == "eagle3":
+        source = speculation.draft_model_config
+        settings = read_json(fetch(config, source, "*.json") / "config.json")
+        draft = registry.draft_class(source.architectures)(settings, model)
+    model.model.lends_embedding |= draft is not None
+    drafts: list[Layer] = [draft] if draft and mesh.is_last_stage else []
+    use_int8_caches([model, *drafts], Settings.read(config.additional_config).int8_caches)
+    with naming_mtp(model):
+        loaders = [
+            (target, plan(config, target, [model, *drafts] if source is target else [model], options, mesh))
+        ]
+    if drafts and source is not target:
+        if rotation := model.format.rotation:
+            fetch(config, target, f"*/{rotation.name}")
+        loaders.append((source, plan(config, source, drafts, options, mesh)))
+
+    proposer: Proposer | None = ModelProposer(draft) if draft and drafts else None
+    if method == "ngram":
+        proposer = NgramProposer(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
+    # Under --max-model-len -1, vLLM shortens requests until one fits.
+    tokens = BLOCK_SIZE if target.original_max_model_len == -1 else options.max_length
+    weights = sum(loader.device_bytes for _, loader in loaders)
+    return Models(
+        model, proposer, loaders, Need(weights, Caches([model, *drafts], options).bytes_for(tokens), tokens)
+    )
+
+
+@contextmanager
+def naming_mtp(model: CausalLM) -> Iterator[None]:
+    """Exports often drop the draft's tensors, and then the remedy is another one."""
+    try:
+        yield
+    except CheckpointError as error:
+        if not any(f"{module}." in str(error) for module in model.draft_modules()):
+            raise
+        raise CheckpointError(
+            f"Speculative method mtp needs the draft layer's tensors; drop --speculative-config, "
+            f"or use a checkpoint that has them. {error}"
+        ) from error

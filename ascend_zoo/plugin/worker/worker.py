@@ -1,0 +1,257 @@
+"""The vLLM worker: each call that the engine makes, handed on to the runtime."""
+
+import time
+from typing import Any
+
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from ascend_zoo.kernels.table import ops, use_plain
+from ascend_zoo.layers import CausalLM
+from ascend_zoo.log import logger
+from ascend_zoo.plugin import compat, exits
+from ascend_zoo.plugin.config.options import runtime_options
+from ascend_zoo.plugin.config.settings import Settings
+from ascend_zoo.plugin.kv.offload import Connector, HostSize
+from ascend_zoo.plugin.kv.pool import declare_caches
+from ascend_zoo.plugin.worker import ranks, translate
+from ascend_zoo.plugin.worker.failures import fatal, refusable
+from ascend_zoo.plugin.worker.models import Models, plan_models
+from ascend_zoo.plugin.worker.profiler import Profiler
+from ascend_zoo.plugin.worker.trial import try_operators
+from ascend_zoo.runtime.adapters import Adapters
+from ascend_zoo.runtime.cache import host_cache
+from ascend_zoo.runtime.device import GIB, Device, Npu
+from ascend_zoo.runtime.memory import profiling as memory
+from ascend_zoo.runtime.pipeline import Stage
+from ascend_zoo.runtime.runner import Runner
+from ascend_zoo.runtime.types import Options
+
+LOG_SECONDS = 10
+
+
+class Worker(compat.OlderCalls, WorkerBase):
+    connector: Connector | None = None
+
+    @fatal
+    def init_device(self) -> None:
+        if not self.parallel_config.use_ray:  # Ray kills its workers, even in an orderly shutdown
+            exits.join()
+        on_npu = self.current_platform.device_type == "npu"
+        self.hardware = Npu(ranks.device_index(self.vllm_config, self.local_rank)) if on_npu else Device()
+        use_plain(Settings.read(self.vllm_config.additional_config).plain_ops)
+        self.device, self.logged_at = self.hardware.torch, time.monotonic()
+        self.free_at_start = self.hardware.free_bytes()
+        self.profiler = Profiler(self.vllm_config, self.rank, on_npu)
+        self.ranks = ranks.join(self, self.hardware.hardware)
+        if isinstance(self.hardware, Npu):
+            allowed = int(self.hardware.total_bytes * self.cache_config.resolved_gpu_memory_utilization)
+            self.budget = min(allowed, self.free_at_start)
+        else:
+            self.budget = self.free_at_start // self.parallel_config.local_world_size
+            if self.rank == 0:
+                logger.info("No Ascend NPU is in use: running on the CPU, with the operators' host twins")
+
+    @fatal
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        """Whatever can fail does so, on every rank, before any rank begins the long part."""
+        config, (mesh, replicas, results, peers, everyone) = self.vllm_config, self.ranks
+        options = runtime_options(config)
+        models = plan_models(config, options, mesh)
+        if shortfall := models.need.shortfall(self.budget):
+            raise MemoryError(shortfall)
+        if isinstance(self.hardware, Npu):
+            choices = ops.plain, ops.nz_caches
+            options = try_operators(config, models, options, self.hardware, mesh, everyone)
+            if choices != (ops.plain, ops.nz_caches):
+                models = plan_models(config, options, mesh)
+            self.check_footprint(models, options)
+        else:
+            models.footprint(config, options, mesh)  # its dry run checks every operator's limits
+        ranks.wait_for(everyone)
+        files = models.open(config)
+        ranks.wait_for(everyone)
+        models.load(config, files, self.hardware, mesh)
+        # HCCL makes a communicator at its first use, and then waits only minutes for the other ranks.
+        ranks.wait_for(everyone)
+        self.model = models.target
+        parts = self.model, models.proposer, options, self.hardware, replicas, peers
+        self.runner = Runner(*parts) if mesh.pp.size == 1 else Stage(*parts, forth=mesh.pp, back=results)
+
+    def check_footprint(self, models: Models, options: Options) -> None:
+        """The least that start-up will measure after loading. The trial has made HCCL take its buffers."""
+        footprint, cache = models.footprint(self.vllm_config, options, self.ranks.mesh), self.cache_config
+        given = footprint.given_cache(cache.num_gpu_blocks_override, cache.kv_cache_memory_bytes)
+        parts = {
+            "weights": footprint.weights,
+            "buffers": footprint.buffers + self.free_at_start - self.hardware.free_bytes(),
+            "activations": footprint.activations,
+            "graphs": footprint.graphs,
+            "cache": given or footprint.least_cache(models.need.tokens),
+        }
+        budget = self.free_at_start if given else self.budget
+        if (missing := sum(parts.values()) - budget) > 0:
+            listed = " + ".join(f"{size / GIB:.2f} {part}" for part, size in parts.items())
+            raise MemoryError(
+                f"The launch does not fit, by {missing / GIB:.2f} GiB a device: {budget / GIB:.2f} GiB must "
+                f"hold {listed}. Lower --max-model-len, --max-num-batched-tokens or --max-num-seqs, or put "
+                "`ascend-zoo doctor` in place of `vllm serve` for values that fit."
+            )
+
+    def get_model(self) -> CausalLM:
+        return self.model
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        """The layout is ours, whatever its name. The offloading connector asks for the second."""
+        return ["LBNHC", "LBHNC"]
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        return declare_caches(self.runner.caches)
+
+    @fatal
+    def determine_available_memory(self) -> int:
+        caches = self.runner.caches
+        return min(self.cache_bytes(), caches.most_blocks(self.runner.spare_slots) * caches.block_bytes)
+
+    def cache_bytes(self) -> int:
+        if given := self.cache_config.kv_cache_memory_bytes:
+            return given
+        if isinstance(self.hardware, Npu):
+            budget = self.budget
+            if self.vllm_config.kv_transfer_config:
+                budget -= host_cache.device_bytes(self.runner.caches, HostSize.of(self.vllm_config).slots)
+            return memory.measured_cache_bytes(self.runner, self.hardware, budget, self.free_at_start)
+        return min(memory.modest_cache_bytes(self.runner.caches), self.hardware.free_bytes())
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        """It only ever shrinks, so the runtime's tables stay large enough."""
+        self.model_config.max_model_len = max_model_len
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        self.blocks = kv_cache_config.num_blocks
+
+    @fatal
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        began = time.perf_counter()
+        unmeasured = isinstance(self.hardware, Npu) and bool(self.cache_config.kv_cache_memory_bytes)
+        self.runner.start(self.blocks, warm_up=unmeasured)
+        logger.info("Decode graphs for batches of %s requests", self.runner.graphs.sizes or "no")
+        if self.vllm_config.kv_transfer_config:
+            size = HostSize.of(self.vllm_config)
+            cache = host_cache.HostCache(self.runner.caches, self.hardware, self.ranks.mesh.tp, size.slots)
+            self.connector = Connector(cache, size.blocks_per_chunk)
+        return CompilationTimes(time.perf_counter() - began, 0.0)
+
+    def get_kv_connector_handshake_metadata(self) -> None:
+        """Offloading has no peer to greet."""
+
+    @fatal
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        """Sampling is part of the graph, so the step starts in `sample_tokens`, which has the grammars."""
+        if self.connector:  # first, since `update` already writes to new blocks
+            self.connector.before_step(scheduler_output.kv_connector_metadata)
+        self.runner.update(translate.schedule(scheduler_output, self.vocab_size))
+        compat.reject_unseen_drafts(scheduler_output, self.runner.table)
+        return None if self.runner.work else translate.output([], [], self.transfers())
+
+    @fatal
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> translate.AsyncOutput:
+        self.profiler.step()
+        pending = self.runner.launch(translate.grammars(grammar_output, self.runner.options.width))
+        self.log_steps()
+        counted = self.observability_config.cudagraph_metrics
+        tokens = sum(work.count for work in self.runner.work) if counted else None
+        refused = dict(self.adapters.refused) if self.lora_config else {}
+        return translate.AsyncOutput(pending, tokens, refused, self.transfers())
+
+    def transfers(self) -> KVConnectorOutput | None:
+        return self.connector.after_step() if self.connector else None
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        if not self.ranks.mesh.is_last_stage:
+            return None
+        names = [work.id for work in self.runner.work]
+        return DraftTokenIds(names, [self.runner.drafts(name) for name in names])
+
+    @property
+    def adapters(self) -> Adapters:
+        assert self.runner.adapters
+        return self.runner.adapters
+
+    # The executor (lora.py) turns vLLM's adapter ids into versions, and calls these.
+    @refusable
+    def add_adapter(self, path: str, waiting: dict[str, int]) -> int:
+        return self.adapters.add(path, waiting)
+
+    def remove_adapter(self, version: int) -> None:
+        self.adapters.remove(version)
+
+    def pin_adapter(self, version: int) -> bool:
+        return self.adapters.pin(version)
+
+    def list_adapters(self) -> set[int]:
+        return set(self.adapters.loaded)
+
+    # vLLM's own executor calls these, so the server was started without adapters.
+    @refusable
+    def add_lora(self, lora_request: Any) -> bool:
+        raise ValueError("LoRA adapters need --enable-lora")
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return False
+
+    pin_lora = remove_lora
+
+    def list_loras(self) -> set[int]:
+        return set()
+
+    @refusable
+    def profile(
+        self,
+        is_start: bool = True,
+        profile_prefix: str | None = None,
+        *,
+        delay_iterations: int | None = None,
+        max_iterations: int | None = None,
+        profiler_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        if profiler_kwargs:
+            raise ValueError("ascend-zoo does not support profiler_kwargs; use --profiler-config.")
+        self.profiler.command(
+            is_start, profile_prefix, delay_iterations=delay_iterations, max_iterations=max_iterations
+        )
+
+    @fatal
+    def probe_forward(self) -> None:
+        """vLLM would take a returned error, but the other ranks would stay in their collectives."""
+        self.runner.launch({}, dummy=True).wait()
+
+    @fatal
+    def execute_dummy_batch(self) -> None:
+        """A step of padding alone."""
+        self.runner.launch({}, dummy=True)
+        self.log_steps()
+
+    def step_counts(self) -> dict[str, int]:
+        """This rank's captures, replays and eager steps. Also a method for vLLM's `collective_rpc`."""
+        return {name: self.runner.counts[name] for name in ("captures", "replays", "eager steps")}
+
+    def log_steps(self) -> None:
+        if time.monotonic() - self.logged_at >= LOG_SECONDS:
+            self.logged_at = time.monotonic()
+            logger.info(
+                "So far: %s", ", ".join(f"{count} {name}" for name, count in self.step_counts().items())
+            )
+
+    def shutdown(self) -> None:
+        exits.leave()
+
+    def synchronize_device(self) -> None:
+        self.hardware.mark()()
+
+    def reset_encoder_cache(self) -> None:
+        """Text models have none."""

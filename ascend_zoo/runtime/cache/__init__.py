@@ -1,0 +1,1 @@
+"""The KV cache, recurrent states, and their copies in host memory."""

@@ -1,0 +1,143 @@
+"""Keeps blocks in host memory. The scheduler says which block goes to which host slot, and when.
+
+All copies run on one lane, through one staging buffer on the device, so they need no order among themselves.
+Where every tensor-parallel rank has the same cache, as under MLA, the slots are dealt out among the ranks:
+each keeps and loads only its own, and then they exchange what they loaded.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_zoo.log import logger
+from ascend_zoo.parallel import ALONE, Group
+from ascend_zoo.runtime.cache.kv_cache import Blocks, Caches, blocks_for
+from ascend_zoo.runtime.device import Device, Lane, Npu, NpuLane
+
+STAGING_BYTES = 256 << 20
+
+
+def keepers(caches: Caches, tp: Group) -> Group:
+    """The ranks that keep one copy between them. A single head cannot be split, so each of them has it."""
+    alike = not caches.states and all(cache.heads == 1 for cache in caches.paged.values())
+    return tp if alike else ALONE
+
+
+def slabs(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
+    """The rows and the bytes of each allocation. torch rounds pinned memory up to a power of two."""
+    while rows:
+        size = max(1 << (rows * row_bytes).bit_length() - 1, 1 << (row_bytes - 1).bit_length())
+        yield size // row_bytes, size
+        rows -= size // row_bytes
+
+
+def host_bytes(caches: Caches, tp: Group, slots: int) -> int:
+    """What one rank takes of the host's memory."""
+    return sum(size for _, size in slabs(keepers(caches, tp).rows_each(slots), caches.block_bytes))
+
+
+def staging_rows(caches: Caches, slots: int) -> int:
+    longest = blocks_for(caches.options.max_length, caches.block_size) + caches.groups
+    return max(1, min(slots, longest, STAGING_BYTES // caches.block_bytes))
+
+
+def device_bytes(caches: Caches, slots: int) -> int:
+    """The staging buffer, and as much again as room for the parts that copies and `exchange` allocate."""
+    return 2 * staging_rows(caches, slots) * caches.block_bytes
+
+
+@dataclass(eq=False)
+class Transfer:
+    blocks: np.ndarray
+    slots: np.ndarray
+    began: float = field(default_factory=time.perf_counter)
+    size: int = 0  # the bytes that this rank moves
+    mark: Any = None
+    failed: bool = False
+
+
+class HostCache:
+    @torch.inference_mode()
+    def __init__(self, caches: Caches, device: Device, tp: Group, slots: int) -> None:
+        self.blocks, self.device = Blocks(caches), device
+        self.lane = NpuLane() if isinstance(device, Npu) else Lane()
+        self.keepers, width = keepers(caches, tp), caches.block_bytes
+        counts = [rows for rows, _ in slabs(self.keepers.rows_each(slots), width)]
+        self.slabs = [device.host_buffer(rows, width, dtype=torch.int8) for rows in counts]
+        self.first_rows = np.cumsum([0, *counts[:-1]])
+        self.staging = torch.empty(staging_rows(caches, slots), width, dtype=torch.int8, device=device.torch)
+
+    def store(self, blocks: np.ndarray, slots: np.ndarray) -> Transfer:
+        """Copy the blocks as the steps queued so far leave them."""
+        return self.start(Transfer(blocks, slots), self.copy_out)
+
+    def load(self, blocks: np.ndarray, slots: np.ndarray) -> Transfer:
+        """Call `exchange` on the result before any other transfer."""
+        return self.start(Transfer(blocks, slots), self.copy_in)
+
+    def is_done(self, transfer: Transfer) -> bool:
+        return self.lane.has_passed(transfer.mark)
+
+    def hold_steps(self, transfer: Transfer) -> None:
+        """Let later steps overwrite its blocks."""
+        self.lane.hold_steps(transfer.mark)
+
+    @torch.inference_mode()
+    def exchange(self, load: Transfer) -> None:
+        """Give all keepers the blocks that each loaded. It runs between steps, like all collectives."""
+        if self.keepers.size == 1:
+            return
+        self.hold_steps(load)
+        # Block 0 is zeros, so the ranks' sum is the keeper's bytes.
+        sources = np.where(self.is_mine(load.slots), load.blocks, 0)
+        for part in self.batches(len(sources)):
+            staged = self.staging[: len(sources[part])]
+            self.blocks.read(self.device.upload(sources[part]), staged)
+            self.keepers.all_reduce(staged.view(torch.int32))
+            self.blocks.write(self.device.upload(load.blocks[part]), staged)
+
+    def is_mine(self, slots: np.ndarray) -> np.ndarray:
+        return slots % self.keepers.size == self.keepers.rank
+
+    def batches(self, count: int) -> list[slice]:
+        return [slice(first, first + len(self.staging)) for first in range(0, count, len(self.staging))]
+
+    def start(self, transfer: Transfer, copy: Callable[[np.ndarray, np.ndarray], None]) -> Transfer:
+        order = transfer.slots.argsort()  # neighbours on the host share one copy
+        order = order[self.is_mine(transfer.slots[order])]
+        blocks, rows = transfer.blocks[order], transfer.slots[order] // self.keepers.size
+
+        @torch.inference_mode()
+        def work() -> None:
+            try:
+                for part in self.batches(len(blocks)):
+                    copy(blocks[part], rows[part])
+            except RuntimeError:  # such as a lack of memory. The scheduler can do without any transfer
+                logger.exception("A copy between the cache and host memory failed")
+                transfer.failed = True
+
+        transfer.size, transfer.mark = len(blocks) * self.staging.shape[1], self.lane.run(work)
+        return transfer
+
+    def copy_out(self, blocks: np.ndarray, rows: np.ndarray) -> None:
+        self.blocks.read(self.device.upload(blocks), self.staging[: len(blocks)])
+        for staged, host in self.runs(rows):
+            host.copy_(staged, non_blocking=True)
+
+    def copy_in(self, blocks: np.ndarray, rows: np.ndarray) -> None:
+        for staged, host in self.runs(rows):
+            staged.copy_(host, non_blocking=True)
+        self.blocks.write(self.device.upload(blocks), self.staging[: len(blocks)])
+
+    def runs(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each run of neighbouring host rows, as it is staged and as it is kept."""
+        slab = self.first_rows.searchsorted(rows, "right") - 1
+        breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(slab) != 0)) + 1
+        for first, end in zip([0, *breaks], [*breaks, len(rows)], strict=True):
+            row = rows[first] - self.first_rows[slab[first]]
+            yield self.staging[first:end], self.slabs[slab[first]][row : row + end - first]

@@ -1,0 +1,1 @@
+"""What follows the model in a step: sampling, verifying drafts and proposing new ones."""

@@ -1,0 +1,67 @@
+"""Proposers guess each request's next k tokens, on the device and inside the step's graph."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ascend_zoo.layers import Draft
+from ascend_zoo.runtime.inputs.batches import Batches
+from ascend_zoo.runtime.inputs.requests import NO_DRAFT
+
+
+class Verified(NamedTuple):
+    """A step after verification. `history` already holds each row's new token, at `last` + 1."""
+
+    batches: Batches
+    history: Tensor
+    features: Tensor  # [T, ...] from the target
+    last: Tensor  # [B]: the position of the last token that stays cached
+    last_row: Tensor  # [B]: its row among the T
+
+
+class Proposer(Protocol):
+    def __call__(self, step: Verified, count: int) -> Tensor:
+        """Drafts [B, count]."""
+
+
+@dataclass
+class ModelProposer:
+    """MTP and EAGLE3. The first pass covers every token of the step, to fill the draft's own cache."""
+
+    draft: Draft
+
+    def __call__(self, step: Verified, count: int) -> Tensor:
+        batches = step.batches
+        following = step.history[batches.inputs.seat[batches.inputs.owner], batches.positions + 1]
+        batch = replace(batches.target, chosen=None)
+        states = self.draft.adapt(step.features)
+        hidden, states = self.draft(following.long().clamp(min=0), states, batches.positions, batch)
+        drafts, states = [self.draft.guess(hidden[step.last_row], batch.captured)], states[step.last_row]
+        for depth in range(1, count):
+            positions = step.last + depth
+            hidden, states = self.draft(drafts[-1], states, positions, batches.draft(depth, positions))
+            drafts.append(self.draft.guess(hidden, batch.captured))
+        return torch.stack(drafts, 1)
+
+
+@dataclass
+class NgramProposer:
+    """Finds the longest earlier match of a sequence's ending, and proposes what followed it."""
+
+    shortest: int
+    longest: int
+
+    def __call__(self, step: Verified, count: int) -> Tensor:
+        tokens, end = step.history[step.batches.inputs.seat], step.last[:, None] + 1
+        place = torch.arange(tokens.shape[1], device=tokens.device)
+        matching, length = place < end, torch.zeros_like(tokens)
+        for back in range(self.longest):
+            ending = tokens.gather(1, (end - back).clamp(min=0))
+            matching = matching & (place >= back) & (tokens.roll(back, 1) == ending)
+            length += matching
+        longest, match = length.max(1, keepdim=True)
+        # Near the end the text runs out, and is taken to repeat.
+        drafts = tokens.gather(1, match + 1 + place[:count] % (end - match))
+        return torch.where(longest >= self.shortest, drafts, NO_DRAFT).long()

@@ -1,0 +1,88 @@
+"""Picks tokens on the device, with fixed shapes, inside the step's graph.
+
+A random choice is a race: each candidate's probability is divided by exponential noise, and the largest wins.
+One race picks a group of tokens and another a token within it, so only a few hundred draws are needed. The
+noise is a hash of seed, position and candidate. So a seeded request gets the same tokens in any batch, after
+preemption, and with or without drafts.
+"""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ascend_zoo.runtime.inputs.staging import Inputs
+from ascend_zoo.runtime.types import Options
+
+# What the most demanding request of a step needs: an argmax, a draw, or a sort for top-k and top-p as well.
+Pick = Literal["greedy", "random", "truncated"]
+PICKS: tuple[Pick, ...] = ("truncated", "random", "greedy")  # the one that takes most memory first
+GROUP = 128
+
+
+def scramble(x: Tensor) -> Tensor:
+    """A 32-bit hash of 32-bit values. The factors are below 2³¹, so int64 never overflows."""
+    for factor in (0x21F0AAAD, 0x735A2D97):
+        x = ((x ^ (x >> 15)) * factor) & 0xFFFFFFFF
+    return x ^ (x >> 15)
+
+
+def exponentials(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
+    """Seeds [B, 1, 1] and positions [B, W, 1] to noise [B, W, count]."""
+    keys, candidates = scramble(seeds ^ scramble(positions)), torch.arange(count, device=seeds.device)
+    uniform = (scramble((candidates * 0x3C6EF35F + keys) & 0xFFFFFFFF).float() + 0.5) * 2.0**-32
+    # The winners come from near 0, where float32 is finest.
+    return -torch.log1p(-uniform.clamp(max=1 - 2.0**-24))
+
+
+def draw(probabilities: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """[B, W, V] to tokens [B, W]."""
+    vocabulary = probabilities.shape[-1]
+    padded = F.pad(probabilities, (0, -vocabulary % GROUP)) if vocabulary % GROUP else probabilities
+    groups = padded.unflatten(-1, (-1, GROUP))
+    noise = exponentials(seeds[:, None, None], positions[..., None], GROUP + groups.shape[2])
+    group = (groups.sum(-1) / noise[..., GROUP:]).argmax(-1)
+    members = groups.gather(2, group[..., None, None].expand(-1, -1, 1, GROUP))[:, :, 0]
+    return (group * GROUP + (members / noise[..., :GROUP]).argmax(-1)).clamp(max=vocabulary - 1)
+
+
+def truncate(x: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Drop what lies outside top-k, and then outside top-p. Tokens that tie with the last one kept stay."""
+    ranked = x.sort(-1, descending=True).values
+    least = ranked.gather(-1, (top_k - 1).expand(-1, x.shape[1], 1))
+    mass = ranked.masked_fill(ranked < least, -torch.inf).softmax(-1).cumsum(-1)
+    last = (mass < top_p).sum(-1, keepdim=True).clamp(max=x.shape[-1] - 1)
+    least = torch.where(top_p < 1, torch.maximum(least, ranked.gather(-1, last)), least)
+    return x.masked_fill(x < least, -torch.inf)
+
+
+class Sampler:
+    """Logits are [B, W, V]: for each request, one row for its last token and one for each draft."""
+
+    def __init__(self, options: Options, vocabulary: int, device: torch.device) -> None:
+        shape = (options.max_requests, options.width, vocabulary)
+        # Written before the step by constraints.py, and neutral for rows that need none.
+        self.bias = torch.zeros(shape, device=device)
+        self.seen = torch.zeros(shape, dtype=torch.bool, device=device)
+        self.penalty = torch.zeros(shape, device=device)
+        self.reported = torch.empty(shape, device=device)  # the logits that log-probabilities come from
+        self.reports_processed = options.logprobs_mode.startswith("processed")
+
+    def __call__(self, logits: Tensor, inputs: Inputs, positions: Tensor, pick: Pick) -> Tensor:
+        """vLLM's order: bias and bans, penalties, temperature, min-p, top-k, top-p. Tokens [B, W]."""
+        rows = len(logits)
+        if pick == "greedy":
+            self.reported[:rows] = logits
+            return logits.argmax(-1)
+        temperature, top_p, min_p, repetition = inputs.knobs[..., None, None]
+        top_k = inputs.top_k[:, None, None]
+        x = logits + self.bias[:rows]
+        x = torch.where(self.seen[:rows], torch.where(x > 0, x / repetition, x * repetition), x)
+        x = (x - self.penalty[:rows]) / torch.where(temperature > 0, temperature, 1)
+        x = x.masked_fill(x < x.amax(-1, keepdim=True) + min_p.log(), -torch.inf)
+        if pick != "random":
+            x = truncate(x, top_k, top_p)
+        self.reported[:rows] = x if self.reports_processed else logits
+        drawn = draw(x.softmax(-1), inputs.seed, positions)
+        return torch.where(((temperature > 0) & (top_k > 1))[..., 0], drawn, x.argmax(-1))

@@ -1,0 +1,1 @@
+"""From the scheduler's requests to the tensors that a model reads."""

@@ -1,0 +1,92 @@
+"""What start-up will measure on a device (memory.py), worked out from a dry run of the same steps."""
+
+from dataclasses import dataclass
+
+from ascend_zoo.kernels.collective import MIB
+from ascend_zoo.layers import CausalLM
+from ascend_zoo.parallel import Mesh
+from ascend_zoo.parallel.mesh import BUFFER_MIB
+from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.heads.drafting import Proposer
+from ascend_zoo.runtime.heads.sampler import PICKS
+from ascend_zoo.runtime.memory.dry_run import Call, DryRun
+from ascend_zoo.runtime.memory.profiling import largest_step
+from ascend_zoo.runtime.memory.segments import Segments
+from ascend_zoo.runtime.types import Options
+
+
+@dataclass
+class Footprint:
+    """The bytes of one device that the scheduler's cache cannot have."""
+
+    weights: int
+    buffers: int  # the runner's tables, and the cache's spare blocks
+    communication: int
+    activations: int
+    graphs: int
+    rounding: int  # what the allocator's segments hold beyond those
+    caches: Caches
+    calls: list[Call]  # of the largest step and of the largest decode
+
+    @classmethod
+    def of(
+        cls, model: CausalLM, proposer: Proposer | None, weights: list[int], options: Options, mesh: Mesh
+    ) -> "Footprint":
+        """`weights` has each tensor's bytes. A step that breaks an operator's limit raises LimitError."""
+        run = DryRun(model, proposer, options)
+        runner, sizes = run.runner, run.runner.graphs.sizes
+        largest = run.record(lambda: largest_step(runner))
+        rows = max(sizes, default=options.most_decodes)
+        decode = run.decode(rows, options.max_length, PICKS if sizes else PICKS[:1])
+        # Graphs share one pool. The smaller ones fit in what the largest leave, beside each one's result.
+        kept = len(PICKS) * sum(sizes) * options.width * model.config.hidden_size * model.dtype.itemsize
+        calls = largest.calls + decode.calls
+        held = Segments()
+        for size in weights:
+            held.take(size)
+        rounding = held.reserved - sum(weights) + run.buffers.segments.reserved - run.buffers.live_bytes
+        steps = [largest, decode] if sizes else [largest]
+        return cls(
+            sum(weights),
+            run.buffers.live_bytes + runner.caches.spare_bytes(runner.spare_slots),
+            communication_bytes(calls, mesh),
+            largest.peak_bytes,
+            max(decode.peak_bytes, kept) if sizes else 0,
+            rounding + sum(each.segments.reserved - each.peak_bytes for each in steps),
+            runner.caches,
+            calls,
+        )
+
+    @property
+    def total(self) -> int:
+        return (
+            self.weights + self.buffers + self.communication + self.activations + self.graphs + self.rounding
+        )
+
+    def given_cache(self, blocks: int | None, size: int | None) -> int | None:
+        """The cache's bytes, if --num-gpu-blocks-override or --kv-cache-memory-bytes sets them."""
+        return blocks * self.caches.block_bytes if blocks else size
+
+    def least_cache(self, tokens: int) -> int:
+        """With less than this, vLLM will not start for requests of `tokens`. Block 0 is never handed out."""
+        caches = self.caches
+        return max(caches.block_bytes + caches.bytes_for(tokens), caches.fewest_blocks * caches.block_bytes)
+
+    def longest(self, cache: int) -> int:
+        """The longest request that a cache of this size would hold, in whole blocks."""
+        caches = self.caches
+        if cache < self.least_cache(1):
+            return 0
+        return ((cache - caches.bytes_for(0)) // caches.block_bytes - 1) * caches.block_size
+
+    def tokens(self, cache: int, length: int) -> int:
+        """As vLLM logs it: how many requests of full length fit, times that length."""
+        whole = max(cache, 0) // self.caches.block_bytes * self.caches.block_bytes
+        return whole * length // self.caches.bytes_for(length)
+
+
+def communication_bytes(calls: list[Call], mesh: Mesh) -> int:
+    """HCCL gives each communicator two windows when it is first used. The fused exchange has its own."""
+    used = {id(call.arguments["ranks"]) for call in calls if call.kind == "collective"}
+    ordinary = len(used) + 2 * (mesh.pp.size > 1)  # a pipeline has a way forth and a way back
+    return 2 * MIB * (ordinary * BUFFER_MIB + mesh.buffer_mib * (mesh.dispatch.size > 1))

@@ -1,0 +1,88 @@
+"""Whether a model fits, and how much memory that leaves for the cache."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ascend_zoo.layers import Layer
+from ascend_zoo.log import logger
+from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.device import GIB, Npu
+from ascend_zoo.runtime.inputs.batches import Lengths
+from ascend_zoo.runtime.inputs.staging import Plan
+from ascend_zoo.runtime.runner import Runner
+
+
+class Need(NamedTuple):
+    """The least that one device must hold for the engine to start, in bytes."""
+
+    weights: int
+    cache: int  # for one request of `tokens` tokens
+    tokens: int
+
+    def shortfall(self, budget: int) -> str | None:
+        """Why it does not fit, if it does not."""
+        weights, cache, missing = (size / GIB for size in (self.weights, self.cache, sum(self[:2]) - budget))
+        if missing <= 0:
+            return None
+        remedy = (
+            "lower --max-model-len" if self.weights < budget else "use more devices or a smaller checkpoint"
+        )
+        return (
+            f"The model does not fit, by {missing:.2f} GiB a device: its weights take {weights:.2f} GiB and "
+            f"the cache for one request of {self.tokens} tokens {cache:.2f} GiB, but the device offers "
+            f"{budget / GIB:.2f} GiB. No weight has been fetched or read; {remedy}."
+        )
+
+
+def modest_cache_bytes(caches: Caches) -> int:
+    """On a CPU: 1 GiB, but at least one request of full length and at most a full batch of them."""
+    one = caches.bytes_for(caches.options.positions)
+    return caches.block_bytes + min(max(GIB, one), one * caches.options.max_requests)
+
+
+def largest_step(runner: Runner) -> None:
+    """The most rows and the most tokens, with prompts as long as they get. All of it is padding."""
+    options = runner.options
+    counts = np.ones(min(options.max_requests, options.max_tokens), np.int64)
+    room = (options.max_length - 1) * np.arange(len(counts))[::-1]  # in the rows after each
+    counts += (options.max_tokens - len(counts) - room).clip(0, options.max_length - 1)
+    plan = Plan.of((), runner.table, counts.tolist())
+    context = max(layer.peak_context for layer in runner.step.model.find(Layer).values())
+    plan.start[-1] = min(options.max_length - counts[-1], context)
+    runner.staging.send(plan)
+    lengths = Lengths(counts, options.width, profiling=True)
+    lengths.ends = plan.start + counts
+    runner.step(runner.staging.views(plan), lengths, "truncated")
+
+
+@torch.inference_mode()
+def measured_cache_bytes(runner: Runner, device: Npu, budget: int, free_at_start: int) -> int:
+    """What is left of `budget` after the weights, the largest step's peak and every graph."""
+    options, caches = runner.options, runner.caches
+    before_caches = device.free_bytes()
+    # Padding reads only block 0, but some CANN releases want a block for each row, so give that if it fits.
+    blocks = min(options.max_requests, before_caches // 4 // caches.block_bytes)
+    caches.allocate(1 + blocks, options.max_tokens, device.torch)
+    before_run = device.free_bytes()
+    peak = device.peak_bytes(lambda: largest_step(runner))
+    runner.graphs.capture(warm_up=True)
+    graphs = before_run - device.free_bytes()
+    runner.graphs.captured.clear()
+    caches.allocate(0, 0, device.torch)
+    device.new_pool()
+    device.free_bytes()
+
+    held = free_at_start - before_caches
+    cache = budget - held - peak - graphs - caches.spare_bytes(runner.spare_slots)
+    logger.info(
+        "Memory: %.2f GiB allowed = %.2f weights and buffers + %.2f activations + %.2f graphs + %.2f cache",
+        *(size / GIB for size in (budget, held, peak, graphs, budget - held - peak - graphs)),
+    )
+    if caches.states and cache < caches.fewest_blocks * caches.block_bytes:
+        raise MemoryError(
+            f"Drafting for {options.max_requests} requests needs {caches.fewest_blocks} blocks of state, "
+            f"and {max(cache, 0) // caches.block_bytes} fit; lower --max-num-seqs or num_speculative_tokens."
+        )
+    return cache
