@@ -23,7 +23,8 @@ from ascend_zoo.plugin.worker.translate import AsyncOutput
 from ascend_zoo.plugin.worker.worker import Worker
 from ascend_zoo.runtime.inputs.batches import Lengths
 from ascend_zoo.runtime.inputs.staging import Inputs
-from ascend_zoo.runtime.step import Outputs, Step
+from ascend_zoo.runtime.outputs import Sampled, StepOutput
+from ascend_zoo.runtime.step import Step
 
 CASES = {"qwen": 0, "deepseek_v3_2": 3, "qwen3_next": 3}  # miniature -> drafts
 DENSE_LAYERS = 64  # each takes host lists, as in Qwen3-32B
@@ -43,16 +44,16 @@ def timed(account: str, function: Callable[..., Any]) -> Callable[..., Any]:
 class StubStep(Step):
     """Samples token 5 and accepts every draft. This stands for the device, so its time is not counted."""
 
-    def __call__(self, inputs: Inputs, lengths: Lengths, *_: Any) -> Outputs:
-        began, computed = time.thread_time(), self.table.computed
-        ends = inputs.true_start(self.table) + inputs.count
-        computed[inputs.seat] = ends
-        record = torch.full((len(ends), 1 + 2 * self.table.options.width), 5)
-        record[:, 0], record[:, 1] = inputs.drafts, ends
+    def __call__(self, inputs: Inputs, lengths: Lengths, variant: str) -> StepOutput:
+        began, width = time.thread_time(), self.table.options.decode_query_len
+        ends = inputs.exact_start(self.table) + inputs.count
+        self.table.num_computed_tokens[inputs.req_index] = ends
+        fives = torch.full((len(ends), width), 5)
+        packed = Sampled(inputs.num_drafts[:, None], ends[:, None], fives, 0 * fives, fives[:, 1:]).pack()
         dense = any(getattr(layer, "reads_host_lengths", False) for layer in self.model.modules())
         lengths.reads = [(0, False)] * DENSE_LAYERS * dense
         seconds["runtime"] -= time.thread_time() - began
-        return Outputs(record, record, record)
+        return StepOutput(packed, packed)
 
 
 class StubWorker(Worker):
@@ -67,7 +68,7 @@ class StubWorker(Worker):
         """Nothing reads the cache, so there is next to none."""
         self.blocks = 1
         times = super().compile_or_warm_up_model()
-        self.runner.caches.page_pools, self.runner.caches.state_pools = [], []
+        self.runner.caches.regions["full"], self.runner.caches.regions["state"] = [], []
         return times
 
 

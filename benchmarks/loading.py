@@ -21,7 +21,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import detect_format
+from ascend_zoo.checkpoint import BuildContext, detect_format
 from ascend_zoo.cli.miniature import write_miniature
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Device
@@ -44,7 +44,9 @@ def loading(folder: Path) -> Callable[[], object]:
     config = AutoConfig.from_pretrained(folder)
     model = registry.load_class(registry.MODELS[config.architectures[0]])(config)
     format = detect_format(folder, getattr(config, "quantization_config", None), "int8")
-    return partial(Loader([model], format, torch.bfloat16, 2048, Mesh()).load, folder, Device().torch)
+    return partial(
+        Loader([model], BuildContext(format, torch.bfloat16, 2048, Mesh())).load, folder, Device().torch
+    )
 
 
 def seconds(prepare: Callable[[Path], Callable[[], object]], folder: Path, cold: bool) -> float:

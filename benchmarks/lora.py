@@ -19,13 +19,13 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import Format
+from ascend_zoo.checkpoint import BuildContext, Format
 from ascend_zoo.checkpoint.adapter import LoraLimits, read_adapter
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Device, Npu
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.runner import Runner
-from ascend_zoo.runtime.types import Adapter, Arrival, Options, Sampling, Schedule, Work
+from ascend_zoo.runtime.types import Adapter, NewRequest, Options, Sampling, Schedule, ScheduledRequest
 
 ADAPTERS, PROMPT, STEPS = 4, 8, 2  # STEPS are one turn
 
@@ -49,7 +49,9 @@ def decoder(
     config = AutoConfig.from_pretrained(base)
     model = registry.load_class(registry.MODELS[config.architectures[0]])(config)
     model.lora = lora
-    Loader([model], Format(), torch.bfloat16, options.positions, Mesh()).load(base, device.torch)
+    Loader([model], BuildContext(Format(), torch.bfloat16, options.positions, Mesh())).load(
+        base, device.torch
+    )
     runner, rows, positions = Runner(model, None, options, device), range(len(adapters)), count(PROMPT)
     each = -(-options.positions // runner.caches.block_size)
     runner.start(1 + each * len(rows), warm_up=isinstance(device, Npu))
@@ -60,13 +62,13 @@ def decoder(
 
     def decode() -> object:
         position = next(positions)
-        return run(Schedule([Work(str(row), position, 1) for row in rows]))
+        return run(Schedule([ScheduledRequest(str(row), position, 1) for row in rows]))
 
     arrivals = [
-        Arrival(str(row), range(row, row + PROMPT), PROMPT, Sampling(), adapters[row]) for row in rows
+        NewRequest(str(row), range(row, row + PROMPT), PROMPT, Sampling(), adapters[row]) for row in rows
     ]
     blocks = [range(1 + each * row, 1 + each * (row + 1)) for row in rows]
-    run(Schedule([Work(str(row), 0, PROMPT, 0, [blocks[row]]) for row in rows], arrivals))
+    run(Schedule([ScheduledRequest(str(row), 0, PROMPT, 0, [blocks[row]]) for row in rows], arrivals))
     decode()
     return decode
 

@@ -1,10 +1,11 @@
-"""A layer's view of the checkpoint: its own names, and the device and rank that it loads for."""
+"""What a layer is built for, and its view of the checkpoint."""
 
 import math
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ascend_zoo.checkpoint.adapter import LoraLimits
 from ascend_zoo.checkpoint.errors import CheckpointError
@@ -14,16 +15,30 @@ from ascend_zoo.parallel import Mesh
 
 
 @dataclass(frozen=True)
-class Weights:
-    source: Files | Listing
+class BuildContext:
+    """Everything beside the config that decides which tensors a layer has."""
+
     format: Format
-    device: torch.device
     dtype: torch.dtype
-    positions: int  # how many positions the rotary tables must cover
+    max_positions: int  # that the rotary tables must cover
     mesh: Mesh = field(default_factory=Mesh)
-    name: str = ""
-    allocated: list[int] = field(default_factory=list)  # bytes of each device tensor, for all views
     lora: LoraLimits | None = None  # linear layers keep room for adapters
+    int8_caches: Collection[str] = ()  # of sparse attention: "latents", "keys" or both
+    has_draft: bool = False  # a draft borrows the embedding, so the last pipeline stage needs it too
+    aux_hidden_state_layers: tuple[int, ...] = ()  # EAGLE3 reads the residual stream that enters these
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weights(BuildContext):
+    """The stored tensors under one name. `weights / "child"` is the view for a child layer."""
+
+    source: Files | Listing
+    device: torch.device
+    name: str = ""
+    allocated: list[int] = field(
+        default_factory=list
+    )  # the bytes of each device tensor; views share the list
+    on_loaded: Callable[[nn.Module], None] = lambda block: None  # called after each block of the decoder
 
     def __truediv__(self, child: str | int) -> "Weights":
         return replace(self, name=self.full_name(str(child)))

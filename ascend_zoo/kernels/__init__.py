@@ -16,7 +16,6 @@ from ascend_zoo.kernels.attention.mla import (
     write_latent,
 )
 from ascend_zoo.kernels.attention.paged import (
-    BLOCK_SIZE,
     causal_mask,
     padded_head_size,
     paged_attention,
@@ -34,8 +33,16 @@ from ascend_zoo.kernels.collective import (
     send_to_experts,
 )
 from ascend_zoo.kernels.delta import Chunks, chunked_delta_rule, recurrent_delta_rule
-from ascend_zoo.kernels.host.narrow import INT4_ALIGNMENT
-from ascend_zoo.kernels.matmul import constant, head_matmul, int8_matmul, linear, matmul_scale, to_nz
+from ascend_zoo.kernels.limits import BLOCK_SIZE, INT4_ALIGNMENT
+from ascend_zoo.kernels.matmul import (
+    constant,
+    head_matmul,
+    int8_matmul,
+    linear,
+    matmul_scale,
+    overwrite,
+    to_nz,
+)
 from ascend_zoo.kernels.moe import (
     Dispatched,
     combine,

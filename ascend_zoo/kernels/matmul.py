@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ascend_zoo.kernels.host.matmul import FRACTAL_NZ, IGNORED_SCALE_BITS
 from ascend_zoo.kernels.host.tuned.matmul import constants
+from ascend_zoo.kernels.recording import Recording
 from ascend_zoo.kernels.table import ops
 
 
@@ -14,9 +15,17 @@ def to_nz(w: Tensor) -> Tensor:
 
 
 def constant(weight: Tensor) -> Tensor:
-    """Promise that a weight of `linear` will not change, so that a twin may keep a rearranged copy."""
+    """Let a CPU keep a rearranged copy of a weight of `linear`."""
     constants[weight] = {}
     return weight
+
+
+def overwrite(weight: Tensor, values: Tensor) -> None:
+    """Give a weight new values at its old address, where an NPU's graphs will find them."""
+    weight.copy_(values)
+    if constants.get(weight):
+        constants[weight] = {}
+        Recording.discard_all()  # a CPU's graphs hold the rearranged copies
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -7,7 +7,8 @@ what Python decided stays decided: a replay sees neither a replaced tensor nor a
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -26,8 +27,17 @@ MOST_BYTES = 32 << 20
 class Recording(TorchDispatchMode):
     """Run the step once inside `watch`. If the recording is then `whole`, `replay` does the same again."""
 
+    alive: ClassVar[WeakSet["Recording"]] = WeakSet()
+
+    @classmethod
+    def discard_all(cls) -> None:
+        """Each step is then recorded anew at its next use."""
+        for recording in cls.alive:
+            recording.calls.clear()
+
     def __init__(self) -> None:
         super().__init__()
+        self.alive.add(self)
         self.calls: list[Callable[[], object]] = []
         self.kv_lengths: list[list[int]] = []  # what each dense attention call reads
         self.whole, self.bytes = True, 0

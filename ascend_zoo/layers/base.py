@@ -3,20 +3,22 @@
 from collections.abc import Container, Iterable, Iterator
 from typing import ClassVar, Generic, TypeVar, cast
 
-from torch import nn
-
 from ascend_zoo.checkpoint import Weights
+from ascend_zoo.checkpoint.module import Module
 from ascend_zoo.quantization import Quantizer
 
 Kind = TypeVar("Kind", bound="Layer")
 
 
-class Layer(nn.Module):
-    readers: ClassVar[tuple[str, ...]] = ()  # the children that read this layer's input, if nothing else does
-    inline: ClassVar[tuple[str, ...]] = ()  # the children whose own name is no part of the checkpoint's names
-    reads_host_lengths: ClassVar[bool] = False
-    peak_context: ClassVar[int] = 0  # the cached tokens at which a prefill takes the most memory
-    follows_earlier_layer = False  # it reads what an earlier layer left in the Batch
+class Layer(Module):
+    """The constructor takes sizes. `load` makes the tensors, for one rank, format and device."""
+
+    # The children that read this layer's input, if nothing else does. The norm before may quantize for them.
+    readers: ClassVar[tuple[str, ...]] = ()
+    inline: ClassVar[tuple[str, ...]] = ()  # children whose own name is no part of the checkpoint's names
+    reads_host_lengths: ClassVar[bool] = False  # it calls `Batch.host_lengths`
+    peak_context: ClassVar[int] = 0  # the number of cached tokens at which a prefill takes the most memory
+    follows_earlier_layer = False  # it reads what an earlier layer left in `Batch.scratch`
 
     def __init_subclass__(cls) -> None:
         """`readers` describes one `forward`, so a class that brings another does not inherit it."""
@@ -27,7 +29,8 @@ class Layer(nn.Module):
     def load(self, weights: Weights) -> None:
         """Attributes carry the checkpoint's names, so by default each child loads from its own."""
         for name, child in self.named_children():
-            cast(Layer, child).load(weights if name in self.inline else weights / name)
+            if isinstance(child, Layer):
+                child.load(weights if name in self.inline else weights / name)
 
     def quantizer(self) -> Quantizer | None:
         """Once loaded: how the norm before this layer may quantize for it, or None to leave floats."""
@@ -46,6 +49,11 @@ class Layers(Layer, Generic[Kind]):
         self.dropped: set[str] = set()
         for number, layer in enumerate(layers):
             self.add_module(str(number), layer)
+
+    def load(self, weights: Weights) -> None:
+        for name, child in self.named_children():
+            cast(Layer, child).load(weights / name)
+            weights.on_loaded(child)
 
     def keep(self, numbers: Container[int], weights: Weights) -> None:
         """Drop the others, whose tensors another rank reads."""

@@ -1,7 +1,7 @@
 """What a layer knows of the step: T tokens of B requests, packed one request after another."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -17,43 +17,44 @@ class HostLengths(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Late in drafting the host knows each request's one position only to within `width` places."""
+    """After the first draft, the host does not know how many tokens were accepted, so it knows a query's
+    position only to within `width`. Attention then computes all `width` candidates, and one is kept."""
 
     width: int
     rows: Tensor  # [B]: the true position's row among the B * width
 
 
-class StateRows(NamedTuple):
-    """The slots of recurrent state, for each of G groups of layers. The D decodes have Td tokens."""
+class StateMetadata(NamedTuple):
+    """Where recurrent states are, for each of G cache groups. The D decoding requests have Td tokens."""
 
-    sources: Tensor  # [G, B]: the state that each request starts from, and that a prefill replaces
-    kept: Tensor  # the tokens after which state is stored: all of a decode's, and a prefill's last
-    targets: Tensor  # [G, kept]: where
-    taps: Tensor  # [T, width]: a convolution's inputs, among the T tokens and then the B tails
-    lengths: Tensor  # [D] int32. This and the next two are operands of kernels.recurrent_delta_rule
-    slots: Tensor  # [G, Td] int32
-    resume: Tensor  # [D] int32
+    read_indices: Tensor  # [G, B]: the state that each request starts from. A prefill also writes it
+    stored_tokens: Tensor  # the tokens after which a state is stored: all of a decode's, and a prefill's last
+    write_indices: Tensor  # [G, stored tokens]: where those states go
+    conv_indices: Tensor  # [T, kernel]: each convolution's inputs, among the T tokens and the stored ones
+    decode_lengths: Tensor  # [D] int32. This and the next two are operands of kernels.recurrent_delta_rule
+    decode_indices: Tensor  # [G, Td] int32
+    num_accepted_tokens: Tensor  # [D] int32
     chunks: Chunks | None  # of the prefills
 
 
-@dataclass
+@dataclass(frozen=True)
 class Batch:
-    slots: Tensor  # [T] int64: where each token goes in a paged cache
+    slot_mapping: Tensor  # [T] int64: where each token goes in a paged cache
     block_table: Tensor  # [B, blocks] int32
-    query_ends: Tensor  # [B] int32: running total of tokens
+    query_ends: Tensor  # [B] int32: the running total of tokens
     kv_lengths: Tensor  # [B] int32: cached tokens, this step's included
     causal_mask: Tensor
     # Call this once for each fused attention call: a graph counts the calls, to refresh their lists.
     # With `by_query=True` it lists the decodes alone, each of their queries as a sequence of its own.
     host_lengths: Callable[..., HostLengths]
-    decodes: int  # the leading requests that bring no more tokens than a decode does
+    num_decodes: int  # the leading requests, which bring no more tokens than a decode does
+    _: KW_ONLY
+    max_tokens_across_dp: int  # the most that any DP rank has in this pass; T without DP
     window: Window | None = None
-    chosen: Tensor | None = None  # the latest indexer's positions, [this rank's queries, 1, count]
-    memo: dict[object, Any] = field(default_factory=dict, kw_only=True)  # worked out once for all layers
-    states: StateRows | None = None
-    agreed_tokens: int = field(kw_only=True)  # the most that any replica has in this pass; T without DP
-    captured: bool = field(default=False, kw_only=True)  # every replica runs this pass as a graph
-    profiling: bool = field(default=False, kw_only=True)  # start-up is measuring this pass's memory
+    states: StateMetadata | None = None
+    captured: bool = False  # every DP rank runs this pass as a graph
+    profiling: bool = False  # start-up is measuring this pass's memory
+    scratch: dict[object, Any] = field(default_factory=dict)  # what one layer leaves for the later ones
 
     def widen(self, queries: Tensor) -> Tensor:
         """Queries as the host's lengths count them. Each fills its window, so one copy is in place."""

@@ -1,15 +1,15 @@
 """The outline that every family shares: embed, a stack of pre-norm blocks, norm, head."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ascend_zoo.checkpoint import CheckpointError, Weights
-from ascend_zoo.checkpoint.adapter import LoraLimits
 from ascend_zoo.layers.base import Layer, Layers
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.draft import Draft
@@ -38,6 +38,11 @@ def require_settings(
             raise CheckpointError(f"{file} has {key} = {found!r}; only {value!r} is supported")
 
 
+class ModelOutput(NamedTuple):
+    hidden: Tensor  # [T, hidden], after the final norm. On an earlier pipeline stage, the next one's input
+    aux_hidden: Tensor  # what a draft reads: the aux hidden states side by side, or else `hidden`
+
+
 class Block(Layer):
     """x += attention(norm(x)); x += mlp(norm(x)), with each addition left to the norm that follows."""
 
@@ -54,15 +59,15 @@ class Block(Layer):
         super().load(weights)
         weights.skip("self_attn.rotary_emb")  # older exports store the frequencies
         if type(self).forward is Block.forward:  # another may hand a norm's result to other layers
-            self.input_layernorm.consumers_want = self.self_attn.quantizer()
-            self.post_attention_layernorm.consumers_want = self.mlp.quantizer()
+            self.input_layernorm.quantize_for(self.self_attn)
+            self.post_attention_layernorm.quantize_for(self.mlp)
         self.sequence = weights.mesh.sequence
 
     def all_rows(self, normed: Activation, layer: Layer, batch: Batch) -> Activation | Scattered:
         """A layer's input. If one linear layer alone reads it, that one gathers it as it multiplies."""
         if self.sequence.size == 1:
             return normed
-        scattered = Scattered(normed, len(batch.slots), self.sequence)
+        scattered = Scattered(normed, len(batch.slot_mapping), self.sequence)
         return scattered if len(layer.readers) == 1 else scattered.gather()
 
     def forward(
@@ -86,13 +91,13 @@ class Decoder(Layer):
         self.layers = Layers(blocks)
         self.norm = norm(config.hidden_size, config.rms_norm_eps)
         self.depth = len(self.layers)
-        self.lends_embedding: bool = config.tie_word_embeddings  # to the head, or to a draft
-        self.taps: tuple[int, ...] = ()  # a draft may ask for the residual stream that enters these layers
+        self.tied: bool = config.tie_word_embeddings
 
     def load(self, weights: Weights) -> None:
         """A pipeline stage keeps its own layers, and the embedding and final norm only if it uses them."""
         mesh = weights.mesh.in_sequence()
         weights, self.sequence = replace(weights, mesh=mesh), mesh.sequence
+        self.aux_layers = weights.aux_hidden_state_layers
         self.stage, self.is_last = mesh.stage(self.depth), mesh.is_last_stage
         self.layers.keep(self.stage, weights / "layers")
         if any(layer.follows_earlier_layer for layer in next(iter(self.layers)).find(Layer).values()):
@@ -100,7 +105,7 @@ class Decoder(Layer):
                 f"Layer {self.stage[0]} needs the one before it, so no pipeline stage can start there; "
                 "move the cut with VLLM_PP_LAYER_PARTITION"
             )
-        embeds = mesh.is_first_stage or (self.is_last and self.lends_embedding)
+        embeds = mesh.is_first_stage or (self.is_last and (self.tied or weights.has_draft))
         used = {"embed_tokens": embeds, "rope": True, "layers": True, "norm": self.is_last}
         for name in used:
             if used[name]:
@@ -108,30 +113,22 @@ class Decoder(Layer):
             else:
                 weights.skip(name)
 
-    @property
-    def input_width(self) -> int:
-        """The residual stream, and beside it the taps of earlier stages."""
-        return self.norm.size * (1 + len({tap for tap in self.taps if tap < self.stage[0]}))
-
-    def forward(self, x: Tensor, positions: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The normed final states, and what a draft reads: the taps side by side, or else the same.
-
-        A stage before the last gives the next one's input instead.
-        """
+    def forward(self, x: Tensor, positions: Tensor, batch: Batch) -> ModelOutput:
+        """Between pipeline stages, x is the residual stream and beside it the earlier stages' aux states."""
         x, *earlier = x.split(self.norm.size, -1)
-        whole = partial(self.sequence.all_gather, tokens=len(x))
+        gather = partial(self.sequence.all_gather, tokens=len(x))
         x, rope, residual = self.sequence.take(x).contiguous(), self.rope(positions), None
-        tapped = dict(zip(sorted(set(self.taps)), earlier, strict=False))
+        aux = dict(zip(sorted(set(self.aux_layers)), earlier, strict=False))
         for number, block in zip(self.stage, self.layers, strict=True):
-            if number in self.taps:
-                tapped[number] = whole(x if residual is None else x + residual)
+            if number in self.aux_layers:
+                aux[number] = gather(x if residual is None else x + residual)
             x, residual = block(x, residual, rope, batch)
         if not self.is_last:
             assert residual is not None
-            onward = torch.cat([whole(x + residual), *tapped.values()], -1)
-            return onward, onward
-        hidden = whole(self.norm(x, residual)[0])
-        return hidden, torch.cat([tapped[number] for number in self.taps], -1) if self.taps else hidden
+            onward = torch.cat([gather(x + residual), *aux.values()], -1)
+            return ModelOutput(onward, onward)
+        hidden = gather(self.norm(x, residual)[0])
+        return ModelOutput(hidden, torch.cat([aux[n] for n in self.aux_layers], -1) if aux else hidden)
 
 
 class CausalLM(Layer):
@@ -141,7 +138,6 @@ class CausalLM(Layer):
     supports_pp = supports_lora = True
     packed_modules_mapping: ClassVar[dict[str, list[str]]] = {}  # vLLM only checks that these two exist
     embedding_modules: ClassVar[dict[str, str]] = {}
-    lora: LoraLimits | None = None  # set it before loading. Drafts take no adapters
     fixed: ClassVar[dict[str, object]] = {}  # settings of which the family implements only one value
 
     def __init__(self, config: Any = None, *, vllm_config: Any = None) -> None:
@@ -151,8 +147,10 @@ class CausalLM(Layer):
         self.config = self.config_class.from_dict(given.to_dict())
         require_settings(vars(self.config), self.fixed)
         self.model = self.decoder(self.config)
+        self.vocab_size: int = self.config.vocab_size
+        self.hidden_size: int = self.config.hidden_size
         tied = self.config.tie_word_embeddings
-        self.lm_head = None if tied else Vocabulary(self.config.vocab_size, self.config.hidden_size)
+        self.lm_head = None if tied else Vocabulary(self.vocab_size, self.hidden_size)
 
     def decoder(self, config: Any) -> Decoder:
         raise NotImplementedError
@@ -167,10 +165,11 @@ class CausalLM(Layer):
         return None
 
     def load(self, weights: Weights) -> None:
-        weights, mesh = replace(weights, lora=self.lora), weights.mesh
+        self.lora, mesh = weights.lora, weights.mesh
+        self.is_first_stage, self.is_last_stage = mesh.is_first_stage, mesh.is_last_stage
         self.model.load(weights / "model")
         # These are not the tables' own: tied ones are adapted apart, and drafts borrow them unadapted.
-        tokens, hidden = self.config.vocab_size, self.config.hidden_size
+        tokens, hidden = self.vocab_size, self.hidden_size
         self.embedding_lora = self.head_lora = None
         if self.lora and mesh.is_first_stage:
             self.embedding_lora = LowRank.whole(weights / "model.embed_tokens", tokens, hidden)
@@ -193,11 +192,12 @@ class CausalLM(Layer):
         self, tokens: int, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
         """A buffer for what the stage before this one sends."""
-        return torch.zeros(tokens, self.model.input_width, dtype=dtype, device=device)
+        earlier = {number for number in self.model.aux_layers if number < self.model.stage[0]}
+        return torch.zeros(tokens, self.hidden_size * (1 + len(earlier)), dtype=dtype, device=device)
 
     def forward(
         self, input_ids: Tensor, positions: Tensor, batch: Batch, intermediate_tensors: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> ModelOutput:
         x = self.embed_input_ids(input_ids) if intermediate_tensors is None else intermediate_tensors
         if self.embedding_lora:
             x = self.embedding_lora.look_up(input_ids, x)
@@ -209,3 +209,22 @@ class CausalLM(Layer):
         """Given the `rows` that these states have among the step's tokens, their adapters apply."""
         logits = (self.lm_head or self.model.embed_tokens).logits(hidden, captured)
         return self.head_lora(hidden, logits, rows) if self.head_lora and rows is not None else logits
+
+    def table_differs(self, name: str, stored: Tensor) -> bool:
+        """Whether a whole "embed_tokens" or "lm_head" from an adapter's file is not this model's."""
+        own = (name == "lm_head" and self.lm_head) or self.model.embed_tokens
+        # Another pipeline stage may hold the table, and `doctor` has read no weights.
+        return hasattr(own, "weight") and not own.weight.is_meta and not own.equals(stored)
+
+    def watch_residual_stream(self, see: Callable[[int, Tensor], None]) -> list[RemovableHandle]:
+        """Call `see` with 2i after layer i's attention and 2i + 1 after its MLP, and with all rows."""
+
+        def after(point: int, _layer: Any, _inputs: Any, result: Any) -> None:
+            stream = result[0] + result[1] if point % 2 else result[1]
+            see(point, self.model.sequence.all_gather(stream))
+
+        return [
+            layer.register_forward_hook(partial(after, 2 * number + half))
+            for number, block in zip(self.model.stage, self.model.layers, strict=True)
+            for half, layer in enumerate([block.get_submodule("post_attention_layernorm"), block])
+        ]

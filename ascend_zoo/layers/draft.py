@@ -10,6 +10,7 @@ from ascend_zoo.layers.batch import Batch
 
 class Draft(Layer):
     head: Callable[..., Tensor]  # a `Vocabulary.logits`, or the target's `compute_logits`
+    aux_hidden_state_layers: tuple[int, ...] = ()  # the target's layers that it reads, in place of the last
 
     def adapt(self, features: Tensor) -> Tensor:
         """The target's features as this draft's first states."""

@@ -27,10 +27,10 @@ class Vocabulary(Layer):
         self.weight = kernels.constant(weights.empty(count, self.hidden, dtype=weights.dtype))
         fill(self.weight[: len(rows)], rows)
 
-    def or_stored(self, weights: Weights, *, guess: bool) -> "Vocabulary":
-        """For a draft: its own table if the checkpoint stores one, else this one, the target's."""
+    def stored_copy(self, weights: Weights, *, guess: bool) -> "Vocabulary | None":
+        """For a draft: a table of this size from the checkpoint, if that stores one under this name."""
         if not weights.holds("weight", guess=guess):
-            return self
+            return None
         own = Vocabulary(self.tokens, self.hidden)
         own.load(weights)
         return own
@@ -54,10 +54,10 @@ class Vocabulary(Layer):
     def logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
         """[T, hidden] to [T, tokens]. In a `captured` pass every replica is here, with as many rows."""
         splits = captured and self.replicas.size > 1 and len(hidden) <= SPLIT_ROWS
-        mine = self.split_product(hidden) if splits else kernels.linear(hidden, self.weight)
+        mine = self.split_matmul(hidden) if splits else kernels.linear(hidden, self.weight)
         return self.ranks.gather_columns(mine, self.tokens)
 
-    def split_product(self, hidden: Tensor) -> Tensor:
+    def split_matmul(self, hidden: Tensor) -> Tensor:
         """Each replica reads only its part of the head, for the rows of all, and hands each its own.
 
         It still holds the whole, for prompts, which one replica may have to score alone.

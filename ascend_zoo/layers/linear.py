@@ -9,7 +9,7 @@ from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Weights
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.lora import LowRank
-from ascend_zoo.layers.sequence import FusedProduct, Scattered
+from ascend_zoo.layers.sequence import FusedMatmul, Scattered
 from ascend_zoo.parallel import Group, Heads
 from ascend_zoo.quantization import Activation, Quantizer, Shard, load_linear
 
@@ -41,7 +41,7 @@ class Linear(Layer):
         self.ranks, self.sequence = weights.mesh.tp, weights.mesh.sequence
         self.lora = LowRank(shards, sums=isinstance(self, RowLinear)) if weights.lora else None
         fuses = not self.lora and self.splits_evenly(shards)
-        self.fused = FusedProduct.of(self.method, self.sequence) if fuses else None
+        self.fused = FusedMatmul.of(self.method, self.sequence) if fuses else None
 
     def splits_evenly(self, shards: list[Shard]) -> bool:
         """Ranks of a fused product must have one shape, and must all choose it."""

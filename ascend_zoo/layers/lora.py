@@ -24,6 +24,10 @@ class LowRank(Layer):
     That leaves one factor whole on every rank. Fully sharded, ranks split it too, for one more collective.
     """
 
+    a: Tensor
+    b: Tensor
+    all_a: Tensor
+    all_b: Tensor
     unused: Tensor  # [most tokens, S, 1]: the slots that are not a token's. All layers share the runtime's
 
     def __init__(self, parts: Sequence[Shard], *, sums: bool = False) -> None:
@@ -36,9 +40,9 @@ class LowRank(Layer):
         self.splits_a, self.splits_b = (ALONE, ranks) if sums else (ranks, ALONE)
         self.depth, self.outputs = len(parts) * self.rank, sum(part.height for part in parts)
         rows, columns = self.splits_a.rows_each(self.depth), self.splits_b.rows_each(self.outputs)
-        self.a = weights.empty(slots, rows, parts[0].width, dtype=weights.dtype).zero_()
-        self.b = weights.empty(slots, self.depth, columns, dtype=weights.dtype).zero_()
-        self.all_a, self.all_b = self.a.flatten(0, 1), self.b.flatten(0, 1).T
+        a = weights.empty(slots, rows, parts[0].width, dtype=weights.dtype).zero_()
+        b = weights.empty(slots, self.depth, columns, dtype=weights.dtype).zero_()
+        self.register_runtime_tensors(a=a, b=b, all_a=a.flatten(0, 1), all_b=b.flatten(0, 1).T)
 
     @classmethod
     def whole(cls, weights: Weights, inputs: int, outputs: int) -> "LowRank":

@@ -29,16 +29,19 @@ class RMSNorm(Norm):
 
 
 class AddRMSNorm(Norm):
-    """Adds to the residual stream and norms it. It also quantizes, if told that all consumers want that."""
+    """Adds to the residual stream and norms it. The same launch may quantize for the next layer."""
 
-    consumers_want: Quantizer | None = None
+    fused_quantizer: Quantizer | None = None
+
+    def quantize_for(self, consumer: Layer) -> None:
+        self.fused_quantizer = consumer.quantizer()
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Activation, Tensor]:
         """norm(x + residual), and x + residual. The first layer has no residual yet."""
         if residual is None:
             return self.shift(kernels.rms_norm(x, self.weight, self.eps)), x
-        if self.consumers_want is not None:
-            return self.consumers_want.add_norm(x, residual, self.weight, self.bias, self.eps)
+        if self.fused_quantizer is not None:
+            return self.fused_quantizer.add_norm(x, residual, self.weight, self.bias, self.eps)
         normed, residual = kernels.add_rms_norm(x, residual, self.weight, self.eps)
         return self.shift(normed), residual
 

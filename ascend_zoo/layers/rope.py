@@ -90,11 +90,11 @@ class Rope(Layer):
             if not (isinstance(value := parameters.get(key), int | float) and 0 < value < math.inf):
                 raise CheckpointError(f"config.json has rotary {key} = {value!r}; make it a positive number")
         plain = parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size)
-        self.frequencies = SCALINGS[parameters["rope_type"]](plain, parameters)
+        self.frequencies = SCALINGS[parameters["rope_type"]](plain, parameters).tolist()
         self.amplitude = amplitude(parameters)
 
     def load(self, weights: Weights) -> None:
-        angles = torch.arange(weights.positions)[:, None] * self.frequencies
+        angles = torch.arange(weights.max_positions)[:, None] * torch.tensor(self.frequencies)
         self.table = weights.put(torch.cat([angles.cos(), angles.sin()], -1) * self.amplitude, weights.dtype)
 
     def forward(self, positions: Tensor) -> Rotation:

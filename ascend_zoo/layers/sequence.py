@@ -26,14 +26,14 @@ class Scattered(NamedTuple):
         return Int8(self.ranks.all_gather(values, self.tokens), scale)
 
 
-class FusedProduct(NamedTuple):
+class FusedMatmul(NamedTuple):
     """A linear layer's product in one launch with the collective before or after it."""
 
     matrix: kernels.Matrix
     ranks: Group
 
     @classmethod
-    def of(cls, method: LinearMethod, ranks: Group) -> "FusedProduct | None":
+    def of(cls, method: LinearMethod, ranks: Group) -> "FusedMatmul | None":
         """The operators take float and dynamic int8 weights, and no bias."""
         if not isinstance(method, FloatLinear | DynamicLinear) or method.bias is not None:
             return None

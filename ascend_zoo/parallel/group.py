@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 TILE = 16  # int8 products take whole tiles of channels
 
 # The table through which groups reach their peers. Each entry takes the group, the result and the operand.
-wire = SimpleNamespace(
+collectives = SimpleNamespace(
     all_reduce=lambda ranks, result, x: dist.all_reduce(x, group=ranks.handle),
     all_gather=lambda ranks, result, x: dist.all_gather_single(result, x, group=ranks.handle),
     reduce_scatter=lambda ranks, result, x: dist.reduce_scatter_single(result, x, group=ranks.handle),
@@ -64,7 +64,7 @@ class Group:
 
     def all_reduce(self, x: Tensor) -> Tensor:
         if self.size > 1:
-            wire.all_reduce(self, x, x)
+            collectives.all_reduce(self, x, x)
         return x
 
     def all_gather(self, x: Tensor, tokens: int | None = None) -> Tensor:
@@ -72,7 +72,7 @@ class Group:
         if self.size == 1:
             return x
         gathered = x.new_empty(self.size * len(x), *x.shape[1:])
-        wire.all_gather(self, gathered, x.contiguous())
+        collectives.all_gather(self, gathered, x.contiguous())
         return gathered[:tokens]
 
     def gather_columns(self, x: Tensor, columns: int) -> Tensor:
@@ -84,7 +84,7 @@ class Group:
         if self.size == 1:
             return x
         mine = x.new_empty(self.rows_each(len(x)), *x.shape[1:])
-        wire.reduce_scatter(self, mine, self.padded(x).contiguous())
+        collectives.reduce_scatter(self, mine, self.padded(x).contiguous())
         return mine
 
     def all_to_all(
@@ -92,7 +92,7 @@ class Group:
     ) -> Tensor:
         """Send sent[r] consecutive rows to rank r, and get received[r] from it. By default, equal numbers."""
         arrived = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
-        wire.all_to_all(self, arrived, x, received, sent)
+        collectives.all_to_all(self, arrived, x, received, sent)
         return arrived
 
     def gather_objects(self, mine: Item) -> list[Item]:

@@ -57,10 +57,12 @@ def declare_state(span: int, size: int, options: Options) -> Any:
     spec = MambaSpec(span, ((size,),), (torch.int8,))
     if NAMED_MANAGERS:
         return managers.MambaManager.layer_config(
-            spec, enable_prefix_caching=options.prefix_caching, num_speculative_blocks=options.drafts
+            spec,
+            enable_prefix_caching=options.prefix_caching,
+            num_speculative_blocks=options.num_speculative_tokens,
         )
     mode = state_mode(options.prefix_caching)
-    return replace(spec, mamba_cache_mode=mode, num_speculative_blocks=options.drafts)
+    return replace(spec, mamba_cache_mode=mode, num_speculative_blocks=options.num_speculative_tokens)
 
 
 def is_state(declared: Any) -> bool:
@@ -105,4 +107,4 @@ def reject_unseen_drafts(step: SchedulerOutput, table: Requests) -> None:
         if -1 in (drafts := step.scheduled_spec_decode_tokens.get(name, ())):
             end = start + step.num_scheduled_tokens[name]
             with torch.inference_mode():
-                table.history[table.by_id[name].seat, end - len(drafts) : end].fill_(NO_DRAFT)
+                table.token_ids[table.by_id[name].req_index, end - len(drafts) : end].fill_(NO_DRAFT)

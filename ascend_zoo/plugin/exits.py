@@ -22,8 +22,6 @@ from typing import Any
 import psutil
 import torch
 
-from ascend_zoo.plugin.planner.planning import planning
-
 ADDRESS = "ASCEND_ZOO_LAUNCHER"  # the launcher's process id and socket, for its descendants
 RUNNING, ORDERLY = "running", "orderly"  # what a process sends when it has no cause to give
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -112,7 +110,7 @@ to_launcher: Connection | None = None
 
 
 def is_launcher() -> bool:
-    return parent_process() is None and planning.get() is None
+    return parent_process() is None
 
 
 def is_vllm_serve() -> bool:

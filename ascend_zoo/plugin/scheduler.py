@@ -1,4 +1,4 @@
-"""vLLM's schedulers, with small additions. config.py picks the class."""
+"""vLLM's schedulers, extended so that one request cannot harm another, and so that prefills can go first."""
 
 import time
 from collections import deque
@@ -38,13 +38,13 @@ class Scheduler(scheduler.Scheduler):
 
     def update_from_output(self, step: Any, result: Any) -> dict[int, EngineCoreOutputs]:
         refused = result.refused if isinstance(result, translate.Output) else {}
-        spoiled = result.num_nans_in_logits or {}
+        has_nan = result.num_nans_in_logits or {}
         if self.connector:
-            self.drop_stores(step, result, {*refused, *spoiled})
-        if not (refused or spoiled):
+            self.drop_stores(step, result, {*refused, *has_nan})
+        if not (refused or has_nan):
             return super().update_from_output(step, result)
-        self.forget_blocks(step, {*refused, *spoiled})
-        errors = {name: RequestError("internal_error", NAN) for name in spoiled if not self.retry(name)}
+        self.forget_blocks(step, {*refused, *has_nan})
+        errors = {name: RequestError("internal_error", NAN) for name in has_nan if not self.retry(name)}
         errors |= {name: RequestError("validation_error", reason) for name, reason in refused.items()}
         failed = self.finish_requests(list(errors), RequestStatus.FINISHED_ERROR)
         outputs = super().update_from_output(step, result)
@@ -57,7 +57,9 @@ class Scheduler(scheduler.Scheduler):
 
     def forget_blocks(self, step: Any, names: set[str]) -> None:
         """They hold NaN, or the base's keys under a refused adapter's name, and must not be prefix hits."""
-        tables = [table for work in translate.works(step) if work.id in names for table in work.new_blocks]
+        tables = [
+            table for r in translate.scheduled_requests(step) if r.id in names for table in r.new_blocks
+        ]
         for name in names & self.requests.keys():
             tables += self.kv_cache_manager.get_block_ids(name)
         self.kv_cache_manager.evict_blocks({block for table in tables for block in table})
@@ -88,7 +90,7 @@ class Scheduler(scheduler.Scheduler):
         return True
 
     def _handle_stopped_request(self, request: Any) -> bool:
-        """A request with streamed input gives up its seat between turns, and resumes as if preempted.
+        """A request with streamed input gives up its blocks between turns, and resumes as if preempted.
 
         vLLM would resume it in place, but a recurrent state has by then run a step too far.
         """

@@ -53,7 +53,7 @@ def load_linear(parts: Sequence[Shard]) -> LinearMethod:
     kinds = {(method, method.input_key(part)) for method, part in zip(methods, parts, strict=True)}
     if len(kinds) == 1:
         return methods[0](parts)
-    return SideBySide([method([part]) for method, part in zip(methods, parts, strict=True)])
+    return SideBySide(parts, methods)
 
 
 def load_experts(experts: Sequence[Expert]) -> ExpertsMethod:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
+from ascend_zoo.checkpoint.module import TensorList
 from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, Int8, LinearMethod
 from ascend_zoo.quantization.shard import Shard, float_bias, side_by_side, stack_nz
 
@@ -57,7 +58,7 @@ class DynamicLinear(LinearMethod):
     quantizer = PerToken()
 
     def __init__(self, parts: Sequence[Shard]) -> None:
-        self.dtype = parts[0].weights.dtype
+        super().__init__(parts)
         self.weight, self.scale = load_int8(parts)
         self.bias = float_bias(parts)
 
@@ -76,7 +77,8 @@ class DynamicExperts(ExpertsMethod):
 
     def __init__(self, experts: Sequence[Expert]) -> None:
         super().__init__(experts)
-        self.down = self.down[0], kernels.grouped_scale(self.down[1], self.dtype)
+        matrices, scales = self.down
+        self.down = TensorList([matrices, kernels.grouped_scale(scales, self.dtype)])
 
     def load(self, layers: Sequence[Sequence[Shard]]) -> list[Tensor]:
         return stack_nz(layers, read_int8)

@@ -11,6 +11,7 @@ from ascend_zoo.quantization.shard import Shard, Tensors, float_bias, join, side
 
 class FloatLinear(LinearMethod):
     def __init__(self, parts: Sequence[Shard]) -> None:
+        super().__init__(parts)
         first = parts[0]
         self.weight = kernels.constant(join(parts, Shard.matrix, first.width, dtype=first.weights.dtype))
         self.bias = float_bias(parts)
@@ -28,5 +29,7 @@ class FloatExperts(ExpertsMethod):
         return (side_by_side(parts)[0].to(self.dtype),)
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
-        hidden = kernels.swiglu(kernels.grouped_matmul(rows, self.gate_up[0], counts))
-        return kernels.grouped_matmul(hidden, self.down[0], counts)
+        (gate_up,), (down,) = self.gate_up, self.down
+        return kernels.grouped_matmul(
+            kernels.swiglu(kernels.grouped_matmul(rows, gate_up, counts)), down, counts
+        )

@@ -35,6 +35,7 @@ class Int4Linear(LinearMethod):
     """Activations stay in 16 bits, as the plain int8 product takes no int4 weight scaled by channel."""
 
     def __init__(self, parts: Sequence[Shard]) -> None:
+        super().__init__(parts)
         weights = parts[0].weights
         pairs, scale = side_by_side(map(read_int4, parts))
         self.weight = weights.put(pairs.contiguous().view(torch.int32))

@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ascend_zoo import kernels
+from ascend_zoo.checkpoint.module import Module, TensorList
 from ascend_zoo.quantization.shard import Shard
 
 
@@ -30,13 +31,14 @@ class Quantizer(Protocol):
         """quantize(norm(x + residual)) and x + residual, in one launch."""
 
 
-class LinearMethod(ABC):
+class LinearMethod(Module, ABC):
     """y = x @ W.T + b, where W is the parts one under another."""
 
     quantizer: Quantizer | None = None
 
-    @abstractmethod
-    def __init__(self, parts: Sequence[Shard]) -> None: ...
+    def __init__(self, parts: Sequence[Shard]) -> None:
+        super().__init__()
+        self.dtype = parts[0].weights.dtype
 
     @abstractmethod
     def __call__(self, x: Activation) -> Tensor: ...
@@ -54,8 +56,9 @@ class LinearMethod(ABC):
 class SideBySide(LinearMethod):
     """Parts that cannot share one product."""
 
-    def __init__(self, methods: Sequence[LinearMethod]) -> None:
-        self.methods = methods
+    def __init__(self, parts: Sequence[Shard], methods: Sequence[type[LinearMethod]]) -> None:
+        super().__init__(parts)
+        self.methods = nn.ModuleList(method([part]) for method, part in zip(methods, parts, strict=True))
 
     def __call__(self, x: Activation) -> Tensor:
         return torch.cat([method(x) for method in self.methods], -1)
@@ -67,15 +70,16 @@ class Expert(NamedTuple):
     down: Shard
 
 
-class ExpertsMethod(ABC):
+class ExpertsMethod(Module, ABC):
     """down(silu(gate(x)) * up(x)) for rows that are sorted by expert. Rows may outnumber the counts."""
 
     takes_int8 = False
 
     def __init__(self, experts: Sequence[Expert]) -> None:
+        super().__init__()
         self.dtype = experts[0].gate.weights.dtype
-        self.gate_up = self.load([(gate, up) for gate, up, _ in experts])
-        self.down = self.load([(down,) for _, _, down in experts])
+        self.gate_up = TensorList(self.load([(gate, up) for gate, up, _ in experts]))
+        self.down = TensorList(self.load([(down,) for _, _, down in experts]))
 
     @abstractmethod
     def load(self, layers: Sequence[Sequence[Shard]]) -> Sequence[Tensor]:

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError, Format, Weights
+from ascend_zoo.checkpoint.module import Module
 from ascend_zoo.checkpoint.weights import fill
 
 REMEDY = "use an export that has it or is not rotated, or the ngram method"
 
 
-class Unrotate:
+class Unrotate(Module):
     """s = s' @ Rᵀ, or nothing at all if the target was not rotated."""
 
     def __init__(self, target: Format, weights: Weights, hidden: int) -> None:
+        super().__init__()
         self.matrix = None
         if not target.rotated:
             return

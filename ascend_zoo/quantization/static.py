@@ -67,10 +67,10 @@ class StaticLinear(LinearMethod):
     input_key = staticmethod(read_rule)
 
     def __init__(self, parts: Sequence[Shard]) -> None:
+        super().__init__(parts)
         first, weights = parts[0], parts[0].weights
-        self.dtype = weights.dtype
         rule = kernels.StaticScale.of(*read_rule(first), first.width, self.dtype, weights.device)
-        self.quantizer = PerTensor(rule)
+        self.quantizer, self.input_scale, self.input_offset = PerTensor(rule), rule.scales, rule.offsets
         matrix, scale, bias = side_by_side(map(read_part, parts))
         self.weight, self.bias = kernels.to_nz(weights.put(matrix)), weights.put(bias)
         self.scale = weights.put(kernels.matmul_scale(scale, self.dtype, per_token=False))

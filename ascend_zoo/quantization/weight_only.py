@@ -19,6 +19,7 @@ def read_part(part: Shard) -> tuple[Tensor, Tensor, Tensor]:
 
 class WeightOnlyLinear(LinearMethod):
     def __init__(self, parts: Sequence[Shard]) -> None:
+        super().__init__(parts)
         weights = parts[0].weights
         matrix, *values = side_by_side(map(read_part, parts))
         # The vendor advises a transposed weight, and documents NZ only for compiled graphs.

@@ -9,10 +9,10 @@ from torch import Tensor
 from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.checkpoint.adapter import for_base, read_adapter
 from ascend_zoo.checkpoint.errors import some
-from ascend_zoo.layers import CausalLM
 from ascend_zoo.layers.lora import LowRank
 from ascend_zoo.parallel import Group
 from ascend_zoo.runtime.inputs.requests import NO_ADAPTER, Requests
+from ascend_zoo.runtime.model import Model
 from ascend_zoo.runtime.types import Schedule
 
 Contents = dict[LowRank, list[Tensor]]  # what a slot holds, in each layer that the adapter changes
@@ -24,7 +24,7 @@ class Adapters:
     An adapter is known by its version, a hash of its contents. Names and folders can get new contents.
     """
 
-    def __init__(self, model: CausalLM, table: Requests, peers: Group) -> None:
+    def __init__(self, model: Model, table: Requests, peers: Group) -> None:
         assert model.lora
         self.model, self.limits, self.table, self.peers = model, model.lora, table, peers
         self.layers, device = list(model.find(LowRank).values()), table.device.torch
@@ -33,7 +33,7 @@ class Adapters:
             table.options.max_tokens, self.limits.slots, 1, dtype=torch.bool, device=device
         )
         for layer in self.layers:
-            layer.unused = self.unused
+            layer.register_runtime_tensors(unused=self.unused)
         self.pinned: set[int] = set()
         self.loaded: OrderedDict[int, Contents] = OrderedDict()  # the least recently used first
         self.slots: list[int | None] = [None] * self.limits.slots
@@ -107,11 +107,8 @@ class Adapters:
 
     def check_tables(self, tables: Mapping[str, Tensor]) -> None:
         """PEFT saves the embedding and the head beside the factors, whether or not they were trained."""
-        embedding = self.model.model.embed_tokens
         for name, table in tables.items():
-            own = (name == "lm_head" and self.model.lm_head) or embedding
-            # Another pipeline stage may have it, and `doctor` has read no weights.
-            if hasattr(own, "weight") and not own.weight.is_meta and not own.equals(table):
+            if self.model.table_differs(name, table):
                 raise CheckpointError(
                     f"its {name} differs from the base's, and a fully trained {name} cannot be applied; "
                     "merge the adapter into the base"
@@ -119,10 +116,10 @@ class Adapters:
 
     def update(self, schedule: Schedule) -> None:
         """Load what arrivals bring, and give each request of the step its slot."""
-        for name in [*schedule.departures, *(arrival.id for arrival in schedule.arrivals)]:
+        for name in [*schedule.finished_req_ids, *(new.id for new in schedule.new_requests)]:
             self.users.pop(name, None)
             self.refused.pop(name, None)
-        for name, adapter in ((arrival.id, arrival.adapter) for arrival in schedule.arrivals):
+        for name, adapter in ((new.id, new.adapter) for new in schedule.new_requests):
             try:
                 if adapter:
                     if adapter.version not in self.loaded:
@@ -130,11 +127,11 @@ class Adapters:
                     self.users[name] = adapter.version
             except CheckpointError as error:
                 self.refused[name] = str(error)
-        needed = sorted({self.users[work.id] for work in schedule.work if work.id in self.users})
+        needed = sorted({self.users[item.id] for item in schedule.scheduled if item.id in self.users})
         slots = {version: self.slot(version, needed) for version in needed}
-        for work in schedule.work:
-            slot = slots[self.users[work.id]] if work.id in self.users else NO_ADAPTER
-            self.table.adapter_slot[self.table.by_id[work.id].seat] = slot
+        for item in schedule.scheduled:
+            slot = slots[self.users[item.id]] if item.id in self.users else NO_ADAPTER
+            self.table.lora_index[self.table.by_id[item.id].req_index] = slot
         self.trim()
 
     def slot(self, version: int, needed: list[int]) -> int:

@@ -75,10 +75,10 @@ class Device:
         return into.copy_(staged, non_blocking=True)
 
     def download(self, tensor: Tensor) -> np.ndarray:
-        """Start a copy to the host. It may be read after waiting for a later `mark`."""
+        """Start a copy to the host. It may be read after waiting for a later `record_event`."""
         return self.host_buffer(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True).numpy()
 
-    def mark(self) -> Callable[[], None]:
+    def record_event(self) -> Callable[[], None]:
         """A function that waits for all the work queued so far."""
         return lambda: None
 
@@ -133,7 +133,7 @@ class Npu(Device):
         self.free_bytes()
         return npu().max_memory_reserved() - npu().memory_reserved()
 
-    def mark(self) -> Callable[[], None]:
+    def record_event(self) -> Callable[[], None]:
         event = npu().Event()
         event.record()
         return event.synchronize
@@ -152,21 +152,21 @@ def npu() -> Any:
     return torch.get_device_module("npu")
 
 
-class Lane:
-    """A CPU has no second queue, and does the work at once."""
+class CopyStream:
+    """A second queue of device work, beside the steps. A CPU has none, and does the work at once."""
 
     def run(self, work: Callable[[], None]) -> Any:
-        """Queue work that follows all steps queued so far. Returns a mark of its end."""
+        """Queue work that follows all steps queued so far. Returns the event of its end."""
         work()
 
-    def has_passed(self, mark: Any) -> bool:
+    def is_done(self, event: Any) -> bool:
         return True
 
-    def hold_steps(self, mark: Any) -> None:
-        """Steps queued from now on wait for the mark. The host does not."""
+    def hold_steps(self, event: Any) -> None:
+        """Steps queued from now on wait for the event. The host does not."""
 
 
-class NpuLane(Lane):
+class NpuCopyStream(CopyStream):
     def __init__(self) -> None:
         self.stream = npu().Stream()
 
@@ -176,8 +176,8 @@ class NpuLane(Lane):
             work()
         return self.stream.record_event()
 
-    def has_passed(self, mark: Any) -> bool:
-        return mark.query()
+    def is_done(self, event: Any) -> bool:
+        return event.query()
 
-    def hold_steps(self, mark: Any) -> None:
-        npu().current_stream().wait_event(mark)
+    def hold_steps(self, event: Any) -> None:
+        npu().current_stream().wait_event(event)

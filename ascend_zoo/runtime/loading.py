@@ -1,42 +1,46 @@
-"""Loading in two passes: a listing from the JSON files alone, then the tensors, held to that listing."""
+"""Loads a model in two passes: on shapes alone, to list what it reads and needs, and then from the files."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 from tqdm import tqdm
 
-from ascend_zoo.checkpoint import Files, Format, Listing, Weights
-from ascend_zoo.checkpoint.files.ahead import ReadAhead
+from ascend_zoo import kernels
+from ascend_zoo.checkpoint import BuildContext, CheckpointError, Files, Listing, Weights
 from ascend_zoo.kernels.table import bound
-from ascend_zoo.layers import Layer
-from ascend_zoo.parallel import Mesh
+from ascend_zoo.layers import Draft, Layer
 
 
 class Loader:
-    """Layers that one checkpoint holds. Building it needs no weight file, and tells their size."""
+    """The layers that one checkpoint holds. Making it needs no weight file, and tells their size."""
 
-    def __init__(
-        self, layers: Sequence[Layer], format: Format, dtype: torch.dtype, positions: int, mesh: Mesh
-    ) -> None:
-        self.layers = layers
-        self.weights = Weights(Listing(), format, torch.device("meta"), dtype, positions, mesh)
-        self.fill(Listing())
+    def __init__(self, layers: Sequence[Layer], context: BuildContext) -> None:
+        self.layers, self.context = layers, context
+        self.plan(Listing())
 
-    def fill(self, listing: Listing) -> None:
-        self.listing, self.weights = listing, replace(self.weights, source=listing, allocated=[])
+    def plan(self, listing: Listing) -> None:
         with bound("shapes"):
-            for layer in self.layers:
-                layer.load(self.weights)
-        self.device_bytes = sum(self.weights.allocated)
+            self.listing, self.tensor_bytes = listing, self.run(listing, torch.device("meta"))
+        self.device_bytes = sum(self.tensor_bytes)
+
+    def run(self, source: Files | Listing, device: torch.device, **changes: Any) -> list[int]:
+        """Call every layer's `load`. Gives the size of each tensor that they made."""
+        weights = Weights(**vars(self.context) | changes, source=source, device=device)
+        for layer in self.layers:
+            layer.load(
+                replace(weights, lora=None) if isinstance(layer, Draft) else weights
+            )  # it has no adapters
+        return weights.allocated
 
     def open(self, folder: Path, *, pickle: bool = False) -> Files:
         """The folder's tensors, once their headers are known to match the listing."""
-        files = Files(folder, self.weights.format.fp8_block, pickle=pickle)
+        files = Files(folder, self.context.format.fp8_block, pickle=pickle)
         if self.listing.misjudged(files):
-            self.fill(Listing(stored=files.stored))
+            self.plan(Listing(stored=files.stored))
         files.verify(self.listing)
         return files
 
@@ -44,11 +48,40 @@ class Loader:
         self.read(self.open(folder, pickle=pickle), device)
 
     @torch.inference_mode()
-    def read(self, files: Files, device: torch.device, *, progress: bool = False) -> None:
-        weights = replace(self.weights, source=files, device=device, allocated=[])
-        files.ahead = ReadAhead(files.fetch, reads := self.listing.reads)
+    def read(self, files: Files, device: torch.device, *, progress: bool = False, **changes: Any) -> None:
+        reads = self.listing.reads
         bar = tqdm(desc="Loading weights", total=len(reads), unit="tensor", disable=not progress)
-        with bar, closing(files.ahead):
-            files.on_read = bar.update
-            for layer in self.layers:
-                layer.load(weights)
+        with bar, files.reading_ahead(reads, bar.update):
+            self.run(files, device, **changes)
+
+    @torch.inference_mode()
+    def read_into(self, loaded: Sequence[Layer], files: Files, device: torch.device) -> None:
+        """Replace the weights of `loaded` layers in place, so that their graphs stay valid.
+
+        This loader's own layers read each decoder block as usual, hand its tensors over, and drop them. So
+        fused and quantized forms need no second loading path, and only one block is ever held twice.
+        """
+        pairs = list(zip(self.layers, loaded, strict=True))
+        older = {new: (old, name) for layer, old in pairs for name, new in layer.named_modules()}
+
+        def hand_over(block: nn.Module) -> None:
+            old, name = older[block]
+            copy_tensors(block, old.get_submodule(name), whole=True)
+            for child in dict(block.named_children()):
+                delattr(block, child)
+
+        self.read(files, device, on_loaded=hand_over)
+        for layer, old in pairs:
+            copy_tensors(layer, old, whole=False)
+
+
+def copy_tensors(new: nn.Module, old: nn.Module, *, whole: bool) -> None:
+    sources, targets = (module.state_dict(keep_vars=True) for module in (new, old))
+    have, need = ({(n, x.shape, x.dtype) for n, x in tensors.items()} for tensors in (sources, targets))
+    if differing := have ^ need if whole else have - need:
+        raise CheckpointError(
+            f"The new checkpoint's {min(differing)[0]} has another size or format than the loaded one's; "
+            "start a new server for it"
+        )
+    for name, values in sources.items():
+        kernels.overwrite(targets[name], values)

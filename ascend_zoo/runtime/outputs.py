@@ -1,55 +1,78 @@
-"""A step's result on its way to the host."""
+"""A step's results, on the device and on their way to the host."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from threading import Lock
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ascend_zoo.runtime.types import Result, Scores
+from ascend_zoo.runtime.types import Logprobs, Result
 
-SPOILED = -1  # in place of a token sampled from logits that are not finite
+
+class Sampled(NamedTuple):
+    """What a step decided for B requests with k drafts each: int64 tensors, or their numpy copies."""
+
+    num_accepted: Any  # [B, 1]: the drafts that stand
+    num_computed_tokens: Any  # [B, 1]
+    token_ids: Any  # [B, 1 + k]: the choice after the last certain token, and after each draft
+    has_nan: Any  # [B, 1 + k]: 1 where that choice came from values that are not finite
+    draft_token_ids: Any  # [B, k]: for the next step
+
+    @staticmethod
+    def widths(decode_query_len: int) -> list[int]:
+        return [1, 1, decode_query_len, decode_query_len, decode_query_len - 1]
+
+    def pack(self) -> Tensor:
+        """Side by side, so that one copy takes them to the host."""
+        return torch.cat([part for part in self if part is not None], 1)
+
+    @classmethod
+    def unpack(cls, packed: Tensor | np.ndarray, decode_query_len: int) -> "Sampled":
+        edges = pairwise([0, *accumulate(cls.widths(decode_query_len))])
+        return cls(*(packed[:, start:end] for start, end in edges))
+
+
+class StepOutput(NamedTuple):
+    hidden: Tensor  # [T, hidden]
+    packed: Tensor  # a `Sampled`. A pipeline stage before the last has none, and leaves it empty
 
 
 @dataclass
 class Pending:
-    """The runner and the engine's output thread may both ask for it; only the first waits."""
+    """Results whose copy may be under way. The runner and vLLM's output thread may both ask for them."""
 
     ids: list[str]
-    samples: np.ndarray
-    width: int
-    record: np.ndarray  # as in step.Outputs
+    samples: np.ndarray  # false for a request whose prefill is unfinished
+    sampled: Sampled  # read it through `wait`
     synchronize: Callable[[], None] | None
     graph_rows: int = 0  # the padded batch size, or 0 for an eager step
-    scores: Scores | None = None
-    prompt_scores: dict[str, list[Scores]] = field(default_factory=dict)
+    logprobs: Logprobs | None = None
+    prompt_logprobs: dict[str, list[Logprobs]] = field(default_factory=dict)
     lock: Lock = field(default_factory=Lock)
 
-    def wait(self) -> np.ndarray:
+    def wait(self) -> Sampled:
         with self.lock:
             if self.synchronize:
                 self.synchronize()
                 self.synchronize = None
-        return self.record
-
-    def computed(self, row: int) -> int:
-        return int(self.wait()[row, 1])
-
-    def drafts(self, row: int) -> list[int]:
-        return self.wait()[row, 2 + self.width :].tolist() if self.samples[row] else []
+        return self.sampled
 
     def result(self) -> Result:
-        rows = self.wait()[: len(self.ids)].tolist()
+        sampled = self.wait()
         prompts = {
-            name: Scores(*map(np.concatenate, zip(*parts, strict=True)))
-            for name, parts in self.prompt_scores.items()
+            name: Logprobs(*map(np.concatenate, zip(*parts, strict=True)))
+            for name, parts in self.prompt_logprobs.items()
         }
-        tokens: list[list[int]] = []
-        spoiled = []
-        for name, row, samples in zip(self.ids, rows, self.samples, strict=False):
-            own = row[2 : 3 + row[0]]
-            if failed := SPOILED in own or (name in prompts and not np.isfinite(prompts[name].values).all()):
-                spoiled.append(name)
+        rows = (part.tolist() for part in (sampled.num_accepted, sampled.token_ids, sampled.has_nan))
+        result = Result(self.ids, [], self.logprobs, prompts, [])
+        for name, samples, (accepted,), tokens, nans in zip(self.ids, self.samples, *rows, strict=False):
+            bad_prompt = name in prompts and not np.isfinite(prompts[name].values).all()
+            if has_nan := bad_prompt or any(nans[: 1 + accepted]):
+                result.has_nan.append(name)
                 prompts.pop(name, None)
-            tokens.append(own if samples and not failed else [])
-        return Result(self.ids, tokens, self.scores, prompts, spoiled)
+            result.tokens.append(tokens[: 1 + accepted] if samples and not has_nan else [])
+        return result

@@ -1,7 +1,7 @@
-"""A pipeline stage. Hidden states go forth; the last stage's tokens and drafts come back to all.
+"""Pipeline parallelism. Hidden states go to the next stage; the last stage's tokens and drafts go to all.
 
-An earlier stage takes in a step's outcome only when it next needs it, so it starts other requests'
-steps meanwhile. The two directions use separate groups, since a group runs its transfers in order.
+An earlier stage reads a step's tokens only when it next needs them, so it can start other requests' steps
+meanwhile. The two directions use separate groups, since a group runs its transfers in order.
 """
 
 from collections import deque
@@ -14,21 +14,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ascend_zoo.parallel import Group
-from ascend_zoo.runtime.heads.sampler import Pick
 from ascend_zoo.runtime.inputs.staging import Inputs, Plan
-from ascend_zoo.runtime.outputs import Pending
+from ascend_zoo.runtime.outputs import Pending, Sampled, StepOutput
 from ascend_zoo.runtime.runner import Runner
-from ascend_zoo.runtime.step import Outputs
 from ascend_zoo.runtime.types import Schedule
 
 
 class Awaited(NamedTuple):
     plan: Plan
-    record: Tensor  # as in step.Outputs
+    packed: Tensor  # a `Sampled`
     transfer: Any
 
 
-class Stage(Runner):
+class PipelineRunner(Runner):
     def __init__(self, *parts: Any, forth: Group, back: Group) -> None:
         super().__init__(*parts)
         self.forth, self.back, self.is_last = forth, back, forth.rank == forth.size - 1
@@ -43,42 +41,49 @@ class Stage(Runner):
 
     @torch.inference_mode()
     def update(self, schedule: Schedule) -> None:
-        """Settle the steps that sampled for a request which now goes on, or gives up its seat."""
-        touched = {*schedule.departures, *schedule.preempted, *(work.id for work in schedule.work)}
+        """First read the tokens of any request that now goes on, or gives up its row of the tables."""
+        touched = {
+            *schedule.finished_req_ids,
+            *schedule.preempted_req_ids,
+            *(r.id for r in schedule.scheduled),
+        }
         while any(
             samples and name in touched
             for plan, _, _ in self.awaited
             for name, samples in zip(plan.ids, plan.samples, strict=False)
         ):
-            self.settle()
+            self.read_oldest()
         super().update(schedule)
 
-    def settle(self) -> None:
-        plan, record, transfer = self.awaited.popleft()
+    def read_oldest(self) -> None:
+        plan, packed, transfer = self.awaited.popleft()
         transfer.wait()
-        width = self.options.width
-        accepted, computed, sampled, drafts = record.split([1, 1, width, width - 1], 1)
-        seats, samples = self.device.upload(plan.seat.copy()), self.device.upload(plan.samples.astype(bool))
-        self.table.computed[seats] = computed[:, 0]
-        positions = computed + torch.arange(width, device=record.device)
-        self.table.append(seats, samples, positions, torch.cat([sampled.gather(1, accepted), drafts], 1))
-        plan.follow(Pending(plan.ids, plan.samples, width, self.device.download(record), self.device.mark()))
+        width, upload = self.options.decode_query_len, self.device.upload
+        sampled = Sampled.unpack(packed, width)
+        tokens = torch.cat([sampled.token_ids.gather(1, sampled.num_accepted), sampled.draft_token_ids], 1)
+        rows = upload(plan.req_index.copy()), upload(plan.samples.astype(bool))
+        self.table.advance(*rows, sampled.num_computed_tokens, tokens)
+        on_host = Sampled.unpack(self.device.download(packed), width)
+        plan.remember(Pending(plan.ids, plan.samples, on_host, self.device.record_event()))
 
-    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> Pick:
-        if self.step.received is not None:
-            received = self.step.received[: len(inputs.owner)]
-            dist.recv(received, group=self.forth.handle, group_src=self.forth.rank - 1)
-        return super().prepare(plan, inputs, grammars) if self.is_last else "greedy"
+    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> str:
+        if (buffer := self.step.intermediate_tensors) is not None:
+            dist.recv(
+                buffer[: len(inputs.token_to_req)], group=self.forth.handle, group_src=self.forth.rank - 1
+            )
+        return super().prepare(plan, inputs, grammars)
 
-    def fetch(self, plan: Plan, outputs: Outputs, graph_rows: int) -> Pending:
-        last, width = self.back.size - 1, self.options.width
+    def collect(self, output: StepOutput, plan: Plan) -> Pending:
+        last = self.back.size - 1
         if self.is_last:
-            dist.broadcast(outputs.record, group=self.back.handle, group_src=last)
-            return super().fetch(plan, outputs, graph_rows)
-        dist.send(outputs.hidden, group=self.forth.handle, group_dst=self.forth.rank + 1)
-        record = self.table.computed.new_empty(len(plan.seat), 2 * width + 1)
-        transfer = dist.broadcast(record, group=self.back.handle, group_src=last, async_op=True)
-        self.awaited.append(Awaited(plan, record, transfer))
-        if len(self.awaited) > 2 * self.back.size:  # dummy steps and prompts' chunks, long since done
-            self.settle()
-        return Pending([], plan.samples, width, np.empty((0, 2)), self.device.mark(), graph_rows)
+            dist.broadcast(output.packed, group=self.back.handle, group_src=last)
+            return super().collect(output, plan)
+        dist.send(output.hidden, group=self.forth.handle, group_dst=self.forth.rank + 1)
+        packed = output.packed.new_empty(len(plan.count), sum(Sampled.widths(self.options.decode_query_len)))
+        transfer = dist.broadcast(packed, group=self.back.handle, group_src=last, async_op=True)
+        self.awaited.append(Awaited(plan, packed, transfer))
+        if (
+            len(self.awaited) > 2 * self.back.size
+        ):  # dummy steps and chunks of prompts, which nobody waits for
+            self.read_oldest()
+        return self.head.collect(output, plan)

@@ -1,4 +1,4 @@
-"""The host's work in one step: `update` the requests, `launch`, and later read the result."""
+"""The host's work in one step: `update` the requests, `launch` the step, and later read its result."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,103 +9,80 @@ import torch
 import torch.distributed as dist
 
 from ascend_zoo import kernels
-from ascend_zoo.layers import CausalLM, Layer
+from ascend_zoo.layers import Layer
 from ascend_zoo.parallel import ALONE, Group
 from ascend_zoo.runtime.adapters import Adapters
-from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.kv_cache import KVCache
 from ascend_zoo.runtime.cache.states import States
 from ascend_zoo.runtime.device import Device
-from ascend_zoo.runtime.graphs import Graphs
-from ascend_zoo.runtime.heads.constraints import Constraints
-from ascend_zoo.runtime.heads.drafting import ModelProposer, Proposer
-from ascend_zoo.runtime.heads.logprobs import Scorer
-from ascend_zoo.runtime.heads.sampler import Pick, Sampler
+from ascend_zoo.runtime.heads.drafting import EagleProposer, Proposer
+from ascend_zoo.runtime.heads.generate import GenerateHead, PassOnHead
 from ascend_zoo.runtime.inputs.batches import Lengths
 from ascend_zoo.runtime.inputs.requests import Requests
-from ascend_zoo.runtime.inputs.staging import Inputs, Plan, Staging
-from ascend_zoo.runtime.outputs import Pending
-from ascend_zoo.runtime.step import Outputs, Step
-from ascend_zoo.runtime.types import Options, Schedule, Work
+from ascend_zoo.runtime.inputs.staging import InputBuffer, Inputs, Plan
+from ascend_zoo.runtime.model import Head, Model
+from ascend_zoo.runtime.outputs import Pending, StepOutput
+from ascend_zoo.runtime.step import Graphs, Step
+from ascend_zoo.runtime.types import Options, Schedule, ScheduledRequest
 
 
-class StepShape(NamedTuple):
-    rows: int
-    tokens: int
-    ragged: bool  # some row is not as wide as a decode. Any row that is fits a graph, a prompt's too
-
-
-def agree(work: Sequence[Work], width: int, replicas: Group) -> StepShape:
-    """The largest of the replicas' shapes. The exchange is on the host, so the device is not waited for."""
-    counts = [item.count for item in work] or [width]  # an idle replica runs one row of padding
-    shape = StepShape(len(counts), sum(counts), any(count != width for count in counts))
-    if replicas.size == 1:
-        return shape
-    largest = torch.tensor(shape)
-    dist.all_reduce(largest, dist.ReduceOp.MAX, group=replicas.handle)
-    return StepShape(*largest.tolist())
-
-
-def networks(model: CausalLM, proposer: Proposer | None) -> list[Layer]:
-    return [model, proposer.draft] if isinstance(proposer, ModelProposer) else [model]
+def all_layers(model: Model, proposer: Proposer | None) -> dict[str, Layer]:
+    """The model's layers by name, and its draft's under "draft"."""
+    drafts = proposer.draft.find(Layer) if isinstance(proposer, EagleProposer) else {}
+    return model.find(Layer) | {f"draft.{name}".rstrip("."): layer for name, layer in drafts.items()}
 
 
 class Runner:
     @torch.inference_mode()
     def __init__(
         self,
-        model: CausalLM,
+        model: Model,
         proposer: Proposer | None,
         options: Options,
         device: Device,
-        replicas: Group = ALONE,
+        dp_group: Group = ALONE,
         peers: Group = ALONE,
     ) -> None:
-        """Both groups are on the host: the data-parallel ranks that step together, and this replica's."""
-        self.options, self.device, self.replicas = options, device, replicas
+        """Both groups are on the host: the DP ranks that step together, and the workers of this DP rank."""
+        self.options, self.device, self.dp_group = options, device, dp_group
         self.counts: Counter[str] = Counter()
-        layers, vocabulary = networks(model, proposer), model.config.vocab_size
-        self.caches = Caches(layers, options)
-        self.reads_host_lengths = any(
-            layer.reads_host_lengths for network in layers for layer in network.find(Layer).values()
+        self.layers = all_layers(model, proposer)
+        self.reads_host_lengths = any(layer.reads_host_lengths for layer in self.layers.values())
+        self.caches = KVCache(self.layers, options)
+        self.table = table = Requests(options, model.vocab_size, device, self.caches.block_size)
+        self.states = States(self.caches, table) if self.caches.states else None
+        self.head: Head = (
+            GenerateHead(model, proposer, table, self.states) if model.is_last_stage else PassOnHead(table)
         )
-        self.table = Requests(options, vocabulary, device, self.caches.block_size)
-        self.states = States(self.caches, self.table) if self.caches.states else None
-        self.sampler = Sampler(options, vocabulary, device.torch)
-        self.constraints = Constraints(self.sampler, self.table)
-        self.scorer = Scorer(options, device, model.compute_logits)
-        self.adapters = Adapters(model, self.table, peers) if model.lora else None
-        self.staging = Staging(self.table)
-        mask = kernels.causal_mask(device.torch)
-        self.step = Step(
-            model, proposer, self.sampler, self.table, self.caches, mask, self.states, self.adapters
-        )
-        if model.model.stage[0]:
-            self.step.received = model.make_empty_intermediate_tensors(
-                options.max_tokens, model.dtype, device.torch
-            )
-        self.graphs = Graphs(self.step, self.staging)
-        self.spare_slots = options.max_requests * options.width  # enough for any graph's padding
-        self.work: Sequence[Work] = ()
+        self.adapters = Adapters(model, table, peers) if model.lora else None
+        self.input_buffer = InputBuffer(table)
+        mask, received = kernels.causal_mask(device.torch), None
+        if not model.is_first_stage:
+            received = model.make_empty_intermediate_tensors(options.max_tokens, model.dtype, device.torch)
+        self.step = Step(model, self.head, table, self.caches, mask, self.states, self.adapters, received)
+        self.graphs = Graphs(self.step, self.input_buffer)
+        self.padding_slots = options.max_requests * options.decode_query_len  # enough for any graph
+        self.scheduled: Sequence[ScheduledRequest] = ()
 
     @torch.inference_mode()
     def start(self, blocks: int, *, warm_up: bool = False) -> None:
         """Allocate `blocks` cache blocks for the scheduler to hand out, and capture the graphs."""
-        self.caches.allocate(blocks, self.spare_slots, self.device.torch)
+        self.caches.allocate(blocks, self.padding_slots, self.device.torch)
         self.graphs.capture(warm_up=warm_up)
         self.counts["captures"] = sum(len(captured.graphs) for captured in self.graphs.captured.values())
 
     @torch.inference_mode()
     def update(self, schedule: Schedule) -> None:
-        for request_id in (*schedule.departures, *schedule.preempted):
+        for request_id in (*schedule.finished_req_ids, *schedule.preempted_req_ids):
             self.table.remove(request_id)
-        for arrival in schedule.arrivals:
-            self.table.add(arrival)
-        self.table.extend(schedule.work)
+        for request in schedule.new_requests:
+            self.table.add(request)
+        self.table.add_blocks(schedule.scheduled)
         if self.states:
             self.states.update(schedule)
         if self.adapters:
             self.adapters.update(schedule)
-        self.work = schedule.work
+        self.scheduled = schedule.scheduled
 
     @torch.inference_mode()
     def launch(self, grammars: Mapping[str, np.ndarray], *, dummy: bool = False) -> Pending:
@@ -113,44 +90,52 @@ class Runner:
 
         A dummy step is padding alone, and makes the same collective calls as any other.
         """
-        work, width = () if dummy else self.work, self.options.width
-        shape = agree(work, width, self.replicas)
-        graph = None if shape.ragged else self.graphs.find(shape.rows)
+        scheduled, width = () if dummy else self.scheduled, self.options.decode_query_len
+        shape = largest_across_dp(scheduled, width, self.dp_group)
+        graph = None if shape.ragged else self.graphs.find(shape.requests)
         graph_rows = len(graph.lengths.counts) if graph else 0
         self.counts["replays" if graph else "eager steps"] += 1
-        plan = Plan.of(work, self.table, [width] * (max(graph_rows, 1) - len(work)))
-        self.staging.send(plan)
-        inputs = graph.inputs if graph else self.staging.views(plan)
-        pick = self.prepare(plan, inputs, grammars)
-
-        lengths = graph.lengths if graph else Lengths(plan.count, width, shape.tokens, shape.rows)
+        plan = Plan.of(scheduled, self.table, [width] * (max(graph_rows, 1) - len(scheduled)), graph_rows)
+        self.input_buffer.send(plan)
+        inputs = graph.inputs if graph else self.input_buffer.views(plan)
+        variant = self.prepare(plan, inputs, grammars)
+        lengths = graph.lengths if graph else Lengths(plan.count, width, shape.tokens, shape.requests)
         if self.reads_host_lengths:
-            lengths.ends = plan.true_start() + plan.count
-        outputs = graph.replay(pick) if graph else self.step(inputs, lengths, pick)
+            lengths.start_at(plan.exact_start())
+        output = graph.replay(variant) if graph else self.step(inputs, lengths, variant)
         if self.states:
-            self.states.keep_edges(plan, lengths.ends)
-        return self.fetch(plan, outputs, graph_rows)
+            self.states.save_at_block_edges(plan, lengths.ends)
+        return self.collect(output, plan)
 
-    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> Pick:
-        """Fill the sampler's buffers, and find the cheapest way to pick that serves every request."""
-        self.constraints.apply(plan, inputs, grammars)
-        seats = plan.seat[: len(plan.ids)]
-        temperature, top_p = self.table.knobs[seats, :2].T
-        if (top_p < 1).any() or (self.table.top_k[seats] < self.table.vocabulary).any():
-            return "truncated"
-        return "random" if self.constraints.dirty_rows or temperature.any() else "greedy"
+    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> str:
+        return self.head.prepare(plan, inputs, grammars)
 
-    def fetch(self, plan: Plan, outputs: Outputs, graph_rows: int) -> Pending:
-        record = self.device.download(outputs.record)
-        scores = self.scorer.score_sampled(plan, self.sampler.reported, outputs.sampled)
-        prompt_scores = self.scorer.score_prompts(plan, outputs.hidden)
-        mark = self.device.mark()
-        pending = Pending(
-            plan.ids, plan.samples, self.options.width, record, mark, graph_rows, scores, prompt_scores
-        )
-        return plan.follow(pending)
+    def collect(self, output: StepOutput, plan: Plan) -> Pending:
+        return plan.remember(self.head.collect(output, plan))
 
-    def drafts(self, request_id: str) -> list[int]:
+    def draft_token_ids(self, request_id: str) -> list[int]:
         """What the request's last step proposed. This waits for that step."""
-        latest = self.table.by_id[request_id].latest
-        return latest[0].drafts(latest[1]) if latest else []
+        if (last_step := self.table.by_id[request_id].last_step) is None:
+            return []
+        pending, row = last_step
+        return pending.wait().draft_token_ids[row].tolist() if pending.samples[row] else []
+
+
+class StepShape(NamedTuple):
+    requests: int
+    tokens: int
+    ragged: bool  # some request has more or fewer tokens than a decode, so no graph fits
+
+
+def largest_across_dp(scheduled: Sequence[ScheduledRequest], width: int, dp_group: Group) -> StepShape:
+    """DP ranks that share experts must all replay graphs of one size, or all run eagerly.
+
+    They compare their shapes on the host, so the device is not waited for.
+    """
+    counts = [request.count for request in scheduled] or [width]  # an idle rank runs one row of padding
+    shape = StepShape(len(counts), sum(counts), any(count != width for count in counts))
+    if dp_group.size == 1:
+        return shape
+    largest = torch.tensor(shape)
+    dist.all_reduce(largest, dist.ReduceOp.MAX, group=dp_group.handle)
+    return StepShape(*largest.tolist())

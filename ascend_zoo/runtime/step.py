@@ -1,82 +1,100 @@
-"""The device's work in one step. A decode never waits or branches on a value, so it can be captured."""
+"""The device's work in one step, and its capture as graphs."""
 
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ascend_zoo.layers import CausalLM
 from ascend_zoo.runtime.adapters import Adapters
-from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.kv_cache import KVCache
 from ascend_zoo.runtime.cache.states import States
-from ascend_zoo.runtime.heads.drafting import Proposer, Verified
-from ascend_zoo.runtime.heads.sampler import Pick, Sampler
+from ascend_zoo.runtime.device import Graph
 from ascend_zoo.runtime.inputs.batches import Batches, Lengths
 from ascend_zoo.runtime.inputs.requests import Requests
-from ascend_zoo.runtime.inputs.staging import Inputs
-from ascend_zoo.runtime.outputs import SPOILED
-
-
-class Outputs(NamedTuple):
-    hidden: Tensor  # [T, hidden]
-    sampled: Tensor  # [B, W]
-    record: Tensor  # [B, 2 + W + k]: drafts accepted, tokens now cached, tokens sampled or SPOILED, drafts
+from ascend_zoo.runtime.inputs.staging import InputBuffer, Inputs, Plan
+from ascend_zoo.runtime.model import Head, Model
+from ascend_zoo.runtime.outputs import StepOutput
+from ascend_zoo.runtime.types import Options
 
 
 @dataclass
 class Step:
-    model: CausalLM
-    proposer: Proposer | None
-    sampler: Sampler
+    """A model and a head. A decode never waits for the device or branches on a value, so it can be captured."""
+
+    model: Model
+    head: Head
     table: Requests
-    caches: Caches
+    caches: KVCache
     causal_mask: Tensor
     states: States | None
     adapters: Adapters | None
-    received: Tensor | None = None  # from the pipeline stage before this one
+    intermediate_tensors: Tensor | None  # the buffer that the pipeline stage before this one fills
 
-    def __call__(self, inputs: Inputs, lengths: Lengths, pick: Pick) -> Outputs:
-        history, width = self.table.history, self.table.options.width
-        batches = Batches(inputs, lengths, self.table, self.caches.first_spare_slot, self.causal_mask)
-        if self.states:
-            batches.target.states = self.states.rows(inputs, lengths)
+    def __call__(self, inputs: Inputs, lengths: Lengths, variant: str) -> StepOutput:
+        states = self.states.metadata(inputs, lengths) if self.states else None
+        batches = Batches(
+            inputs, lengths, self.table, self.caches.first_padding_slot, self.causal_mask, states
+        )
         if self.adapters:
-            self.adapters.select(inputs.adapter_slot[inputs.owner])
-        tokens = history[inputs.seat[inputs.owner], batches.positions].long()
-        received = None if self.received is None else self.received[: len(tokens)]
-        hidden, features = self.model(tokens.clamp(min=0), batches.positions, batches.target, received)
-        if not self.model.model.is_last:
-            return Outputs(hidden, tokens[:0], tokens[:0])
+            self.adapters.select(inputs.lora_index[inputs.token_to_req])
+        input_ids = batches.input_ids.clamp(min=0)  # a missing draft is -1
+        received = None if self.intermediate_tensors is None else self.intermediate_tensors[: len(input_ids)]
+        return self.head(self.model(input_ids, batches.positions, batches.target, received), batches, variant)
 
-        # Sample after each request's last certain token, and after each of its drafts.
-        column = torch.arange(width, device=tokens.device)
-        rows = (inputs.query_ends - 1)[:, None] - (inputs.drafts[:, None] - column).clamp(min=0)
-        logits = self.model.compute_logits(hidden[rows.flatten()], rows.flatten(), lengths.captured)
-        logits = logits.unflatten(0, (-1, width))
-        positions = batches.positions[rows]
-        sampled = self.sampler(logits, inputs, positions, pick)
 
-        # A draft stands if the target picked it too, so the output has exactly the target's distribution.
-        wrong = (tokens[rows.roll(-1, 1)] != sampled) | (column >= inputs.drafts[:, None])
-        accepted = torch.where(wrong, column, width).amin(1, keepdim=True)
-        last = positions.gather(1, accepted)
-        self.table.computed[inputs.seat] = last[:, 0] + 1
-        if self.states:
-            self.states.accept(inputs, accepted[:, 0])
-        self.table.append(inputs.seat, inputs.samples, last + 1, sampled.gather(1, accepted))
+def graph_sizes(options: Options) -> list[int]:
+    """By default 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ... and always the largest batch that can decode."""
+    most, sizes = options.most_decodes, options.graph_sizes
+    if sizes is None:
+        sizes = [1, 2, 4, 8, *(base << shift for shift in range(most.bit_length()) for base in (16, 24))]
+    return sorted({min(size, most) for size in sizes} - {0})
 
-        # A sum is finite only if all its terms are. A prompt's earlier tokens have no logits here, and a
-        # static int8 scale would hide their NaN from the last one, so their states count too.
-        total = logits.sum(-1, dtype=torch.float32)
-        if not lengths.captured or width > 1:
-            own = hidden.sum(-1, dtype=torch.float32).masked_fill(
-                batches.positions > last[inputs.owner, 0], 0
-            )
-            total = total.index_add(0, inputs.owner, own[:, None].expand(-1, width))
-        record = [accepted, last + 1, torch.where(total.abs() < torch.inf, sampled, SPOILED)]
-        if self.proposer:
-            verified = Verified(batches, history, features, last[:, 0], rows.gather(1, accepted)[:, 0])
-            record.append(self.proposer(verified, width - 1))
-            self.table.append(inputs.seat, inputs.samples, last + 1 + column[1:], record[-1])
-        return Outputs(hidden, sampled, torch.cat(record, 1))
+
+class Captured(NamedTuple):
+    """The graphs of one batch size, one for each variant of the head."""
+
+    inputs: Inputs
+    lengths: Lengths
+    graphs: dict[str, Graph[StepOutput]]
+
+    def replay(self, variant: str) -> StepOutput:
+        lists = {read: self.lengths.at(*read).kv_lengths for read in set(self.lengths.reads)}
+        return self.graphs[variant].replay([lists[read] for read in self.lengths.reads])
+
+
+class Graphs:
+    def __init__(self, step: Step, input_buffer: InputBuffer) -> None:
+        self.step, self.input_buffer = step, input_buffer
+        self.sizes = graph_sizes(step.table.options)
+        self.captured: dict[int, Captured] = {}
+
+    def capture(self, *, warm_up: bool = False) -> None:
+        """Largest first, so that the smaller ones fit in the memory that it leaves in the pool."""
+        table, width = self.step.table, self.step.table.options.decode_query_len
+        for size in reversed(self.sizes):
+            plan = Plan.of((), table, padding=[width] * size)
+            inputs, lengths = self.input_buffer.views(plan), Lengths(plan.count, width, captured=True)
+            self.input_buffer.send(plan)
+            runs = {
+                variant: partial(self.step, inputs, lengths, variant) for variant in self.step.head.variants
+            }
+            if warm_up:  # CANN loads a kernel on its first use, which a capture may not do
+                for run in runs.values():
+                    run()
+            graphs = {variant: table.device.capture(run) for variant, run in runs.items()}
+            self.captured[size] = Captured(inputs, lengths, graphs)
+
+    def find(self, rows: int) -> Captured | None:
+        """The smallest graphs that hold so many requests."""
+        index = bisect_left(self.sizes, rows)
+        return self.captured[self.sizes[index]] if index < len(self.sizes) else None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        sizes, self.sizes = self.sizes, []
+        yield
+        self.sizes = sizes

@@ -1,7 +1,7 @@
 """Records the residual stream after each attention and MLP, so that a gate can tell where a fault begins."""
 
 from collections import defaultdict
-from functools import partial
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -10,40 +10,29 @@ from ascend_zoo.runtime.runner import Runner
 
 
 class Tracer:
-    """For one request at a time, on every rank. A graph's replay runs no hook, so graphs rest meanwhile."""
+    """For one request at a time, on every rank. A graph's replay runs no hook, so graphs are off meanwhile."""
 
     def __init__(self, runner: Runner, first: int, stride: int) -> None:
-        self.runner, self.first, self.stride = runner, first, stride
-        self.streams: dict[int, dict[int, list[float]]] = defaultdict(dict)  # by position and stage
-        self.graph_sizes, runner.graphs.sizes = runner.graphs.sizes, []
-        self.decoder = runner.step.model.model
-        self.hooks = [self.decoder.register_forward_pre_hook(self.enter)]
-        for number, block in zip(self.decoder.stage, self.decoder.layers, strict=True):
-            norm: Any = block.post_attention_layernorm
-            self.hooks.append(norm.register_forward_hook(partial(self.after_attention, number)))
-            self.hooks.append(block.register_forward_hook(partial(self.after_mlp, number)))
+        self.caches, self.first, self.stride = runner.caches, first, stride
+        self.streams: dict[int, dict[int, list[float]]] = defaultdict(dict)  # by position, then by depth
+        self.undo = ExitStack()
+        self.undo.enter_context(runner.graphs.paused())
+        self.undo.enter_context(runner.layers[""].register_forward_pre_hook(self.note_positions))
+        for hook in runner.step.model.watch_residual_stream(self.keep):
+            self.undo.enter_context(hook)
 
-    def enter(self, _: Any, inputs: tuple[Any, ...]) -> None:
-        _, positions, batch = inputs
-        wanted = (positions >= self.first) & (batch.slots < self.runner.caches.first_spare_slot)
+    def note_positions(self, _: Any, inputs: tuple[Any, ...]) -> None:
+        _, positions, batch, _ = inputs
+        wanted = (positions >= self.first) & (batch.slot_mapping < self.caches.first_padding_slot)
         self.positions, self.rows = positions.tolist(), wanted.cpu().nonzero()[:, 0].tolist()
 
-    def after_attention(self, number: int, _: Any, __: Any, result: tuple[Any, Tensor]) -> None:
-        self.keep(2 * number, result[1])
-
-    def after_mlp(self, number: int, _: Any, __: Any, result: tuple[Tensor, Tensor]) -> None:
-        self.keep(2 * number + 1, result[0] + result[1])
-
-    def keep(self, stage: int, stream: Tensor) -> None:
-        """A rejected draft's position comes again, and the later value stands."""
-        whole = self.decoder.sequence.all_gather(stream, len(self.positions)).cpu().float()
-        whole = whole.nan_to_num(1e30, 1e30, -1e30)
+    def keep(self, depth: int, stream: Tensor) -> None:
+        """A rejected draft's position comes again, and the later value stands. JSON has no NaN."""
+        values = stream.cpu().float().nan_to_num(1e30, 1e30, -1e30)
         for row in self.rows:
-            self.streams[self.positions[row]][stage] = whole[row, :: self.stride].tolist()
+            self.streams[self.positions[row]][depth] = values[row, :: self.stride].tolist()
 
     def stop(self) -> dict[int, list[list[float]]]:
-        """By position, this rank's layers in order. JSON has no NaN, so that became a huge number."""
-        for hook in self.hooks:
-            hook.remove()
-        self.runner.graphs.sizes = self.graph_sizes
-        return {position: list(stages.values()) for position, stages in self.streams.items()}
+        """By position, this rank's layers in order."""
+        self.undo.close()
+        return {position: list(depths.values()) for position, depths in self.streams.items()}

@@ -22,7 +22,7 @@ class Options:
     max_requests: int
     max_tokens: int  # in one step
     max_length: int  # of one request
-    drafts: int = 0
+    num_speculative_tokens: int = 0
     graph_sizes: Sequence[int] | None = None  # in requests. None: the default ladder. Empty: no graphs
     logprobs_mode: str = "raw_logprobs"
     reasoning: Reasoning | None = None
@@ -31,19 +31,19 @@ class Options:
     prefix_caching: bool = False
 
     @property
-    def width(self) -> int:
+    def decode_query_len(self) -> int:
         """The tokens of a decoding request: the last one sampled, and the drafts under test."""
-        return 1 + self.drafts
+        return 1 + self.num_speculative_tokens
 
     @property
     def most_decodes(self) -> int:
         """The largest batch that can decode."""
-        return min(self.max_requests, self.max_tokens // self.width)
+        return min(self.max_requests, self.max_tokens // self.decode_query_len)
 
     @property
     def positions(self) -> int:
         """Drafting runs past a request's last token."""
-        return self.max_length + 2 * self.width
+        return self.max_length + 2 * self.decode_query_len
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Adapter(NamedTuple):
     path: str
 
 
-class Arrival(NamedTuple):
+class NewRequest(NamedTuple):
     """A new request, or a preempted one with its output so far."""
 
     id: str
@@ -84,25 +84,25 @@ class Arrival(NamedTuple):
     adapter: Adapter | None = None
 
 
-class Work(NamedTuple):
+class ScheduledRequest(NamedTuple):
     """One request's part in a step."""
 
     id: str
     start: int  # tokens already cached. While drafts are in flight this is only an upper bound
     count: int  # type: ignore[assignment]  # tokens to compute, drafts included
-    drafts: int = 0
+    num_drafts: int = 0
     new_blocks: Sequence[Sequence[int]] = ()  # for each cache group
 
 
 @dataclass
 class Schedule:
-    work: Sequence[Work] = ()
-    arrivals: Sequence[Arrival] = ()
-    departures: Sequence[str] = ()  # finished or aborted
-    preempted: Sequence[str] = ()
+    scheduled: Sequence[ScheduledRequest] = ()
+    new_requests: Sequence[NewRequest] = ()
+    finished_req_ids: Sequence[str] = ()  # finished or aborted
+    preempted_req_ids: Sequence[str] = ()
 
 
-class Scores(NamedTuple):
+class Logprobs(NamedTuple):
     """Log-probabilities, a row a position. Column 0 is the chosen token; the ones asked for follow."""
 
     tokens: np.ndarray
@@ -114,6 +114,6 @@ class Scores(NamedTuple):
 class Result:
     ids: list[str]
     tokens: list[list[int]]  # accepted drafts and one token more; none for an unfinished prefill
-    scores: Scores | None  # request i's rows start at i * width
-    prompt_scores: dict[str, Scores]  # sent once, with the first token
-    spoiled: list[str]  # requests whose logits are not finite. They get no token
+    logprobs: Logprobs | None  # request i's rows start at i * decode_query_len
+    prompt_logprobs: dict[str, Logprobs]  # sent once, with the first token
+    has_nan: list[str]  # requests whose logits are not finite. They get no token

@@ -10,13 +10,13 @@ import torch
 from transformers import AutoConfig
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import Format, detect_format
+from ascend_zoo.checkpoint import BuildContext, Format, detect_format
 from ascend_zoo.cli.doctor.files import ByRecipe
 from ascend_zoo.cli.quantize.recipe import catalogue
 from ascend_zoo.layers import Layer
 from ascend_zoo.layers.attention.sparse import use_int8_caches
 from ascend_zoo.parallel import Layout, Mesh
-from ascend_zoo.runtime.heads.drafting import ModelProposer, NgramProposer
+from ascend_zoo.runtime.heads.drafting import EagleProposer, NgramProposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.memory.dry_run import DryRun, Trace
 from ascend_zoo.runtime.types import Options
@@ -67,7 +67,7 @@ class Rank:
         proposer = NgramProposer(2, 5) if deployment.drafts else None
         if draft and self.mesh.is_last_stage:
             self.weight_bytes += self.plan(draft, Format() if deployment.eagle else format)
-            proposer = ModelProposer(draft)
+            proposer = EagleProposer(draft)
         self.run = DryRun(model, proposer, self.options)
 
     def stored_as(self) -> Format:
@@ -79,7 +79,9 @@ class Rank:
         return ByRecipe(catalogue(config.num_hidden_layers)[config.architectures[0]][scheme])
 
     def plan(self, network: Layer, format: Format) -> int:
-        return Loader([network], format, torch.bfloat16, self.options.positions, self.mesh).device_bytes
+        return Loader(
+            [network], BuildContext(format, torch.bfloat16, self.options.positions, self.mesh)
+        ).device_bytes
 
     def holds(self, context: int) -> int:
         """How many requests fit beside the weights."""
@@ -105,7 +107,7 @@ class Rank:
             context,
             layout.tp,
             layout.dp,
-            self.options.drafts,
+            self.options.num_speculative_tokens,
             lambda name: name.endswith(self.deployment.int8_caches) or scheme(name) != "FLOAT",
         ).bytes()
 

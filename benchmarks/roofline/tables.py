@@ -57,7 +57,7 @@ def name(deployment: Deployment) -> str:
 
 def tokens_a_second(rank: Rank, requests: int, context: int) -> float:
     """Of one replica, decoding."""
-    return requests * YIELD[rank.options.drafts] / seconds(rank.decode(requests, context))
+    return requests * YIELD[rank.options.num_speculative_tokens] / seconds(rank.decode(requests, context))
 
 
 def served(ranks: Ranks) -> Rows:
@@ -130,7 +130,7 @@ def savings(ranks: Ranks) -> Rows:
     ]:
         rank = ranks(deployment)
         costs, done = step(rank, requests, context), []
-        for module, setting, off in ((embedding, "SPLIT_ROWS", 0), (sparse, "WORTH_TRADING", 2**30)):
+        for module, setting, off in ((embedding, "SPLIT_ROWS", 0), (sparse, "MIN_QUERIES_SAVED", 2**30)):
             with patch.object(module, setting, off):
                 done.append(1 - seconds(costs) / seconds(step(rank, requests, context)))
         possible = (saving(costs) / seconds(costs) for saving in (hidden_shared_expert, halved_attention))

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from ascend_zoo.layers import Linear, MoE, Rope, Router, RowLinear
-from ascend_zoo.layers.attention.recurrent import DeltaMemory
-from ascend_zoo.layers.attention.sparse import Indexer
+from ascend_zoo.layers.attention.recurrent import GatedDeltaRule
+from ascend_zoo.layers.attention.sparse import LightningIndexer
 from ascend_zoo.layers.norm import Norm
 from ascend_zoo.models.deepseek_v2.mla import LatentAttention
 from ascend_zoo.runtime.device import CpuGraph, Graph
@@ -72,13 +72,15 @@ def wrap(patch, owner, name, change):
     patch.setattr(owner, name, lambda *given, **named: change(method(*given, **named), *given, **named))
 
 
-fault("indexer RoPE in the other order", SPARSE)(setting(Indexer, "interleaved", operator.not_))
+fault("indexer RoPE in the other order", SPARSE)(setting(LightningIndexer, "interleaved", operator.not_))
 fault("indexer RoPE in the other order in one layer", SPARSE)(
-    setting(Indexer, "interleaved", operator.not_, "layers.1")
+    setting(LightningIndexer, "interleaved", operator.not_, "layers.1")
 )
-fault("index_topk ignored", SPARSE)(setting(Indexer, "count", lambda _: 512))
+fault("index_topk ignored", SPARSE)(setting(LightningIndexer, "count", lambda _: 512))
 fault("routing scale lost", LATENT)(setting(Router, "scale", lambda _: 1.0))
-fault("routing bias lost", but(LATENT, "deepseek_v2"))(setting(Router, "steering", torch.zeros_like))
+fault("routing bias lost", but(LATENT, "deepseek_v2"))(
+    setting(Router, "e_score_correction_bias", torch.zeros_like)
+)
 fault("expert groups ignored", GROUPS)(setting(Router, "keep_groups", lambda _: 4))
 fault("routing weights not normalised", ["qwen3_moe", "qwen3_next"])(
     setting(Router, "normalize", lambda _: False)
@@ -89,14 +91,14 @@ fault("rotary table ends at position 64", EVERY)(
 )
 fault("norm bias dropped", ["qwen3_moe-w8a8"], [""])(setting(Norm, "bias", lambda _: None))
 fault("dt_bias lost in one layer", ["qwen3_next"])(
-    setting(DeltaMemory, "dt_bias", torch.zeros_like, "layers.2")
+    setting(GatedDeltaRule, "dt_bias", torch.zeros_like, "layers.2")
 )
 fault("final norm's weight not loaded", EVERY)(setting(Norm, "weight", torch.ones_like, "model.norm"))
 
 
 @fault("indexer head weights negated", SPARSE)
 def negated_weights(gated, patch):
-    for indexer in layers(gated, Indexer):
+    for indexer in layers(gated, LightningIndexer):
         wrap(patch, indexer.wk_weights, "parts", lambda parts, _: (parts[0], -parts[1]))
 
 
@@ -110,7 +112,11 @@ def shared_twice(gated, patch):
 def silent_expert(gated, patch):
     (router,) = layers(gated, Router, "layers.1")
     # A routing bias may keep an expert from ever being chosen. The one of middling bias gets its share.
-    silent = 5 if router.steering is None else int(router.steering.argsort()[len(router.steering) // 2])
+    silent = (
+        5
+        if router.e_score_correction_bias is None
+        else int(router.e_score_correction_bias.argsort()[len(router.e_score_correction_bias) // 2])
+    )
     wrap(patch, router, "forward", lambda routed, *_: (routed[0] * (routed[1] != silent), routed[1]))
 
 
@@ -144,7 +150,7 @@ def stale_slots(gated, patch):
     buffer = torch.zeros(512, dtype=torch.long)
 
     def keep_old(slots, batches, *_):
-        real = slots < batches.first_spare_slot
+        real = slots < batches.first_padding_slot
         old = buffer[: len(slots)]
         old[real] = slots[real]
         unused = (old > 0) & ~torch.isin(old, slots[real]) & (old[:, None] == old).triu().sum(0).eq(1)
@@ -159,15 +165,15 @@ def lost_at_edge(gated, patch):
     def misplace(slots, batches, rows, positions):
         lost = (positions % 128 == 0) & (positions > 0)
         spare = torch.arange(len(slots)) if len(slots) <= 6 else lost.cumsum(0)
-        return torch.where(lost, batches.first_spare_slot + spare, slots)
+        return torch.where(lost, batches.first_padding_slot + spare, slots)
 
     wrap(patch, Batches, "slots", misplace)
 
 
 def shorten_decodes(patch, change):
     def shorten(read, lengths, *_, **__):
-        decodes = [max(change(length), 1) for length in read.kv_lengths[: lengths.decodes]]
-        return read._replace(kv_lengths=decodes + read.kv_lengths[lengths.decodes :])
+        decodes = [max(change(length), 1) for length in read.kv_lengths[: lengths.num_decodes]]
+        return read._replace(kv_lengths=decodes + read.kv_lengths[lengths.num_decodes :])
 
     wrap(patch, Lengths, "at", shorten)
 
@@ -181,7 +187,7 @@ def short_lengths(gated, patch):
 def no_rollback(gated, patch):
     states = gated.engine.runner.states
     accept = states.accept
-    patch.setattr(states, "accept", lambda inputs, accepted: accept(inputs, inputs.drafts))
+    patch.setattr(states, "accept", lambda inputs, accepted: accept(inputs, inputs.num_drafts))
 
 
 @fault("state not restored on a prefix hit", ["qwen3_next"])
@@ -189,9 +195,9 @@ def zero_state_on_hits(gated, patch):
     states = gated.engine.runner.states
 
     def clear(_, schedule):
-        arrived = {arrival.id for arrival in schedule.arrivals}
-        for work in (work for work in schedule.work if work.id in arrived and work.start):
-            first = states.windows[states.table.by_id[work.id].seat, :, 0]
+        arrived = {arrival.id for arrival in schedule.new_requests}
+        for work in (work for work in schedule.scheduled if work.id in arrived and work.start):
+            first = states.windows[states.table.by_id[work.id].req_index, :, 0]
             states.copy(torch.zeros_like(first), first)
 
     wrap(patch, states, "update", clear)

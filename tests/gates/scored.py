@@ -1,4 +1,4 @@
-"""Scores from lm-eval: through `ascend-zoo gate --url` beside its `hf` back end, and by its own command."""
+"""Logprobs from lm-eval: through `ascend-zoo gate --url` beside its `hf` back end, and by its own command."""
 
 import json
 import subprocess

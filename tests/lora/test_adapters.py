@@ -194,7 +194,7 @@ def test_an_adapter_that_overflows_spoils_no_other_request(tmp_path):
     expected = answer(engine)
     spoilt = engine.add(PROMPT, 6, HOT, versioned(huge))
     assert answer(engine) == pytest.approx(expected, abs=0.05)
-    assert spoilt.spoiled and not spoilt.output
+    assert spoilt.has_nan and not spoilt.output
 
 
 class Calls(TorchDispatchMode):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import Format
+from ascend_zoo.checkpoint import BuildContext, Format
 from ascend_zoo.gates.hub import read_config
 from ascend_zoo.overrides import with_overrides
 from ascend_zoo.parallel import Mesh
@@ -103,7 +103,7 @@ def structure(config):
     """The tensors that a model reads, and each layer's settings."""
     family = registry.load_class(registry.MODELS[config["architectures"][0]])
     model = family(family.config_class.from_dict(json.loads(json.dumps(config))))
-    listing = Loader([model], Format(), torch.bfloat16, 64, Mesh()).listing
+    listing = Loader([model], BuildContext(Format(), torch.bfloat16, 64, Mesh())).listing
     plain = (int, float, str)
     settings = [[(k, v) for k, v in vars(layer).items() if isinstance(v, plain)] for layer in model.modules()]
     return listing.wanted, settings, model.model.rope.frequencies.tolist()

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from ascend_zoo import kernels
-from ascend_zoo.checkpoint import CheckpointError, Format
+from ascend_zoo.checkpoint import BuildContext, CheckpointError, Format
 from ascend_zoo.models.deepseek_v2 import context
 from ascend_zoo.models.deepseek_v2.mla import FusedProlog
 from ascend_zoo.models.deepseek_v2.model import DeepseekV3ForCausalLM
@@ -69,7 +69,9 @@ def test_kimi_k2_with_its_own_config_class():
     folder = miniature("deepseek_v3", n_group=1, topk_group=1, num_nextn_predict_layers=0, **NARROW)
     settings = json.loads((folder / "config.json").read_text()) | {"model_type": "kimi_k2"}
     model = DeepseekV3ForCausalLM(KimiConfig(**settings))
-    Loader([model], Format(), torch.bfloat16, POSITIONS, Mesh()).load(folder, torch.device("cpu"))
+    Loader([model], BuildContext(Format(), torch.bfloat16, POSITIONS, Mesh())).load(
+        folder, torch.device("cpu")
+    )
     assert model.mtp() is None
     assert_parity(folder, all=[job.sample for job in Engine(model).generate([random_tokens(120, 0)])])
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_zoo.layers.attention.sparse import Indexer
+from ascend_zoo.layers.attention.sparse import LightningIndexer
 from ascend_zoo.models.deepseek_v2.mla import FusedProlog
 from tests.support.engine import Engine, Unrecorded, load, random_tokens, scored
 from tests.support.miniatures import miniature, reference, widened
@@ -55,7 +55,7 @@ def test_parity_on_each_side_of_index_topk(form, overrides, fp8_weights, fused):
 def test_the_indexer_chooses_transformers_positions_in_chunks_on_a_hit_and_in_decode(folder):
     model, _ = load(folder())
     engine, prompt = Engine(model, device=Unrecorded(), prefix_caching=True), random_tokens(290, 2)
-    indexers = list(model.find(Indexer).values())
+    indexers = list(model.find(LightningIndexer).values())
     chosen = {indexer: {} for indexer in indexers}
 
     def record(indexer, arguments, result):

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ascend_zoo.checkpoint import CheckpointError, Format
-from ascend_zoo.models.llama.eagle3 import TAPS, Eagle3
+from ascend_zoo.checkpoint import BuildContext, CheckpointError, Format
+from ascend_zoo.models.llama.eagle3 import AUX_LAYERS, Eagle3
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.loading import Loader
 from tests.support.drafts import eagle3_logits
@@ -29,7 +29,7 @@ def contents(folder):
 
 def load_draft(config, folder, model, pickle=True):
     draft = Eagle3(config, model)
-    Loader([draft], Format(), torch.bfloat16, POSITIONS, Mesh()).load(
+    Loader([draft], BuildContext(Format(), torch.bfloat16, POSITIONS, Mesh())).load(
         folder, torch.device("cpu"), pickle=pickle
     )
     return draft
@@ -46,7 +46,7 @@ def check(config, folder, original, name="llama", lengths=(10,)):
     ("name", "sizes"), [("llama", {}), ("qwen", {}), ("qwen", {"head_dim": 80})], ids=str
 )
 def test_logits_at_each_depth(name, sizes):
-    folder = miniature(f"{name}_eagle3", **{TAPS: [0, 2, 5]}, **sizes)
+    folder = miniature(f"{name}_eagle3", **{AUX_LAYERS: [0, 2, 5]}, **sizes)
     check(contents(folder)[0], folder, folder, name, lengths=(122, 2))
 
 
@@ -60,10 +60,12 @@ def test_safeailab_pickle_and_default_layers(tmp_path):
 
 
 def test_specforge_names_the_layers_that_states_leave():
-    original = miniature("llama_eagle3", **{TAPS: [1, 3, 5]})
+    original = miniature("llama_eagle3", **{AUX_LAYERS: [1, 3, 5]})
     config, _ = contents(original)
-    del config[TAPS]
-    check(config | {"eagle_config": {TAPS: [0, 2, 4], "use_aux_hidden_state": True}}, original, original)
+    del config[AUX_LAYERS]
+    check(
+        config | {"eagle_config": {AUX_LAYERS: [0, 2, 4], "use_aux_hidden_state": True}}, original, original
+    )
 
 
 def test_speculators_with_its_own_embedding(tmp_path):
@@ -98,7 +100,7 @@ def test_a_full_vocabulary_needs_no_map(tmp_path):
         ({"hidden_size": 512}, "hidden_size = 512 but the model has hidden_size = 256"),
         ({"target_hidden_size": 512}, "target_hidden_size = 512"),
         ({"vocab_size": 1000}, "vocab_size = 1000"),
-        ({TAPS: [1, 2, 6]}, r"reads layers \[1, 2, 6\] but the model has 6"),
+        ({AUX_LAYERS: [1, 2, 6]}, r"reads layers \[1, 2, 6\] but the model has 6"),
     ],
 )
 def test_a_draft_that_does_not_fit_is_refused(change, message):

@@ -44,7 +44,10 @@ def run_largest_steps(rank):
     for trace in (prefill, decode):
         launched = {call.layer.partition(".mlp")[0] + ".mlp" for call in trace.calls if call.kind == "vendor"}
         assert blocks <= launched
-        assert trace.calls[-1].results[0].shape == (options.max_requests, 3 + 2 * options.drafts)
+        assert trace.calls[-1].results[0].shape == (
+            options.max_requests,
+            3 + 2 * options.num_speculative_tokens,
+        )
     return decode
 
 
@@ -107,7 +110,7 @@ def test_the_last_rank_of_extreme_launches(deployment):
 def test_a_decode_moves_at_most_1_15_times_the_least_bytes(deployment):
     """Activations count against it, so it holds only up to a batch size; see docs/modelled-speed.md."""
     rank = whole(deployment)
-    for requests in (1, min(deployment.requests, 128 // rank.options.width)):
+    for requests in (1, min(deployment.requests, 128 // rank.options.decode_query_len)):
         assert 1 <= moved(rank.decode(requests, 4 * K)) / rank.least_bytes(requests, 4 * K) <= 1.15
 
 

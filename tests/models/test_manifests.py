@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import GlmMoeDsaConfig
 
-from ascend_zoo.checkpoint import Format
+from ascend_zoo.checkpoint import BuildContext, Format
 from ascend_zoo.checkpoint.files.sources import FP8, FP8_SCALE
 from ascend_zoo.checkpoint.formats.modelslim import ModelSlim
 from ascend_zoo.models.glm5.model import GlmMoeDsaForCausalLM
@@ -81,7 +81,9 @@ def test_glm5_in_w8a8():
         static = name.removesuffix("weight") + "deq_scale" in stored
         description[name] = "FLOAT" if kind != "I8" else "W8A8" if static else "W8A8_DYNAMIC"
     model = GlmMoeDsaForCausalLM(GlmMoeDsaConfig(num_nextn_predict_layers=1))
-    loader = Loader([model, model.mtp()], ModelSlim(description), torch.bfloat16, POSITIONS, Mesh())
+    loader = Loader(
+        [model, model.mtp()], BuildContext(ModelSlim(description), torch.bfloat16, POSITIONS, Mesh())
+    )
     assert differences(loader, stored) == []
 
 
@@ -95,5 +97,5 @@ def test_qwens_fp8_config_lists_the_float_models_tensors():
 def test_specforges_drafts_fit_their_targets(name, taps):
     (model,) = plan(CONFIGS / name).layers
     draft = Eagle3(json.loads((CONFIGS / f"{name}-EAGLE3/config.json").read_text()), model)
-    wanted = Loader([draft], Format(), torch.bfloat16, POSITIONS, Mesh()).listing.wanted
+    wanted = Loader([draft], BuildContext(Format(), torch.bfloat16, POSITIONS, Mesh())).listing.wanted
     assert (model.model.taps, wanted["lm_head.weight"].shape) == (taps, (32000, 4096))

@@ -40,8 +40,10 @@ class Oracle:
 
     def __call__(self, step, count):
         drafts = torch.zeros(len(step.last), count, dtype=torch.long)
-        for row, (seat, last) in enumerate(zip(step.batches.inputs.seat, step.last.tolist(), strict=True)):
-            known = step.history[seat, : last + 2].tolist()
+        for row, (seat, last) in enumerate(
+            zip(step.batches.inputs.req_index, step.last.tolist(), strict=True)
+        ):
+            known = step.token_ids[seat, : last + 2].tolist()
             for truth in (truth for truth in self.truths if truth[: len(known)] == known):
                 right = truth[len(known) :][: (self.turn + row) % (count + 1)]
                 drafts[row, : len(right)] = torch.tensor(right)
@@ -182,7 +184,7 @@ def test_padding_rows_touch_no_block():
     engine = Engine(*loaded(mtp=True), drafts=2, graph_sizes=[4])
     assert_every_token(engine.generate([random_tokens(9, 0)]))
     assert 4 in engine.graph_rows
-    for pool in engine.runner.caches.state_pools:
+    for pool in engine.runner.caches.regions["state"]:
         assert not pool[0].any() and pool[engine.free].eq(-1).all()
 
 

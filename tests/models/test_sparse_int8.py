@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from ascend_zoo.gates.reference.cache import rounded_by_tile
-from ascend_zoo.layers.attention.sparse import Indexer
+from ascend_zoo.layers.attention.sparse import LightningIndexer
 from ascend_zoo.models.deepseek_v2.mla import FusedProlog
 from ascend_zoo.plugin.config.settings import Settings
-from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.kv_cache import KVCache
 from ascend_zoo.runtime.types import Options
 from tests.kernels.operands import Pages
 from tests.support.drafts import mtp_logits
@@ -63,7 +63,7 @@ def test_drafts():
 def test_the_indexers_rotation_saves_its_choice_from_an_outlier():
     """Rounded as they are, keys with one large channel lose most of the others."""
     torch.manual_seed(0)
-    indexer, *_ = load(small("deepseek_v3_2"), int8_caches=["keys"])[0].find(Indexer).values()
+    indexer, *_ = load(small("deepseek_v3_2"), int8_caches=["keys"])[0].find(LightningIndexer).values()
     pages = Pages((300, 300), (200, 200))
     for cache in (indexer.keys, indexer.scales):
         cache.pages = torch.ones(pages.table.numel(), *cache.page_shape, dtype=cache.dtype)
@@ -98,7 +98,7 @@ def test_the_indexers_rotation_saves_its_choice_from_an_outlier():
 )
 def test_each_key_shrinks_its_cache_in_both_layers_and_the_draft(keys, bytes_a_token):
     networks = plan(small("deepseek_v3_2"), mtp=True, int8_caches=Settings.read(keys).int8_caches).layers
-    assert Caches(networks, Options(1, 128, 128)).block_bytes == 3 * 128 * bytes_a_token
+    assert KVCache(networks, Options(1, 128, 128)).block_bytes == 3 * 128 * bytes_a_token
 
 
 def test_the_references_rounded_keys_change_only_some_choices_past_index_topk():

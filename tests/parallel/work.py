@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from ascend_zoo import kernels, registry
-from ascend_zoo.checkpoint import Files, Format
+from ascend_zoo.checkpoint import BuildContext, Files, Format
 from ascend_zoo.layers import Batch, Linear, MoE, PagedCache
 from ascend_zoo.layers.attention import sparse
 from ascend_zoo.layers.moe import experts
@@ -35,11 +35,17 @@ def exchanges():
 
 
 def generate(
-    mesh, device, folder, lengths=(1, 2, 3, 5, 38, 91), wanted=8, trade_from=sparse.WORTH_TRADING, **settings
+    mesh,
+    device,
+    folder,
+    lengths=(1, 2, 3, 5, 38, 91),
+    wanted=8,
+    trade_from=sparse.MIN_QUERIES_SAVED,
+    **settings,
 ):
     """Chunked prompts arrive while others decode in graphs. With fewer decodes their bf16 floor is luck."""
     model, _ = load(folder, device, mesh=mesh, **settings)
-    with exchanges() as seen, patch.object(sparse, "WORTH_TRADING", trade_from):
+    with exchanges() as seen, patch.object(sparse, "MIN_QUERIES_SAVED", trade_from):
         engine = Engine(model, device=device, max_tokens=63)
         prompts = [random_tokens(length, length) for length in lengths]
         jobs = engine.generate(prompts, wanted, scored(temperature=100.0, seed=0))
@@ -60,7 +66,7 @@ def first_stage(mesh, device, folder, tokens):
         cache.pages = torch.zeros(1, *cache.page_shape, dtype=cache.dtype)
     count, table = len(tokens), torch.zeros(1, 1, dtype=torch.int32)
     places, ends, mask = torch.arange(count), table[0] + count, kernels.causal_mask(device.torch)
-    batch = Batch(places, table, ends, ends, mask, lambda: ([count], [count]), 0, agreed_tokens=count)
+    batch = Batch(places, table, ends, ends, mask, lambda: ([count], [count]), 0, max_tokens_across_dp=count)
     return first(torch.tensor(tokens), places, batch)[0]
 
 
@@ -76,7 +82,7 @@ def mtp(mesh, device, folder, **settings):
 def eagle3(mesh, device, target, folder):
     model, _ = load(target, mesh=mesh)
     draft = Eagle3(json.loads((folder / "config.json").read_text()), model)
-    Loader([draft], Format(), torch.bfloat16, POSITIONS, mesh).load(folder, device.torch)
+    Loader([draft], BuildContext(Format(), torch.bfloat16, POSITIONS, mesh)).load(folder, device.torch)
     check_drafts(model, draft, partial(eagle3_logits, target, folder), lengths=[11])
 
 
@@ -91,7 +97,7 @@ def moe_layer(mesh, device, folder, passes, buffer_mib=200, table=None):
         for inputs, captured in passes:
             x = inputs[mesh.dp.rank]
             batch = SimpleNamespace(
-                slots=x[:, 0], agreed_tokens=max(map(len, inputs)), captured=captured, profiling=False
+                slots=x[:, 0], max_tokens_across_dp=max(map(len, inputs)), captured=captured, profiling=False
             )
             results.append(layer.sequence.all_gather(layer(layer.sequence.take(x), batch), len(x)))
     return results, seen
@@ -145,7 +151,7 @@ def crowded(mesh, device, folder, inputs):
     (layer,), x, most = model.find(MoE).values(), inputs[mesh.dp.rank], []
     for profiling in (False, True):
         batch = SimpleNamespace(
-            slots=x[:, 0], agreed_tokens=max(map(len, inputs)), captured=False, profiling=profiling
+            slots=x[:, 0], max_tokens_across_dp=max(map(len, inputs)), captured=False, profiling=profiling
         )
         with patch.object(layer.experts, "method", wraps=layer.experts.method, takes_int8=False) as method:
             most += [layer(x, batch), max((len(call.args[0]) for call in method.call_args_list), default=0)]

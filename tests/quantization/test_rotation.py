@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from ascend_zoo.checkpoint import CheckpointError, Format
+from ascend_zoo.checkpoint import BuildContext, CheckpointError, Format
 from ascend_zoo.models.llama.eagle3 import Eagle3
 from ascend_zoo.parallel import Mesh
-from ascend_zoo.runtime.heads.drafting import ModelProposer
+from ascend_zoo.runtime.heads.drafting import EagleProposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.types import Sampling
 from tests.support.drafts import eagle3_logits
@@ -27,7 +27,9 @@ def target():
 def with_draft(folder, draft_folder=None):
     (model, _), draft_folder = load(folder), draft_folder or miniature("qwen_eagle3")
     draft = Eagle3(json.loads((draft_folder / "config.json").read_text()), model)
-    Loader([draft], Format(), torch.bfloat16, POSITIONS, Mesh()).load(draft_folder, torch.device("cpu"))
+    Loader([draft], BuildContext(Format(), torch.bfloat16, POSITIONS, Mesh())).load(
+        draft_folder, torch.device("cpu")
+    )
     return model, draft
 
 
@@ -57,7 +59,7 @@ def test_acceptance_is_as_on_the_unrotated_model(tmp_path):
 
     def acceptance(folder):
         model, proposer = with_draft(folder, draft)
-        engine = Engine(model, ModelProposer(proposer), drafts=1)
+        engine = Engine(model, EagleProposer(proposer), drafts=1)
         jobs = engine.generate([random_tokens(5, seed) for seed in range(4)], 16, Sampling())
         return torch.tensor([count for job in jobs for count in job.accepted]).float().mean().item()
 

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoConfig
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import detect_format
+from ascend_zoo.checkpoint import BuildContext, detect_format
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.loading import Loader
@@ -32,7 +32,9 @@ def test_it_is_found_and_matches_transformers(site):
         config = AutoConfig.from_pretrained(folder := miniature("llama", form, **SETTINGS))
         model = registry.model_class(config.architectures)(config)
         assert type(model).__module__ == "zoo_smollm3"
-        loader = Loader([model], detect_format(folder, None, "int8"), config.dtype, POSITIONS, Mesh())
+        loader = Loader(
+            [model], BuildContext(detect_format(folder, None, "int8"), config.dtype, POSITIONS, Mesh())
+        )
         loader.load(folder, Device().torch)
         jobs = Engine(model).generate([random_tokens(length, length) for length in (20, 130)], 8, scored())
         assert_parity(folder, all=[job.sample for job in jobs])

@@ -5,7 +5,7 @@ These are counts on shape-only tensors. benchmarks/scaling.py takes the times.
 
 import pytest
 
-from ascend_zoo.runtime.heads.drafting import ModelProposer
+from ascend_zoo.runtime.heads.drafting import EagleProposer
 from ascend_zoo.runtime.memory.dry_run import DryRun
 from ascend_zoo.runtime.types import Options
 from tests.support.engine import plan
@@ -24,7 +24,7 @@ def dry_run(name, experts=16, batch=16, length=2048):
     overrides, key = FAMILIES[name]
     model, *drafts = plan(miniature(name, **overrides), mtp=name != "qwen3_moe", **{key: experts}).layers
     options = Options(batch, length, length, drafts=2 * len(drafts))
-    return DryRun(model, ModelProposer(*drafts) if drafts else None, options)
+    return DryRun(model, EagleProposer(*drafts) if drafts else None, options)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -1,6 +1,6 @@
 import pytest
 
-from ascend_zoo.runtime.graphs import graph_sizes
+from ascend_zoo.runtime.step import graph_sizes
 from ascend_zoo.runtime.types import Options
 from tests.support.engine import Engine, load, random_tokens
 from tests.support.miniatures import miniature, reference

@@ -54,7 +54,7 @@ def test_one_bad_logit_anywhere_ends_the_request(value, sampling, sound_steps):
         engine.step()
     model.compute_logits = lambda *given: compute(*given).index_fill(1, torch.tensor([300]), value)
     engine.drain()
-    assert job.spoiled and len(job.output) == sound_steps
+    assert job.has_nan and len(job.output) == sound_steps
 
 
 @pytest.mark.parametrize("row", [1, -1], ids=["earlier token", "last token"])
@@ -67,4 +67,4 @@ def test_static_int8_does_not_hide_an_overflow(row):
 
     model.find(RowLinear)["model.layers.0.self_attn.o_proj"].register_forward_pre_hook(overflow)
     (job,) = Engine(model).generate([[5, 6, 7, 8]], 1, Sampling())
-    assert job.spoiled and not job.output
+    assert job.has_nan and not job.output

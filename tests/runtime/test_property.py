@@ -54,7 +54,7 @@ def test_every_request_matches_its_run_alone(kind, seed):
         assert {count for job in jobs for count in job.accepted} == set(range(drafts + 1) if drafts else ())
     alone = Engine(model_of(kind), max_tokens=512, graph_sizes=())
     for job in jobs:
-        expected = alone.generate([job.tokens], 1)[0].prompt_scores.values[-len(job.output) :, 0]
+        expected = alone.generate([job.tokens], 1)[0].prompt_logprobs.values[-len(job.output) :, 0]
         errors = np.abs(job.logprobs - expected)
         assert errors.max() < MODELS[kind][3], (job.id, errors)
 

@@ -7,15 +7,15 @@ import torch
 from transformers import AutoConfig
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import detect_format
+from ascend_zoo.checkpoint import BuildContext, detect_format
 from ascend_zoo.layers.attention.sparse import use_int8_caches
 from ascend_zoo.parallel import Group, Mesh
 from ascend_zoo.runtime.cache.kv_cache import blocks_for
 from ascend_zoo.runtime.device import Device, Graph
-from ascend_zoo.runtime.heads.drafting import ModelProposer
+from ascend_zoo.runtime.heads.drafting import EagleProposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.runner import Runner
-from ascend_zoo.runtime.types import Arrival, Options, Sampling, Schedule, Work
+from ascend_zoo.runtime.types import NewRequest, Options, Sampling, Schedule, ScheduledRequest
 from tests.support.miniatures import SEED
 from tests.support.parity import Sample
 
@@ -41,7 +41,7 @@ def plan(
     format = detect_format(folder, getattr(config, "quantization_config", None), fp8_weights)
     networks = [model, model.mtp()] if mtp else [model]
     use_int8_caches(networks, int8_caches)
-    return Loader(networks, format, dtype, POSITIONS, mesh or Mesh())
+    return Loader(networks, BuildContext(format, dtype, POSITIONS, mesh or Mesh()))
 
 
 def load(folder, device=None, **settings):
@@ -49,7 +49,7 @@ def load(folder, device=None, **settings):
     loader = plan(folder, **settings)
     loader.load(folder, (device or Device()).torch)
     model, *drafts = loader.layers
-    return model, ModelProposer(drafts[0]) if drafts else None
+    return model, EagleProposer(drafts[0]) if drafts else None
 
 
 def random_tokens(length, seed, vocabulary=500):
@@ -75,7 +75,7 @@ class Job:
     output: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)  # of each output token
     scores: list = field(default_factory=list)  # (tokens, values, rank) of each
-    prompt_scores: object = None
+    prompt_logprobs: object = None
     accepted: list = field(default_factory=list)  # drafts accepted, for each step that tested some
     blocks: list = field(default_factory=list)
     states: list = field(default_factory=list)  # columns, each a block for each state group, or () if unheld
@@ -91,7 +91,7 @@ class Job:
 
     @property
     def sample(self):
-        prompt = [] if self.prompt_scores is None else self.prompt_scores.values[:, 0].tolist()
+        prompt = [] if self.prompt_logprobs is None else self.prompt_logprobs.values[:, 0].tolist()
         return Sample(self.tokens, prompt + self.logprobs)
 
 
@@ -102,14 +102,14 @@ class Engine:
         limits = {"max_requests": 4, "max_tokens": 96, "max_length": 512}
         self.options = Options(**limits | options, prefix_caching=prefix_caching)
         self.runner = Runner(model, proposer, self.options, device or Device(), peers=peers or Group())
-        self.block_size, self.groups = self.runner.caches.block_size, self.runner.caches.groups
-        blocks += self.groups * self.options.max_requests * (self.options.width + 8)
+        self.block_size, self.groups = self.runner.caches.block_size, self.runner.caches.num_state_groups
+        blocks += self.groups * self.options.max_requests * (self.options.decode_query_len + 8)
         self.runner.start(blocks)
         self.cached_states = {}
         self.free, self.cached = list(range(1, blocks)), {} if prefix_caching else None
-        self.waiting, self.running, self.departures, self.jobs = [], [], [], 0
+        self.waiting, self.running, self.finished_req_ids, self.jobs = [], [], [], 0
         self.in_flight, self.graph_rows = None, []
-        self.lookahead = self.options.drafts if isinstance(proposer, ModelProposer) else 0
+        self.lookahead = self.options.num_speculative_tokens if isinstance(proposer, EagleProposer) else 0
         self.grammar = lambda job: None  # a packed mask for the job's next step
         self.poison(self.free)
 
@@ -120,7 +120,7 @@ class Engine:
             pages = cache.pages.unflatten(0, (-1, self.runner.table.pages))
             for block in blocks:
                 pages[block].fill_(127 if pages.dtype == torch.int8 else 1e4 if self.lookahead else torch.nan)
-        for pool in self.runner.caches.state_pools:
+        for pool in self.runner.caches.regions["state"]:
             pool[blocks] = -1  # NaN in any float type
 
     def add(self, prompt, wanted=8, sampling=SCORED, adapter=None):
@@ -143,7 +143,7 @@ class Engine:
             self.waiting.remove(job)
             return
         self.running.remove(job)
-        self.departures.append(job.id)
+        self.finished_req_ids.append(job.id)
         self.give_back(chain(job.blocks, *job.states))
         job.blocks, job.states = [], []
         job.admissions += 1  # voids its step in flight
@@ -182,10 +182,10 @@ class Engine:
                 ]
         job.computed = job.hit = len(job.blocks) * self.block_size
         job.prefill = len(job.tokens)
-        return Arrival(job.id, job.tokens, len(job.prompt), job.sampling, job.adapter)
+        return NewRequest(job.id, job.tokens, len(job.prompt), job.sampling, job.adapter)
 
     def work(self, job, budget, held):
-        count = job.prefill - job.computed if job.computed < job.prefill else self.options.width
+        count = job.prefill - job.computed if job.computed < job.prefill else self.options.decode_query_len
         count = min(count, budget, self.options.max_length - 1 - job.computed)
         if count <= 0:
             return None
@@ -196,34 +196,36 @@ class Engine:
         end = min(job.computed + count + self.lookahead, self.options.max_length)
         job.blocks += [self.free.pop() for _ in range(blocks_for(end, self.block_size) - len(job.blocks))]
         tables = [job.blocks[held:], *self.more_states(job, job.computed + count, arriving=not held)]
-        work = Work(job.id, job.computed, count, (count - 1) * (job.computed >= job.prefill), tables)
+        work = ScheduledRequest(
+            job.id, job.computed, count, (count - 1) * (job.computed >= job.prefill), tables
+        )
         job.computed += count
         return work
 
     def more_states(self, job, end, arriving):
         """As vLLM's MambaManager: the last 1 + k columns are held, and skipped scratch blocks move up."""
         first, had = 0 if self.cached is None else (end - 1) // self.block_size, len(job.states)
-        if not self.groups or had >= first + self.options.width:
+        if not self.groups or had >= first + self.options.decode_query_len:
             return [[]] * self.groups
         job.states += [()] * (first - had)
-        for column in () if arriving else range(had - self.options.drafts, min(had, first)):
+        for column in () if arriving else range(had - self.options.num_speculative_tokens, min(had, first)):
             job.states.append(job.states[column])
             job.states[column] = ()
-        while len(job.states) < first + self.options.width:
+        while len(job.states) < first + self.options.decode_query_len:
             job.states.append(tuple(self.free.pop() for _ in range(self.groups)))
         new = job.states[0 if arriving else had :]
         return [[column[group] if column else 0 for column in new] for group in range(self.groups)]
 
     def step(self, budget=None):
-        budget, schedule = budget or self.options.max_tokens, Schedule([], [], self.departures)
-        self.departures, scheduled, queue = [], {}, list(self.running)
+        budget, schedule = budget or self.options.max_tokens, Schedule([], [], self.finished_req_ids)
+        self.finished_req_ids, scheduled, queue = [], {}, list(self.running)
         while budget and (queue or (self.waiting and self.has_room(self.waiting[0]))):
             job = queue.pop(0) if queue else self.waiting.pop(0)
             held = len(job.blocks)
             if job not in self.running:
-                schedule.arrivals.append(self.admit(job))
+                schedule.new_requests.append(self.admit(job))
             if work := self.work(job, budget, held):
-                schedule.work.append(work)
+                schedule.scheduled.append(work)
                 scheduled[job.id] = job, job.admissions, work
                 budget -= work.count
         self.runner.update(schedule)
@@ -241,20 +243,22 @@ class Engine:
         result = pending.result()
         for row, (name, tokens) in enumerate(zip(result.ids, result.tokens, strict=True)):
             job, admissions, work = scheduled[name]
-            if job.admissions == admissions and name in result.spoiled:
-                job.spoiled = True
+            if job.admissions == admissions and name in result.has_nan:
+                job.has_nan = True
                 self.release(job)
             if job.admissions != admissions or not tokens:
                 continue
-            job.prompt_scores = result.prompt_scores.get(name, job.prompt_scores)
-            if work.drafts:
+            job.prompt_logprobs = result.prompt_logprobs.get(name, job.prompt_logprobs)
+            if work.num_drafts:
                 job.accepted.append(len(tokens) - 1)
-                job.computed -= work.drafts + 1 - len(tokens)
-            for place, token in enumerate(tokens[: job.wanted - len(job.output)], row * self.options.width):
+                job.computed -= work.num_drafts + 1 - len(tokens)
+            for place, token in enumerate(
+                tokens[: job.wanted - len(job.output)], row * self.options.decode_query_len
+            ):
                 job.output.append(token)
                 if job.sampling.logprobs is not None:
-                    job.scores.append([part[place] for part in result.scores])
-                    job.logprobs.append(float(result.scores.values[place, 0]))
+                    job.scores.append([part[place] for part in result.logprobs])
+                    job.logprobs.append(float(result.logprobs.values[place, 0]))
             if self.cached is not None:
                 self.remember(job)
             if len(job.output) == job.wanted or len(job.tokens) >= self.options.max_length:

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 
-from ascend_zoo.runtime.heads.drafting import ModelProposer
+from ascend_zoo.runtime.heads.drafting import EagleProposer
 from ascend_zoo.runtime.types import Sampling
 from tests.support.engine import Engine, Unrecorded, load, random_tokens, scored
 from tests.support.miniatures import miniature
@@ -53,7 +53,7 @@ def check_fixture(folder, **settings):
     assert score <= LIMIT
 
 
-class Coached(ModelProposer):
+class Coached(EagleProposer):
     """Notes what the draft predicts, but proposes the known answer, wrong at each place in turn."""
 
     def __init__(self, draft, answers):
@@ -67,7 +67,7 @@ class Coached(ModelProposer):
         del self.draft.compute_logits
         inputs, proposals = step.batches.inputs, guesses.clone()
         for row in inputs.samples.nonzero()[:, 0].tolist():
-            tokens = step.history[inputs.seat[row], : step.last[row] + 2].tolist()
+            tokens = step.token_ids[inputs.req_index[row], : step.last[row] + 2].tolist()
             answer, number = self.answers[tokens[0]], self.steps[tokens[0]]
             self.steps[tokens[0]] += 1
             if number <= count + 1:

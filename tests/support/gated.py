@@ -62,7 +62,10 @@ class Gated:
 
     def counters(self):
         steps = [count for job in self.jobs for count in job.accepted]
-        accepted = [sum(count > place for count in steps) for place in range(self.engine.options.drafts)]
+        accepted = [
+            sum(count > place for count in steps)
+            for place in range(self.engine.options.num_speculative_tokens)
+        ]
         return Counters(sum(job.hit for job in self.jobs), len(steps), accepted)
 
     def trace(self, request, first, stride):
@@ -92,7 +95,7 @@ def sampling(request):
 
 
 def rows(job):
-    scores = [*zip(*job.prompt_scores or (), strict=True), *job.scores]
+    scores = [*zip(*job.prompt_logprobs or (), strict=True), *job.scores]
     return [dict(zip(tokens.tolist(), values.tolist(), strict=True)) for tokens, values, _ in scores]
 
 

@@ -3,10 +3,10 @@
 import random
 from collections import deque
 
-from ascend_zoo.runtime.device import Lane
+from ascend_zoo.runtime.device import CopyStream
 
 
-class LateLane(Lane):
+class LateLane(CopyStream):
     """Does its work as late as a device might: when a step waits for it, or long after it was queued."""
 
     def __init__(self, seed, haste=0.1):

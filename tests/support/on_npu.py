@@ -143,8 +143,8 @@ def measure(words):
     with torch.inference_mode():
         loaded, weights, _ = taken(lambda: load(config, options, device))
         runner, tables, _ = taken(lambda: Runner(loaded.target, loaded.proposer, options, device))
-        _, spare, _ = taken(lambda: runner.caches.allocate(10, runner.spare_slots, device.torch))
-        _, hundred, _ = taken(lambda: runner.caches.allocate(110, runner.spare_slots, device.torch))
+        _, spare, _ = taken(lambda: runner.caches.allocate(10, runner.padding_slots, device.torch))
+        _, hundred, _ = taken(lambda: runner.caches.allocate(110, runner.padding_slots, device.torch))
         runner.caches.allocate(110, options.max_tokens, device.torch)
         _, _, activations = taken(lambda: largest_step(runner))
         _, _, graphs = taken(runner.graphs.capture)

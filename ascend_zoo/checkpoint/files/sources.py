@@ -1,6 +1,7 @@
 """Where tensors come from. A model loads twice: from a Listing, which costs nothing, then from Files."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -79,6 +80,12 @@ class Files:
         shards, index = find_shards(folder)
         for path in shards:
             self.add(path, index)
+
+    @contextmanager
+    def reading_ahead(self, reads: Sequence[Read], on_read: Callable[[], object]) -> Iterator[None]:
+        self.ahead, self.on_read = ReadAhead(self.fetch, reads), on_read
+        with closing(self.ahead):
+            yield
 
     def add(self, path: Path, index: dict[str, Path]) -> None:
         """Of a tensor that two files hold, the index chooses one."""

@@ -1,7 +1,14 @@
 """What a layer may ask of the way in which a checkpoint is stored."""
 
+import re
 from pathlib import Path
 from typing import Literal
+
+from ascend_zoo.checkpoint.files.folder import visible
+
+CHANGES_INPUTS = re.compile(
+    rb"^[^#\n]*(smooth|awq|anti_method|quarot|spinquant)", re.IGNORECASE | re.MULTILINE
+)
 
 
 class Format:
@@ -22,3 +29,11 @@ class Format:
     def adds(self, tensor: str) -> bool:
         """Whether a tensor that the architecture lacks, such as a smoothed norm's bias, is stored."""
         return False
+
+    def read_recipes(self, folder: Path, *, declared_unsmoothed: bool) -> None:
+        """Settle an unknown `changed_inputs` by the recipe that a quantizer leaves beside the weights."""
+        recipes = visible(folder, "*best_practice.yaml") + visible(folder, "recipe.yaml")
+        if any(CHANGES_INPUTS.search(recipe.read_bytes()) for recipe in recipes):
+            self.changed_inputs = "smoothed or rotated"
+        elif recipes or declared_unsmoothed:
+            self.changed_inputs = None

@@ -1,6 +1,5 @@
 """How a checkpoint stores its linear layers, and so which scheme each one runs in."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -32,17 +31,6 @@ class BlockFp8(Format):
             "FP8 MLP and expert weights become int8 while loading (weights per channel, activations per "
             """token) and the rest 16-bit; --additional-config '{"fp8_weights": "bf16"}' widens them all"""
         )
-
-
-def read_recipes(format: Format, folder: Path, *, declared_unsmoothed: bool) -> None:
-    """Settle an unknown `changed_inputs`. msmodelslim and llm-compressor leave their recipe beside the
-    weights, and often no other sign."""
-    recipes = visible(folder, "*best_practice.yaml") + visible(folder, "recipe.yaml")
-    steps = re.compile(rb"^[^#\n]*(smooth|awq|anti_method|quarot|spinquant)", re.IGNORECASE | re.MULTILINE)
-    if any(steps.search(recipe.read_bytes()) for recipe in recipes):
-        format.changed_inputs = "smoothed or rotated"
-    elif recipes or declared_unsmoothed:
-        format.changed_inputs = None
 
 
 def detect_format(folder: Path, settings: dict[str, Any] | None, fp8_weights: Fp8Weights) -> Format:

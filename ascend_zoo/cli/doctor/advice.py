@@ -24,7 +24,7 @@ class Advice:
     def __call__(self) -> str:
         """The cheapest change first, and more hardware last."""
         fit, ways = self.fit, dict[str, Iterator[Flags]]()
-        if is_plannable(fit) and not fit.judge.missing_devices():
+        if is_plannable(fit) and not fit.planner.missing_devices():
             ways = {
                 "A shorter context": shorter(fit),
                 "Smaller batches": self.smaller_batches(),
@@ -38,7 +38,7 @@ class Advice:
         found = {title: next(filter(self.works, candidates), None) for title, candidates in ways.items()}
         told = [f"{title}: `{shlex.join(flags)}`." for title, flags in found.items() if flags]
         text = " ".join(["Add one of these.", *told]) if told else "No change of flags was found that fits."
-        if (free := min(fit.machine.free[: fit.layout.ranks], default=math.inf)) < fit.judge.budget:
+        if (free := min(fit.machine.free[: fit.layout.ranks], default=math.inf)) < fit.planner.budget:
             return f"Other processes leave only {free / GIB:.2f} GiB free; end them. {text}"
         return text
 
@@ -67,14 +67,14 @@ class Advice:
                 yield from ([*flags, *context] for context in shorter(other))
 
     def layouts(self, wanted: Callable[[Layout], bool]) -> Iterator[Flags]:
-        fit, judge = self.fit, self.fit.judge
-        if fit.machine.devices and judge.missing_devices() and wanted(fit.layout):
-            yield judge.flags_for(fit.layout)
-        for layout in judge.working(
-            lambda each: wanted(each) and not judge.need(each).shortfall(judge.budget)
+        fit, planner = self.fit, self.fit.planner
+        if fit.machine.devices and planner.missing_devices() and wanted(fit.layout):
+            yield planner.flags_for(fit.layout)
+        for layout in planner.working(
+            lambda each: wanted(each) and not planner.need(each).shortfall(planner.budget)
         ):
             if layout != fit.layout:
-                yield judge.flags_for(layout)
+                yield planner.flags_for(layout)
 
 
 def is_plannable(fit: Fit) -> bool:

@@ -11,7 +11,7 @@ from ascend_zoo.cli.doctor.report import Report
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.plugin.planner.planning import Planning
-from ascend_zoo.plugin.planner.sizing import Judge, flags
+from ascend_zoo.plugin.planner.sizing import LayoutPlanner, flags
 from ascend_zoo.plugin.worker.models import Models
 from ascend_zoo.runtime.memory.footprint import Footprint
 from ascend_zoo.runtime.memory.profiling import modest_cache_bytes
@@ -25,10 +25,10 @@ class Fit:
         self, config: Any, machine: Machine, planning: Planning, additional_config: dict[str, Any]
     ) -> None:
         """`additional_config` is as it was typed."""
-        self.additional_config = additional_config
+        self.additional_config = {k: v for k, v in additional_config.items() if k != "given_flags"}
         self.config, self.machine, self.planning = config, machine, planning
-        self.judge = Judge(config, planning.host)
-        self.options, self.layout = self.judge.options, self.judge.layout
+        self.planner = LayoutPlanner(config, planning.host)
+        self.options, self.layout = self.planner.options, self.planner.layout
         self.footprints: dict[Layout, list[Footprint]] = {}
         # Under --max-model-len -1, vLLM shortens requests until one fits.
         self.any_length = config.model_config.original_max_model_len == -1
@@ -37,13 +37,13 @@ class Fit:
     @property
     def whole(self) -> Models:
         """The models on one rank, since any rank of several lacks the others' experts and layers."""
-        return self.judge.stages(Layout(hardware=self.layout.hardware))[0]
+        return self.planner.stages(Layout(hardware=self.layout.hardware))[0]
 
     def stages(self, layout: Layout) -> list[Footprint]:
         if layout not in self.footprints:
             stages = [
                 models.footprint(self.config, self.options, Mesh.of(layout, stage * layout.tp))
-                for stage, models in enumerate(self.judge.stages(layout))
+                for stage, models in enumerate(self.planner.stages(layout))
             ]
             if not self.machine.devices:
                 stages = [replace(stage, communication=0, graphs=0, rounding=0) for stage in stages]
@@ -54,8 +54,8 @@ class Fit:
         """As the worker has it. A cache of a given size is bound only by the device."""
         machine = self.machine
         if not machine.devices:
-            return self.judge.budget // layout.ranks
-        allowed = machine.memory if self.given_cache(self.stages(layout)[0]) else self.judge.budget
+            return self.planner.budget // layout.ranks
+        allowed = machine.memory if self.given_cache(self.stages(layout)[0]) else self.planner.budget
         return min([allowed, *machine.free[: layout.ranks]])
 
     def given_cache(self, stage: Footprint) -> int | None:
@@ -76,7 +76,7 @@ class Fit:
 
     def works(self) -> bool:
         """Whether doctor would pass its layout and memory without a warning."""
-        if self.planning.fault or self.judge.missing_devices():
+        if self.planning.fault or self.planner.missing_devices():
             return False
         stage = self.tightest
         holds_a_request = (self.given_cache(stage) or math.inf) >= stage.least_cache(self.length)
@@ -91,7 +91,7 @@ class Fit:
         except ValueError as error:  # an impossible split, or an operator's limit
             report.fail("launch", "layout", f"{flags(layout)}: {error}.", advice())
             return
-        if fault := self.judge.missing_devices():
+        if fault := self.planner.missing_devices():
             report.fail("launch", "layout", fault, advice())
         else:
             text = f"{flags(layout)}: the largest step and decode are within every operator's limits."
@@ -134,7 +134,7 @@ class Fit:
             text += "" if given else f" for one request of {self.length:,} tokens"
             text = f"It does not fit, by {-spare / GIB:.2f} GiB a device. {text}."
             report.fail("launch", "memory", text, advice())
-        elif self.planning.fault and not self.judge.missing_devices():
+        elif self.planning.fault and not self.planner.missing_devices():
             report.fail("launch", "memory", self.planning.fault, advice())
         else:
             text += f" leave {figures['cache'] / GIB:.2f} for the cache: {figures['cache_tokens']:,} tokens"

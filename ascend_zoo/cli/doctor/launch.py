@@ -58,27 +58,25 @@ def examined(words: Sequence[str], machine: Machine, report: Report) -> Iterator
     """The plan of a launch that passes. Its assumptions hold for the length of the `with` block."""
     if machine.is_npu:
         torch.set_num_threads(1)  # the ranks that try the operators are forks, which a thread pool forbids
-    with bound("shapes"), planned(words, machine) as planning:
+    with bound("shapes"):
         ops.nz_caches = machine.cann is None or has_nz_caches(machine.cann)
-        fit = examine(words, machine, planning, report)
+        fit = examine(words, machine, planning_for(machine), report)
         yield fit if report.passed else None
 
 
-@contextmanager
-def planned(words: Sequence[str], machine: Machine) -> Iterator[Planning]:
+def planning_for(machine: Machine) -> Planning:
     host = Host(machine.devices, machine.memory, generation(machine.chip)) if machine.devices else None
-    planning = Planning(host, usual_w8a8, elsewhere=bool(host) and not machine.is_npu)
-    with planning.active():
-        yield planning
+    return Planning(host, usual_w8a8, elsewhere=bool(host) and not machine.is_npu)
 
 
 def replan(words: Sequence[str], machine: Machine, more: list[str]) -> Fit | None:
     """The launch with more flags after its own, or None if that is refused."""
-    with planned([*words, *more], machine) as planning, suppress(ValueError):
+    planning = planning_for(machine)
+    with suppress(ValueError):
         arguments = command.parse([*words, *more])
         find_files(arguments)
-        fit = Fit(command.configure(arguments), machine, planning, arguments.additional_config)
-        fit.stages(fit.layout)  # while its own assumptions hold
+        fit = Fit(command.configure(arguments, planning), machine, planning, arguments.additional_config)
+        fit.stages(fit.layout)  # a split that is impossible is refused here
         return fit
     return None
 
@@ -91,7 +89,7 @@ def examine(words: Sequence[str], machine: Machine, planning: Planning, report: 
             find_files(arguments)
     if report.passed:
         with checking(report, "flags"), noting_log(report):
-            config = command.configure(arguments)
+            config = command.configure(arguments, planning)
     if not report.passed:
         return None
     report.ok(

@@ -17,7 +17,7 @@ from ascend_zoo.plugin.config.settings import Settings
 from ascend_zoo.plugin.worker.trial import compare_layers, replace_failures
 from ascend_zoo.runtime.device import Npu, npu
 from ascend_zoo.runtime.trial.comparison import Compared
-from ascend_zoo.runtime.trial.rehearsal import GRAPH, Rehearsal
+from ascend_zoo.runtime.trial.rehearsal import GRAPH, Trial
 from ascend_zoo.runtime.types import Options
 
 COLLECTIVE, STEP = "collective", "step"
@@ -56,7 +56,7 @@ class Rank:
             return
         with self.announce(COLLECTIVE):
             mesh = Mesh.of(layout, self.rank, "hccl")
-        rehearsal = Rehearsal(self.device, mesh, self.rank, launch.options, self.announce)
+        rehearsal = Trial(self.device, mesh, self.rank, launch.options, self.announce)
 
         def compare() -> list[Compared]:
             compared = compare_layers(rehearsal, launch.config, launch.options, mesh, trusted)

@@ -95,12 +95,12 @@ def stated_settings(flags: list[str]) -> dict[str, Any]:
     names = ("--hf-overrides", "--additional-config", "--speculative-config")
     peeked = peek(flags, *names, "--max-num-seqs")
     overrides, additional, speculative = (json_flag(name, flags, vars(peeked)) for name in names)
-    method, seats = speculative.get("method"), peeked.max_num_seqs or "64"
-    if not seats.isdecimal():
-        raise ValueError(f"--max-num-seqs {seats} is not a whole number")
+    method, max_num_seqs = speculative.get("method"), peeked.max_num_seqs or "64"
+    if not max_num_seqs.isdecimal():
+        raise ValueError(f"--max-num-seqs {max_num_seqs} is not a whole number")
     return {
         "device": "not published by a running server",
-        "seats": int(seats),
+        "max_num_seqs": int(max_num_seqs),
         "fp8_weights": additional.get("fp8_weights", "int8"),
         "int8_caches": Settings.read(additional).int8_caches,
         "speculation": "mtp" if str(method).endswith("mtp") else method,

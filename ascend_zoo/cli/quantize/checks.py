@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import Files, detect_format
+from ascend_zoo.checkpoint import BuildContext, Files, detect_format
 from ascend_zoo.checkpoint.errors import some
 from ascend_zoo.checkpoint.files.folder import read_json
 from ascend_zoo.checkpoint.formats.detect import DESCRIPTION
@@ -33,7 +33,7 @@ def open_checkpoint(folder: Path) -> Files:
     modules = tuple(f"{name}." for name in model.draft_modules())
     has_draft = any(name.startswith(modules) for name in Files(folder).stored)
     layers = [model, model.mtp()] if has_draft else [model]
-    return Loader(layers, format, torch.bfloat16, 1, Mesh()).open(folder)
+    return Loader(layers, BuildContext(format, torch.bfloat16, 1, Mesh())).open(folder)
 
 
 def require_space(files: Files, output: Path, recipe: Recipe | None) -> None:

@@ -15,7 +15,7 @@ from ascend_zoo.gates.engine.protocol import TOP, Answer, Counters, EngineFailur
 from ascend_zoo.gates.parity.workload import SHORT
 
 PATIENCE = 1800  # seconds, for one answer
-MOST_SEATS = 64
+MOST_REQUESTS = 64
 # A checkpoint's generation_config.json may set any of these.
 NEUTRAL: dict[str, Any] = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 
@@ -45,7 +45,9 @@ class Client:
             "block_size": int(cache["block_size"]) if cache.get("block_size", "").isdigit() else 128,
             "prefix_caching": cache.get("enable_prefix_caching") != "False",
         }
-        published |= settings | {"seats": min(settings["seats"] * len(self.replicas), MOST_SEATS)}
+        published |= settings | {
+            "max_num_seqs": min(settings["max_num_seqs"] * len(self.replicas), MOST_REQUESTS)
+        }
         return Traits(max_length=self.max_length, replicas=len(self.replicas), **published)
 
     @cached_property
@@ -74,7 +76,7 @@ class Client:
         return self.post("/collective_rpc", method=method, args=list(map(str, arguments)))["results"]
 
     def together(self, ask: Callable[[Any], Any], items: Sequence[Any], label: str) -> list[Any]:
-        pool = ThreadPoolExecutor(MOST_SEATS)
+        pool = ThreadPoolExecutor(MOST_REQUESTS)
         try:
             return list(tqdm(pool.map(ask, items), label, len(items), leave=False, disable=None))
         finally:

@@ -16,7 +16,7 @@ class EngineFailure(Exception):
 class Traits:
     max_length: int
     block_size: int  # of the prefix cache
-    seats: int  # requests in a full batch
+    max_num_seqs: int  # requests in a full batch
     prefix_caching: bool
     device: str
     fp8_weights: str = "int8"

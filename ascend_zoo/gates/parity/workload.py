@@ -142,7 +142,9 @@ class Run:
         """Greedy requests alone, which have graphs of their own."""
         every = [(number, case.request(case.prompt_length)) for number, case in enumerate(self.cases)]
         short = [(n, each) for n, each in every if len(each.prompt) < SHORT and each.wanted > FEWEST]
-        self.follow(list(islice(cycle(short), max(self.engine.traits.seats, len(short)))), "full batch")
+        self.follow(
+            list(islice(cycle(short), max(self.engine.traits.max_num_seqs, len(short)))), "full batch"
+        )
 
     def ask_replica(self, replica: int) -> str:
         """The short cases again, on a replica that load balancing may have passed over. Gives the phase."""

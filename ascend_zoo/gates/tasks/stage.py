@@ -67,7 +67,10 @@ def through_server(task: Task, loaded: Any, client: Client, tokenizer: str, limi
     backend = "local-chat-completions" if task.chat else "local-completions"
     path = "/v1/chat/completions" if task.chat else "/v1/completions"
     arguments = {"base_url": client.url + path, "model": client.model, "max_length": task.context}
-    arguments |= {"num_concurrent": max(client.traits.seats, 2), "timeout": 48 * PATIENCE}  # queueing counts
+    arguments |= {
+        "num_concurrent": max(client.traits.max_num_seqs, 2),
+        "timeout": 48 * PATIENCE,
+    }  # queueing counts
     arguments |= {} if task.chat else {"tokenizer": tokenizer, "tokenizer_backend": "huggingface"}
     try:
         return evaluate(task, loaded, backend, arguments, limit)

@@ -1,6 +1,6 @@
 """Multi-head latent attention: queries and cache rows, the indexer, and sparse attention.
 
-cos and sin are [T, 64], each frequency twice as cat(f, f). Caches are [blocks, 128, 1, 512] for latents
+cos and sin are [T, 64], each frequency twice as cat(f, f). KVCache are [blocks, 128, 1, 512] for latents
 and [blocks, 128, 1, 64] for rotary keys. Rotary values arrive interleaved, as checkpoints store them,
 and every kernel here leaves them de-interleaved, which a dot product of two of them cannot tell.
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ascend_zoo.kernels.attention.paged import write_rows
 from ascend_zoo.kernels.host.attention.mla import PROLOG_HEAD_SIZES, PROLOG_HIDDEN_SIZES, PROLOG_QUERY_RANKS
-from ascend_zoo.kernels.host.checks import LATENT_SIZE, MLA_HEADS, TILE_SIZE
+from ascend_zoo.kernels.limits import LATENT_SIZE, MLA_HEADS, TILE_SIZE
 from ascend_zoo.kernels.norm import rms_norm
 from ascend_zoo.kernels.quantize import quantize_dynamic
 from ascend_zoo.kernels.table import ops

@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.attention.dense import HEAD_SIZES, MASK_SIZE
+from ascend_zoo.kernels.host.attention.dense import MASK_SIZE
 from ascend_zoo.kernels.host.attention.rotary import ROPE_ALIGNMENT, steps_by_row
+from ascend_zoo.kernels.limits import HEAD_SIZES
 from ascend_zoo.kernels.table import ops
-
-# The one size that every attention operator accepts.
-BLOCK_SIZE = 128
 
 
 def rope(

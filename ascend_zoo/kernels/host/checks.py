@@ -9,13 +9,6 @@ from torch import Tensor
 HALF = (torch.bfloat16, torch.float16)
 FLOAT = (*HALF, torch.float32)
 INDEX = (torch.int32, torch.int64)
-MLA_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
-LATENT_SIZE = 512
-ROPE_SIZE = 64
-TILE_SIZE = 128  # the latent values that share a scale in an int8 cache
-# The bytes of that cache's row: the int8 latent, the 16-bit rotary key, and the tiles' float32 scales.
-PACKED_PARTS = (LATENT_SIZE, 2 * ROPE_SIZE, 4 * LATENT_SIZE // TILE_SIZE)
-PACKED_SIZE = sum(PACKED_PARTS)
 
 # The dispatcher turns a dtype into its code wherever the vendor's schema says `int`.
 _DTYPE_CODES = {1: torch.int8, 5: torch.float16, 12: torch.qint8, 15: torch.bfloat16}

@@ -8,7 +8,6 @@ from ascend_zoo.kernels.host.maths import product
 from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
-INT4_ALIGNMENT = 64  # of k and n in a grouped product: 32 bytes
 INT4_MAX_DEPTH = 18432  # there, a row of x must fit a vector core's buffer
 
 

@@ -32,8 +32,8 @@ class Round(NamedTuple):
 def rounds(batch: Batch, room: int) -> Iterator[Round]:
     ends, lengths = batch.host_lengths()
     sizes = [-(-length // BLOCK_SIZE) for length in lengths]
-    cuts, used = [batch.decodes], 0
-    for row in range(batch.decodes, len(sizes)):
+    cuts, used = [batch.num_decodes], 0
+    for row in range(batch.num_decodes, len(sizes)):
         if (used := used + sizes[row]) > room:
             cuts.append(row)
             used = sizes[row]
@@ -54,10 +54,10 @@ def rounds(batch: Batch, room: int) -> Iterator[Round]:
 
 def table_by_query(batch: Batch, queries: int) -> Tensor:
     """The block table's row for each of the decodes' queries."""
-    table = batch.block_table[: batch.decodes]
-    if queries == batch.decodes:
+    table = batch.block_table[: batch.num_decodes]
+    if queries == batch.num_decodes:
         return table
-    ends = batch.query_ends[: batch.decodes] * (batch.window.width if batch.window else 1)
+    ends = batch.query_ends[: batch.num_decodes] * (batch.window.width if batch.window else 1)
     return table.index_select(0, kernels.group_of_rows(ends, queries))
 
 
@@ -70,16 +70,16 @@ def attend_int8(
 ) -> Tensor:
     """Causal attention of q [T, heads, size]. `caches` and `scales` are the keys', then the values'."""
     parts = []
-    if batch.decodes:
+    if batch.num_decodes:
         lengths = batch.host_lengths(by_query=True).kv_lengths
-        if table_by_query not in batch.memo:
-            batch.memo[table_by_query] = table_by_query(batch, len(lengths))
-        paging = {"block_table": batch.memo[table_by_query], "kv_lengths": lengths}
+        if table_by_query not in batch.scratch:
+            batch.scratch[table_by_query] = table_by_query(batch, len(lengths))
+        paging = {"block_table": batch.scratch[table_by_query], "kv_lengths": lengths}
         parts.append(kernels.int8_attention(q[: len(lengths)], *caches, *scales, scale=scale, **paging))
-    if batch.decodes < len(batch.block_table):
+    if batch.num_decodes < len(batch.block_table):
         room = max(SCRATCH_BLOCKS, batch.block_table.shape[1])
-        if rounds not in batch.memo:
-            batch.memo[rounds] = list(rounds(batch, room))
+        if rounds not in batch.scratch:
+            batch.scratch[rounds] = list(rounds(batch, room))
         parts += [
             kernels.paged_attention(
                 q[each.tokens],
@@ -91,6 +91,6 @@ def attend_int8(
                 kv_lengths=each.kv_lengths,
                 scale=scale,
             )
-            for each in batch.memo[rounds]
+            for each in batch.scratch[rounds]
         ]
     return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,5 +1,6 @@
 """Dense causal attention over a paged cache, for prefill, decode and any mix of them."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError, Weights
+from ascend_zoo.checkpoint.module import TensorList
 from ascend_zoo.layers.attention.int8 import attend_int8
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
@@ -32,7 +34,6 @@ class PagedAttention(Layer):
 
     def load(self, weights: Weights) -> None:
         """The cache is int8 if the layer's k_proj and v_proj bring scales for it."""
-        super().load(weights)
         self.int8_scales, owner, heads = None, weights.parent, (self.keys.heads, self.keys.size)
         if owner.adds("k_proj.kv_cache_scale"):
             if self.head_size != self.keys.size:
@@ -43,19 +44,21 @@ class PagedAttention(Layer):
                 load_cache_scale(owner / "k_proj", *heads),
                 load_cache_scale(owner / "v_proj", *heads),
             )
-            self.keys.dtype = self.values.dtype = torch.int8
+            self.scale_tensors = TensorList(chain(*self.int8_scales))
+            self.keys, self.values = PagedCache(*heads, torch.int8), PagedCache(*heads, torch.int8)
+        super().load(weights)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """softmax(q·kᵀ / √size)·v: [T, heads, size] each, to [T, heads * size]."""
         caches = self.keys.pages, self.values.pages
         if self.int8_scales:
             k_int8, v_int8 = map(kernels.quantize_heads, (k, v), self.int8_scales)
-            kernels.write_kv(k_int8, v_int8, *caches, batch.slots)
+            kernels.write_kv(k_int8, v_int8, *caches, batch.slot_mapping)
             attended = batch.narrow(attend_int8(batch.widen(q), caches, self.int8_scales, batch, self.scale))
             return kernels.keep_nan(k, kernels.keep_nan(v, attended.flatten(1)))
         if padding := self.keys.size - self.head_size:
             q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
-        kernels.write_kv(k, v, *caches, batch.slots)
+        kernels.write_kv(k, v, *caches, batch.slot_mapping)
         return self.read(q, caches, batch)
 
     def read(self, q: Tensor, caches: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
@@ -112,5 +115,7 @@ class NormedAttention(GroupedAttention):
             return self.o_proj(self.attend(*rope(self.q_norm(q), self.k_norm(k)), v, batch))
         caches = kernels.as_nz(self.attend.keys.pages), kernels.as_nz(self.attend.values.pages)
         norms = self.q_norm.weight, self.k_norm.weight
-        q = kernels.qkv_prolog(self.qkv(x), *norms, *rope.cos_sin, *caches, batch.slots, self.q_norm.eps)
+        q = kernels.qkv_prolog(
+            self.qkv(x), *norms, *rope.cos_sin, *caches, batch.slot_mapping, self.q_norm.eps
+        )
         return self.o_proj(self.attend.read(q, caches, batch))

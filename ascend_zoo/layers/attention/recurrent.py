@@ -10,7 +10,7 @@ from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import StateCache
 
 
-class DeltaMemory(StateCache):
+class GatedDeltaRule(StateCache):
     """A short causal convolution, then the gated delta rule. Each key head serves `ratio` value heads.
 
     Channels are grouped by key head, as q, k and that head's values, so ranks split whole groups.
@@ -32,9 +32,9 @@ class DeltaMemory(StateCache):
         parts = stored.split([self.key_heads * part for part in self.parts])
         grouped = torch.cat([part.reshape(self.key_heads, -1, self.width) for part in parts], 1)
         mine = grouped[ranks.share(self.key_heads)]
-        self.taps = weights.put(mine.flatten(0, 1).T, torch.float32)
+        self.conv_weight = weights.put(mine.flatten(0, 1).T, torch.float32)
         self.matrix_shape = (len(mine) * self.ratio, self.value_size, self.key_size)
-        self.tail_shape, self.dtype = (self.width - 1, self.taps.shape[1]), weights.dtype
+        self.tail_shape, self.dtype = (self.width - 1, self.conv_weight.shape[1]), weights.dtype
 
         own = (ranks.share(heads, self.ratio),)
         self.rate = weights.put(-weights.read("A_log", heads, index=own).float().exp())
@@ -42,14 +42,18 @@ class DeltaMemory(StateCache):
         self.unit = weights.put(torch.full((self.key_size,), self.key_size**-0.5))
 
     def convolve(self, x: Tensor, batch: Batch) -> Tensor:
-        """silu(Σⱼ tapⱼ · x[t - width + 1 + j]) for each channel of x [T, channels]."""
-        rows = batch.states
-        assert rows is not None
-        tails = self.tails.index_select(0, rows.sources[self.group]).flatten(0, 1)
-        windows = torch.cat([x, tails]).index_select(0, rows.taps.flatten()).unflatten(0, (-1, self.width))
-        kept = windows if rows.chunks is None else windows.index_select(0, rows.kept)
-        self.tails.index_copy_(0, rows.targets[self.group], kept[:, 1:])
-        return F.silu((windows * self.taps).sum(1)).to(x.dtype)
+        """silu(Σⱼ weightⱼ · x[t - width + 1 + j]) for each channel of x [T, channels]."""
+        states = batch.states
+        assert states is not None
+        tails = self.tails.index_select(0, states.read_indices[self.group]).flatten(0, 1)
+        windows = (
+            torch.cat([x, tails])
+            .index_select(0, states.conv_indices.flatten())
+            .unflatten(0, (-1, self.width))
+        )
+        kept = windows if states.chunks is None else windows.index_select(0, states.stored_tokens)
+        self.tails.index_copy_(0, states.write_indices[self.group], kept[:, 1:])
+        return F.silu((windows * self.conv_weight).sum(1)).to(x.dtype)
 
     def forward(self, qkv: Tensor, b: Tensor, a: Tensor, batch: Batch) -> Tensor:
         """qkv [T, key heads, q ‖ k ‖ values] and b, a [T, key heads, ratio], to [T, value heads, size]."""
@@ -62,18 +66,22 @@ class DeltaMemory(StateCache):
 
     def recur(self, operands: tuple[Tensor, ...], batch: Batch) -> Tensor:
         """Decodes go token by token and keep every state, for rollback. Prefills go by chunks."""
-        rows = batch.states
-        assert rows is not None
-        split, outputs = rows.slots.shape[1], []
+        states = batch.states
+        assert states is not None
+        split, outputs = states.decode_indices.shape[1], []
         if split:
             q, k, v, g, beta = (x[:split] for x in operands)
-            where = {"lengths": rows.lengths, "slots": rows.slots[self.group], "resume": rows.resume}
+            where = {
+                "lengths": states.decode_lengths,
+                "slots": states.decode_indices[self.group],
+                "resume": states.num_accepted_tokens,
+            }
             outputs.append(kernels.recurrent_delta_rule(q, k, v, g, beta, self.matrices, **where))
-        if rows.chunks is not None:
+        if states.chunks is not None:
             q, k, v, g, beta = (x[split:] for x in operands)
-            slots = rows.sources[self.group, batch.decodes :]
+            slots = states.read_indices[self.group, batch.num_decodes :]
             initial = self.matrices.index_select(0, slots)
-            o, final = kernels.chunked_delta_rule(q, k, v, g, beta, initial, rows.chunks)
+            o, final = kernels.chunked_delta_rule(q, k, v, g, beta, initial, states.chunks)
             kernels.write_rows(self.matrices.flatten(1), final.flatten(1).to(initial.dtype), slots)
             outputs.append(o)
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

@@ -1,6 +1,7 @@
 """Routed experts: where each lives, and the three ways in which tokens reach them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -42,7 +43,7 @@ def place_experts(count: int, ranks: int) -> list[list[int]]:
 class Experts(Layer):
     """The ranks of DP x TP each hold some experts or, without expert parallelism, a part of every one.
 
-    Ranks have equal runs of slots, of which the last may be empty. The operators see slots, not experts.
+    Every rank has as many physical experts, of which the last may be empty. The operators see physical ids.
     """
 
     def __init__(self, count: int, hidden: int, width: int, k: int) -> None:
@@ -53,18 +54,18 @@ class Experts(Layer):
         self.mesh = mesh = weights.mesh
         self.owners, sharers = (mesh.ep, Group()) if mesh.layout.expert_parallel else (Group(), mesh.ep)
         table = place_experts(self.count, self.owners.size)
-        mine, self.run = table[self.owners.rank], max(map(len, table))
-        self.held = range(self.owners.rank * self.run, self.owners.rank * self.run + len(mine))
-        self.slots = self.owners.size * self.run
-        slot_of: dict[int, int] = {}
+        mine, self.per_rank = table[self.owners.rank], max(map(len, table))
+        self.held = range(self.owners.rank * self.per_rank, self.owners.rank * self.per_rank + len(mine))
+        self.num_physical = self.owners.size * self.per_rank
+        physical_id: dict[int, int] = {}
         for rank, own in enumerate(table):
             for at, number in enumerate(own):
-                slot_of.setdefault(number, rank * self.run + at)
-        places = [slot_of[expert] for expert in range(self.count)]
+                physical_id.setdefault(number, rank * self.per_rank + at)
+        places = [physical_id[expert] for expert in range(self.count)]
         in_order = places == list(range(self.count))
-        self.places = None if in_order else weights.put(torch.tensor(places, dtype=torch.int32))
+        self.logical_to_physical = None if in_order else weights.put(torch.tensor(places, dtype=torch.int32))
         self.capacity = kernels.dispatch_capacity(
-            mesh.layout.hardware, self.owners.size, self.slots, self.k, self.hidden, mesh.buffer_mib
+            mesh.layout.hardware, self.owners.size, self.num_physical, self.k, self.hidden, mesh.buffer_mib
         )
         if self.exchange(1, captured=True) == "fused":
             self.active = weights.put(torch.arange(2 * self.capacity) < self.capacity)
@@ -83,56 +84,73 @@ class Experts(Layer):
         for number in set(range(self.count)).difference(mine):
             weights.skip(str(number))
 
-    def exchange(self, agreed_tokens: int, captured: bool) -> Exchange:
+    def exchange(self, max_tokens_across_dp: int, captured: bool) -> Exchange:
         if self.owners.size == 1:
             return "all_gather"
-        hardware, rows = self.mesh.layout.hardware, self.mesh.tp.rows_each(agreed_tokens)
-        return choose_exchange(hardware, self.owners.size, self.run, self.capacity, rows, captured)
+        hardware, rows = self.mesh.layout.hardware, self.mesh.tp.rows_each(max_tokens_across_dp)
+        return choose_exchange(hardware, self.owners.size, self.per_rank, self.capacity, rows, captured)
+
+    @contextmanager
+    def as_in_a_large_step(self) -> Iterator[None]:
+        """For the operator trial: a small step takes the exchange that a large one would."""
+        capacity, self.capacity = self.capacity, 0
+        yield
+        self.capacity = capacity
 
     def choices(self, x: Tensor, route: Route) -> tuple[Tensor, Tensor]:
-        """Weights and slots, both [T, k]."""
+        """Weights and physical_ids, both [T, k]."""
         weights, ids = route(x)
-        if self.places is None:
+        if self.logical_to_physical is None:
             return weights, ids
-        return weights, self.places.index_select(0, ids.flatten()).view_as(ids)
+        return weights, self.logical_to_physical.index_select(0, ids.flatten()).view_as(ids)
 
-    def gathered(self, x: Tensor, route: Route, agreed_tokens: int) -> Tensor:
+    def gathered(self, x: Tensor, route: Route, max_tokens_across_dp: int) -> Tensor:
         """Every rank sees every replica's tokens. x [T, H] gives a partial sum, which TP ranks then add."""
         replicas = self.mesh.dp
-        everyone = replicas.all_gather(pad(x, agreed_tokens)) if replicas.size > 1 else x
-        weights, slots = self.choices(everyone, route)
+        everyone = replicas.all_gather(pad(x, max_tokens_across_dp)) if replicas.size > 1 else x
+        weights, physical_ids = self.choices(everyone, route)
         rows, scale, counts, order = kernels.dispatch(
-            everyone, slots, self.slots, quantize=self.method.takes_int8, held=self.held
+            everyone, physical_ids, self.num_physical, quantize=self.method.takes_int8, held=self.held
         )
         combine = kernels.combine if self.owners.size == 1 else kernels.combine_held
         return replicas.reduce_scatter(combine(self.method(rows, scale, counts), order, weights))[: len(x)]
 
     def sent(self, x: Tensor, real: int, route: Route, batch: Batch, exchange: Exchange) -> Tensor:
         """Rows that only this rank has go to their experts and back. The first `real` are complete then."""
-        each = self.mesh.tp.rows_each(batch.agreed_tokens)
+        each = self.mesh.tp.rows_each(batch.max_tokens_across_dp)
         if exchange == "all_to_all":
             most = max(IMBALANCE * each, self.owners.size) * self.k
             return self.all_to_all(x, *self.choices(x, route), most, batch.profiling)
         padded = pad(x, each)
-        weights, slots = self.choices(padded, route)
-        active = self.active[self.capacity - real :][: len(padded)]  # padding would wake experts of its own
+        weights, physical_ids = self.choices(padded, route)
+        # Unmasked padding rows are routed like tokens, so ranks would read experts that no request needs.
+        active = self.active[self.capacity - real :][: len(padded)]
         where, int8 = (self.mesh.dispatch, self.mesh.layout.hardware), self.method.takes_int8
-        arrived = kernels.send_to_experts(padded, slots, active, self.slots, *where, quantize=int8)
+        arrived = kernels.send_to_experts(
+            padded, physical_ids, active, self.num_physical, *where, quantize=int8
+        )
         rows = self.method(arrived.rows, arrived.scale, arrived.counts[: len(self.held)])
-        return pad(kernels.collect_from_experts(rows, arrived, slots, weights, *where)[:real], len(x))
+        return pad(kernels.collect_from_experts(rows, arrived, physical_ids, weights, *where)[:real], len(x))
 
-    def all_to_all(self, x: Tensor, weights: Tensor, slots: Tensor, most: int, profiling: bool) -> Tensor:
+    def all_to_all(
+        self, x: Tensor, weights: Tensor, physical_ids: Tensor, most: int, profiling: bool
+    ) -> Tensor:
         """No rank receives over `most` rows at once. If one would, all send their tokens in two halves."""
         ranks = self.owners
         if profiling:  # its tokens are all alike, so they would all go to the same few ranks
-            slots = torch.arange(slots.numel(), device=x.device).view_as(slots).int() % self.slots
-        rows, scale, counts, order = kernels.dispatch(x, slots, self.slots, quantize=self.method.takes_int8)
+            physical_ids = (
+                torch.arange(physical_ids.numel(), device=x.device).view_as(physical_ids).int()
+                % self.num_physical
+            )
+        rows, scale, counts, order = kernels.dispatch(
+            x, physical_ids, self.num_physical, quantize=self.method.takes_int8
+        )
         counts = ranks.all_gather(counts).view(ranks.size, ranks.size, -1)  # by sender, receiver and slot
         totals = ranks.read_totals(counts, len(rows))
         if max(map(sum, zip(*totals, strict=True))) > most:
             del rows, scale, order
             halves = slice(0, (len(x) + 1) // 2), slice(len(x) // 2, None)  # an odd middle row is in both
-            first, second = (self.all_to_all(x[h], weights[h], slots[h], most, False) for h in halves)
+            first, second = (self.all_to_all(x[h], weights[h], physical_ids[h], most, False) for h in halves)
             return torch.cat([first, second[len(x) % 2 :]])
         sent, received = totals[ranks.rank], [sender[ranks.rank] for sender in totals]
         arriving = counts[:, ranks.rank].flatten()
@@ -143,10 +161,10 @@ class Experts(Layer):
             arriving = arriving + pad(arriving.new_full((1,), most - sum(received)), len(arriving))
         results = x.new_empty(rows.shape)
         if len(rows):
-            own = torch.arange(self.slots, device=x.device) % self.run
+            own = torch.arange(self.num_physical, device=x.device) % self.per_rank
             # The NPU's vector units sort only floats.
-            by_slot = own.float().repeat_interleave(arriving, output_size=len(rows)).argsort()
-            scale = None if scale is None else scale.index_select(0, by_slot)
+            by_expert = own.float().repeat_interleave(arriving, output_size=len(rows)).argsort()
+            scale = None if scale is None else scale.index_select(0, by_expert)
             counts = arriving.view(ranks.size, -1).sum(0)[: len(self.held)]
-            results.index_copy_(0, by_slot, self.method(rows.index_select(0, by_slot), scale, counts))
+            results.index_copy_(0, by_expert, self.method(rows.index_select(0, by_expert), scale, counts))
         return kernels.combine(ranks.all_to_all(results[: sum(received)], received, sent), order, weights)

@@ -39,11 +39,13 @@ class Router(Layer):
 
     def load(self, weights: Weights) -> None:
         self.weight = weights.load("weight", self.experts, self.hidden, dtype=torch.float32)
-        self.bias, self.steering = None, None
+        self.bias, self.e_score_correction_bias = None, None
         if weights.adds("bias"):
             self.bias = weights.load("bias", self.experts, dtype=torch.float32)
         if self.scoring == "sigmoid":
-            self.steering = weights.load("e_score_correction_bias", self.experts, dtype=torch.float32)
+            self.e_score_correction_bias = weights.load(
+                "e_score_correction_bias", self.experts, dtype=torch.float32
+            )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Weights and expert ids, both [T, k]."""
@@ -51,7 +53,7 @@ class Router(Layer):
             kernels.linear(x.float(), self.weight, self.bias),
             k=self.k,
             scoring=self.scoring,
-            bias=self.steering,
+            bias=self.e_score_correction_bias,
             groups=self.groups,
             keep_groups=self.keep_groups,
             group_score="top2" if self.scoring == "sigmoid" else "max",
@@ -78,7 +80,12 @@ class MoE(Layer):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         """Under sequence parallelism, x and the result are this rank's rows."""
-        ranks, sequence, tokens, agreed = self.ranks, self.sequence, len(batch.slots), batch.agreed_tokens
+        ranks, sequence, tokens, agreed = (
+            self.ranks,
+            self.sequence,
+            len(batch.slot_mapping),
+            batch.max_tokens_across_dp,
+        )
         exchange = self.experts.exchange(agreed, batch.captured)
         if exchange == "all_gather":
             x = sequence.all_gather(x, tokens)
@@ -87,7 +94,7 @@ class MoE(Layer):
             return sequence.reduce_scatter(partial) if sequence.size > 1 else ranks.all_reduce(partial)
 
         mine = x if sequence.size > 1 else ranks.take(x)
-        routed = self.experts.sent(mine, len(ranks.own_rows(batch.slots)), self.gate, batch, exchange)
+        routed = self.experts.sent(mine, len(ranks.own_rows(batch.slot_mapping)), self.gate, batch, exchange)
         shared = self.shared(sequence.all_gather(x, tokens)) if self.has_shared else None
         if sequence.size > 1:
             return routed if shared is None else routed + sequence.reduce_scatter(shared)

@@ -5,6 +5,8 @@ has many, and absorbed heads are 3.4 times as wide, so it expands the latents to
 first its own tokens', then its cached context's, a chunk at a time, merged by log-sum-exp.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,13 +14,18 @@ from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Weights
 from ascend_zoo.layers import Batch, Rotation
 from ascend_zoo.layers.batch import HostLengths
+from ascend_zoo.layers.decoder import require_settings
 from ascend_zoo.models.deepseek_v2.context import CHUNK, context_chunks
 from ascend_zoo.models.deepseek_v2.mla import LatentAttention, Queries
 
 
-class DenseAttention(LatentAttention):
+class DeepseekV2Attention(LatentAttention):
     reads_host_lengths = True
     peak_context = CHUNK
+
+    def __init__(self, config: Any) -> None:
+        require_settings(vars(config), {"qk_nope_head_dim": 128, "v_head_dim": 128})  # the prefill operator's
+        super().__init__(config)
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
@@ -29,11 +36,11 @@ class DenseAttention(LatentAttention):
         return batch.narrow(self.decode(q_latent, q_rope, batch, batch.host_lengths()))
 
     def forward(self, x: Tensor, rope: Rotation, batch: Batch) -> Tensor:
-        if batch.decodes == len(batch.block_table):
+        if batch.num_decodes == len(batch.block_table):
             return super().forward(x, rope, batch)
         q, q_rope, _ = self.prolog.unabsorbed(x, rope, self.latents, batch)
         lengths = batch.host_lengths()
-        split = lengths.query_ends[batch.decodes - 1] if batch.decodes else 0
+        split = lengths.query_ends[batch.num_decodes - 1] if batch.num_decodes else 0
         attended = self.prefill(q[split:].contiguous(), q_rope[split:], split, batch, lengths).to(x.dtype)
         if split:
             decoded = self.decode(
@@ -49,27 +56,27 @@ class DenseAttention(LatentAttention):
             q_rope,
             *self.latents.pages,
             mask=batch.causal_mask,
-            block_table=batch.block_table[: batch.decodes],
-            query_ends=lengths.query_ends[: batch.decodes],
-            kv_lengths=lengths.kv_lengths[: batch.decodes],
+            block_table=batch.block_table[: batch.num_decodes],
+            query_ends=lengths.query_ends[: batch.num_decodes],
+            kv_lengths=lengths.kv_lengths[: batch.num_decodes],
             scale=self.scale,
         )
 
     def prefill(self, q: Tensor, q_rope: Tensor, split: int, batch: Batch, lengths: HostLengths) -> Tensor:
         """The attention of the step's tokens from `split` on, [those tokens, heads, value]."""
-        ends = [end - split for end in lengths.query_ends[batch.decodes :]]
+        ends = [end - split for end in lengths.query_ends[batch.num_decodes :]]
         out, lse = kernels.packed_attention(
             q,
             q_rope,
-            *self.expand(batch.slots[split:]),
+            *self.expand(batch.slot_mapping[split:]),
             mask=batch.causal_mask,
             query_ends=ends,
             key_ends=ends,
             scale=self.scale,
         )
-        if context_chunks not in batch.memo:
-            batch.memo[context_chunks] = context_chunks(batch, lengths)
-        for rows, slots, query_ends, key_ends, void in batch.memo[context_chunks]:
+        if context_chunks not in batch.scratch:
+            batch.scratch[context_chunks] = context_chunks(batch, lengths)
+        for rows, slots, query_ends, key_ends, void in batch.scratch[context_chunks]:
             more, more_lse = kernels.packed_attention(
                 q[rows],
                 q_rope[rows],

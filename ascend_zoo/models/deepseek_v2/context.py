@@ -26,8 +26,8 @@ def context_chunks(batch: Batch, lengths: HostLengths) -> list[Chunk]:
 
     The operator wants keys for every sequence, so a request without context brings one that is void.
     """
-    bounds = np.array([0, *lengths.query_ends])[batch.decodes :]
-    cached = np.array(lengths.kv_lengths[batch.decodes :]) - np.diff(bounds)
+    bounds = np.array([0, *lengths.query_ends])[batch.num_decodes :]
+    cached = np.array(lengths.kv_lengths[batch.num_decodes :]) - np.diff(bounds)
     if not cached.any():
         return []
     bounds, ends = bounds - bounds[0], cached.clip(1).cumsum()
@@ -45,11 +45,11 @@ def context_chunks(batch: Batch, lengths: HostLengths) -> list[Chunk]:
 
 def locate(batch: Batch, keys: int, queries: int) -> tuple[Tensor, Tensor]:
     """The slot of each cached token, and whether each prefill token's request has none."""
-    bounds = torch.cat([batch.query_ends.new_zeros(1), batch.query_ends])[batch.decodes :].long()
+    bounds = torch.cat([batch.query_ends.new_zeros(1), batch.query_ends])[batch.num_decodes :].long()
     counts = bounds[1:] - bounds[:-1]
-    cached = batch.kv_lengths[batch.decodes :] - counts
+    cached = batch.kv_lengths[batch.num_decodes :] - counts
     owner, position = unpack(cached.clamp(min=1), keys)
-    blocks = batch.block_table[owner + batch.decodes, position // BLOCK_SIZE].long()
+    blocks = batch.block_table[owner + batch.num_decodes, position // BLOCK_SIZE].long()
     void = cached[unpack(counts, queries)[0]] == 0
     return blocks * BLOCK_SIZE + position % BLOCK_SIZE, void[:, None, None]
 

@@ -1,4 +1,4 @@
-"""Multi-head latent attention, and its absorbed form.
+"""Multi-head latent attention (MLA), which DeepSeek V2 introduced, in its absorbed form.
 
     r              = norm(q_a_proj(x))
     q_nope | q_pe  = q_b_proj(r)                     for each head
@@ -6,7 +6,7 @@
     k_nope | v     = kv_b_proj(c)                    absorbed: W_k goes into the query, W_v after
     score          = (q_nope·W_k·c + rope(q_pe)·rope(k_pe)) * scale
 
-A family says which keys a query attends to. Everything before that is the prolog, chosen once at load.
+A subclass says which keys a query attends to. The vendor's operators call everything before that the prolog.
 """
 
 from typing import Any, NamedTuple
@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
-from ascend_zoo.checkpoint import CheckpointError, Weights
-from ascend_zoo.kernels.host.checks import MLA_HEADS, PACKED_SIZE
+from ascend_zoo.checkpoint import Weights
+from ascend_zoo.checkpoint.module import TensorList
+from ascend_zoo.layers.attention.latents import Int8Latents, Latents
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
-from ascend_zoo.layers.cache import PagedCache
 from ascend_zoo.layers.linear import ColumnLinear, Linear, RowLinear
 from ascend_zoo.layers.norm import RMSNorm
 from ascend_zoo.layers.rope import Rotation, yarn_gain
@@ -34,57 +34,6 @@ class Queries(NamedTuple):
     latent: Tensor  # [T, heads, 512]: q_nope·W_k
     rope: Tensor  # [T, heads, 64]
     compressed: Tensor  # [T, query rank]: r, which an indexer reads too
-
-
-class Latents(Layer):
-    """The cache, and kv_b_proj taken apart into W_k [heads, nope, 512] and W_v [heads, 512, value]."""
-
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.sizes = [config.qk_nope_head_dim, config.v_head_dim]
-        width = config.num_attention_heads * sum(self.sizes)
-        self.kv_b_proj = ColumnLinear(config.kv_lora_rank, width, unit=sum(self.sizes))
-        self.content = PagedCache(1, config.kv_lora_rank)
-        self.rotary = PagedCache(1, config.qk_rope_head_dim)
-
-    def load(self, weights: Weights) -> None:
-        (shard,) = self.kv_b_proj.shards(weights / "kv_b_proj")
-        if shard.scheme != "FLOAT":
-            raise CheckpointError(f"{shard.weights.name} is {shard.scheme}; leave it out of quantization")
-        if (heads := shard.height // sum(self.sizes)) not in MLA_HEADS:
-            raise ValueError(
-                f"Latent attention takes a power of two of heads on each rank, not {heads}; "
-                "choose another --tensor-parallel-size"
-            )
-        w_k, w_v = shard.matrix().unflatten(0, (-1, sum(self.sizes))).split(self.sizes, 1)
-        self.w_k, self.w_v = weights.put(w_k, weights.dtype), weights.put(w_v.mT, weights.dtype)
-        # A bias on c or on kv_b_proj moves all of a query's scores alike, so only the values feel it.
-        self.value_bias, shifts = None, []
-        if weights.adds("kv_a_layernorm.bias"):
-            shifts.append(w_v.float() @ weights.read("kv_a_layernorm.bias", shard.inputs).float())
-        if shard.has_bias:
-            shifts.append(shard.channels("bias").view(len(w_v), -1)[:, self.sizes[0] :].float())
-        if shifts:
-            self.value_bias = weights.put(torch.stack(shifts).sum(0), weights.dtype)
-        for cache in self.find(PagedCache).values():
-            cache.load(weights)
-
-    @property
-    def pages(self) -> tuple[Tensor, Tensor]:
-        return self.content.pages, self.rotary.pages
-
-
-class Int8Latents(Latents):
-    """A token's latent in int8, with a scale for each 128 values, in one row with its 16-bit rotary key."""
-
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        self.content = PagedCache(1, PACKED_SIZE, torch.int8)
-        del self.rotary
-
-    @property
-    def pages(self) -> tuple[Tensor, Tensor]:
-        return self.content.pages, self.w_k.new_empty(0)
 
 
 class Prolog(Layer):
@@ -103,7 +52,9 @@ class Prolog(Layer):
         """Writes the caches too. In place of the latent query stands q_nope itself."""
         q, kv, r = self.project(x)
         q_nope, q_pe = q.unflatten(-1, (-1, sum(self.sizes))).split(self.sizes, -1)
-        kernels.write_latent(kv, self.kv_a_layernorm.weight, *rope.cos_sin, *latents.pages, batch.slots, EPS)
+        kernels.write_latent(
+            kv, self.kv_a_layernorm.weight, *rope.cos_sin, *latents.pages, batch.slot_mapping, EPS
+        )
         return Queries(q_nope, kernels.rope_interleaved(q_pe, *rope.cos_sin), r)
 
     def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
@@ -166,16 +117,18 @@ class FusedProlog(Prolog):
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
-        self.operands: dict[str, Any] = {}
+        operands = {}
         for name, shard in zip(("dq", "dkv", "uq"), self.shards(weights), strict=True):
             if shard.scheme == "FLOAT":
-                self.operands[f"w_{name}"] = kernels.to_nz(weights.put(shard.matrix().T, weights.dtype))
+                operands[f"w_{name}"] = kernels.to_nz(weights.put(shard.matrix().T, weights.dtype))
             else:
-                self.operands[f"w_{name}"], self.operands[f"{name}_scale"] = load_int8([shard])
+                operands[f"w_{name}"], operands[f"{name}_scale"] = load_int8([shard])
         if self.int8_cache:
-            self.operands["clip"] = weights.put(torch.ones(1))
+            operands["clip"] = weights.put(torch.ones(1))
+        self.operands = operands  # under the operator's names for them
+        self.operand_tensors = TensorList(operands.values())
 
-    def products(self, x: Tensor, *names: str) -> list[Tensor]:
+    def matmuls(self, x: Tensor, *names: str) -> list[Tensor]:
         """x times the operator's own weights, so that separate operators need no second copy of them."""
         if f"{names[0]}_scale" not in self.operands:
             return [x @ self.operands[f"w_{name}"] for name in names]
@@ -184,9 +137,9 @@ class FusedProlog(Prolog):
         return [kernels.int8_matmul(values, *pair, token_scale=scale, dtype=x.dtype) for pair in pairs]
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        r, kv = self.products(x, "dq", "dkv")
+        r, kv = self.matmuls(x, "dq", "dkv")
         r = self.q_a_layernorm(r)
-        return self.products(r, "uq")[0], kv, r
+        return self.matmuls(r, "uq")[0], kv, r
 
     def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
         x, x_scale = kernels.quantize_dynamic(x) if self.operands["w_dq"].dtype == torch.int8 else (x, None)
@@ -202,7 +155,7 @@ class FusedProlog(Prolog):
                 sin=sin,
                 latent_cache=latent_cache,
                 rope_cache=rope_cache,
-                slots=batch.slots,
+                slots=batch.slot_mapping,
                 eps=EPS,
                 **self.operands,
             )
@@ -215,7 +168,7 @@ class LatentAttention(Layer):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.prolog: Prolog = LowRankProlog(config) if config.q_lora_rank else FullRankProlog(config)
-        self.latents = Latents(config)
+        self.latents: Latents = Latents(config)
         heads = config.num_attention_heads
         self.o_proj = RowLinear(heads * config.v_head_dim, config.hidden_size, heads=Heads(heads, heads))
         # YaRN sharpens the softmax at every length, not only past the original one.
@@ -223,8 +176,10 @@ class LatentAttention(Layer):
         self.scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5 * gain**2
 
     def load(self, weights: Weights) -> None:
+        if int8_cache := "latents" in weights.int8_caches:
+            self.latents = Int8Latents(self.prolog.config)
         if isinstance(self.prolog, LowRankProlog):
-            fused = FusedProlog(self.prolog, int8_cache=isinstance(self.latents, Int8Latents))
+            fused = FusedProlog(self.prolog, int8_cache=int8_cache)
             self.prolog = fused if fused.fits(weights) else self.prolog
         super().load(weights)
 

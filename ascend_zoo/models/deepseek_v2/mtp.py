@@ -1,4 +1,7 @@
-"""DeepSeek's multi-token prediction layer. One stored layer serves every depth."""
+"""DeepSeek V3's multi-token prediction: h' = block(eh_proj(norm(embed(next token)) ‖ norm(h))).
+
+One stored layer serves every depth.
+"""
 
 import torch
 from torch import Tensor
@@ -32,8 +35,10 @@ class DeepseekMTP(Draft):
         self.norm.load(own / "shared_head.norm")
         # A stored head is not lm_head, despite its name: QuaRot folds a different norm into each.
         table = target.model.embed_tokens
-        self.embed = table.or_stored(own / "embed_tokens", guess=True).forward
-        self.head = (target.lm_head or table).or_stored(own / "shared_head.head", guess=True).logits
+        self.embed_tokens = table.stored_copy(own / "embed_tokens", guess=True)
+        self.lm_head = table.stored_copy(own / "shared_head.head", guess=True)
+        self.embed = (self.embed_tokens or table).forward
+        self.head = (self.lm_head or target.lm_head or table).logits
         turns = weights.format.rotates_for_mtp
         self.rot = weights.load("rot.weight", table.hidden, table.hidden) if turns else None
 

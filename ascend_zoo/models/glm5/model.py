@@ -1,14 +1,10 @@
-"""GLM-5: DeepSeek V3.2's layout, but the indexer rotates adjacent pairs."""
+"""GLM-5: DeepSeek V3.2 with wider heads, and an indexer that rotates adjacent channels."""
 
 from transformers import GlmMoeDsaConfig
 
-from ascend_zoo.layers.attention.sparse import Indexer, SparseAttention, has_indexer
-from ascend_zoo.models.deepseek_v2.model import DeepseekLM
+from ascend_zoo.models.deepseek_v3_2.model import DeepseekV32ForCausalLM
 
 
-class GlmMoeDsaForCausalLM(DeepseekLM):
+class GlmMoeDsaForCausalLM(DeepseekV32ForCausalLM):
     config_class = GlmMoeDsaConfig
-
-    def attention(self, config: GlmMoeDsaConfig, number: int) -> SparseAttention:
-        indexer = Indexer(config, interleaved=getattr(config, "indexer_rope_interleave", True))
-        return SparseAttention(config, indexer if has_indexer(config, number) else None)
+    indexer_rope_interleave = True

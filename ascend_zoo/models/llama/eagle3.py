@@ -1,6 +1,6 @@
 """EAGLE3: one Llama layer that drafts from the residual stream of three of the target's layers.
 
-g = fc(taps)                      at later depths, the last o instead
+g = fc(aux_layers)                      at later depths, the last o instead
 a = g + attention(input_layernorm(embed(token)) ‖ hidden_norm(g))
 o = a + mlp(post_attention_layernorm(a));   logits = lm_head(norm(o))
 """
@@ -39,19 +39,19 @@ FIXED = {
     "norm_output": False,
     "use_sliding_window": False,
 }
-TAPS = "eagle_aux_hidden_state_layer_ids"
+AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:
     """The layouts of SafeAILab, SpecForge and speculators as one, without their nulls."""
     nested, layer = dict(config.get("eagle_config") or {}), config.get("transformer_layer_config")
-    if nested.get(TAPS):  # SpecForge names the layers that the states leave, not those that they enter
-        nested[TAPS] = [number + 1 for number in nested[TAPS]]
+    if nested.get(AUX_LAYERS):  # SpecForge names the layers that the states leave, not those that they enter
+        nested[AUX_LAYERS] = [number + 1 for number in nested[AUX_LAYERS]]
     parts = [{"norm_before_residual": bool(layer)}, nested, config, layer or {}]
     return deepcopy({key: value for part in parts for key, value in part.items() if value is not None})
 
 
-def choose_taps(settings: dict[str, Any], target: Any) -> tuple[int, ...]:
+def choose_aux_layers(settings: dict[str, Any], target: Any) -> tuple[int, ...]:
     """The target's layers that the draft reads, once it is known to fit that target."""
     for key, own in (("hidden_size",) * 2, ("target_hidden_size", "hidden_size"), ("vocab_size",) * 2):
         if settings.get(key, wanted := getattr(target, own)) != wanted:
@@ -60,13 +60,13 @@ def choose_taps(settings: dict[str, Any], target: Any) -> tuple[int, ...]:
                 "use a draft that was trained for this model"
             )
     depth = target.num_hidden_layers
-    taps = tuple(settings.get(TAPS) or (2, depth // 2, depth - 3))
-    if not all(0 <= tap < depth for tap in taps):
+    aux_layers = tuple(settings.get(AUX_LAYERS) or (2, depth // 2, depth - 3))
+    if not all(0 <= layer < depth for layer in aux_layers):
         raise CheckpointError(
-            f"The EAGLE3 draft reads layers {list(taps)} but the model has {depth}; "
-            f"use a draft that was trained for this model, or set {TAPS} in its config.json"
+            f"The EAGLE3 draft reads layers {list(aux_layers)} but the model has {depth}; "
+            f"use a draft that was trained for this model, or set {AUX_LAYERS} in its config.json"
         )
-    return taps
+    return aux_layers
 
 
 class Midlayer(Layer):
@@ -97,10 +97,10 @@ class Eagle3(Draft):
         super().__init__()
         settings = flatten(config)
         require_settings(settings, FIXED, "The EAGLE3 draft's config.json")
-        target.model.taps = choose_taps(settings, target.config)
+        self.aux_hidden_state_layers = choose_aux_layers(settings, target.config)
         self.borrowed = (target,)  # in a tuple, so that its caches are not counted as the draft's
         own = LlamaConfig.from_dict(settings)
-        self.fc = Linear(len(target.model.taps) * own.hidden_size, own.hidden_size)
+        self.fc = Linear(len(self.aux_hidden_state_layers) * own.hidden_size, own.hidden_size)
         self.rope = Rope(own.head_dim, own.rope_parameters)
         self.midlayer = Midlayer(own, settings["norm_before_residual"])
         self.norm = AddRMSNorm(own.hidden_size, own.rms_norm_eps)
@@ -115,10 +115,9 @@ class Eagle3(Draft):
         numbered = weights.holds("layers.0.hidden_norm.weight", guess=False)
         self.midlayer.load(weights / ("layers.0" if numbered else "midlayer"))
 
-        table = target.model.embed_tokens.or_stored(weights / "embed_tokens", guess=False)
-        turned = table is target.model.embed_tokens
-        self.embed = (lambda tokens: self.unrotate(table(tokens))) if turned else table.forward
-
+        table = target.model.embed_tokens
+        self.embed_tokens = table.stored_copy(weights / "embed_tokens", guess=False)
+        self.embed = self.embed_tokens.forward if self.embed_tokens else lambda ids: self.unrotate(table(ids))
         ids = torch.arange(self.lm_head.tokens)
         if len(ids) != table.tokens or weights.holds("d2t", guess=False):
             offsets = weights.read("d2t", len(ids), types=("I64", "I32"))

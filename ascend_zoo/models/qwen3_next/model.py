@@ -30,7 +30,7 @@ from ascend_zoo.layers import (
     Router,
     RowLinear,
 )
-from ascend_zoo.layers.attention.recurrent import DeltaMemory
+from ascend_zoo.layers.attention.recurrent import GatedDeltaRule
 
 
 class CentredNorm(RMSNorm):
@@ -55,7 +55,7 @@ class GatedDeltaNet(Layer):
         super().__init__()
         heads, size, hidden = config.linear_num_key_heads, config.linear_value_head_dim, config.hidden_size
         ratio = config.linear_num_value_heads // heads
-        self.memory = DeltaMemory(
+        self.memory = GatedDeltaRule(
             heads, ratio, config.linear_key_head_dim, size, config.linear_conv_kernel_dim
         )
         self.widths = [sum(self.memory.parts), ratio * size]  # for each key head: q ‖ k ‖ v, then z

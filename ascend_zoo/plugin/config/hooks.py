@@ -21,8 +21,7 @@ from ascend_zoo.plugin.config.refusals import flag_faults
 from ascend_zoo.plugin.config.settings import Settings
 from ascend_zoo.plugin.frontend.chat import choose_chat_format
 from ascend_zoo.plugin.kv.offload_config import accept_offloading, settle_offloading
-from ascend_zoo.plugin.planner.planning import planning
-from ascend_zoo.plugin.planner.sizing import Judge, launch_host, settle_layout
+from ascend_zoo.plugin.planner.sizing import LayoutPlanner, settle_layout, this_host
 from ascend_zoo.runtime.environment import variable_faults, variable_warnings
 
 
@@ -90,7 +89,7 @@ def warn_of_eager_batches(config: VllmConfig) -> None:
             "Decode batches of more than %d requests have no graph and will be slow; "
             "add %d to cudagraph_capture_sizes, or leave the sizes out",
             covered,
-            most * options.width,
+            most * options.decode_query_len,
         )
 
 
@@ -102,10 +101,10 @@ def choose_scheduler(config: VllmConfig, *, prefill_first: bool) -> None:
     scheduling.scheduler_cls = chosen
 
 
-def check_headers(judge: Judge) -> None:
+def check_headers(planner: LayoutPlanner) -> None:
     """Hold the weights that are already here to the model, before any worker starts. doctor has its own."""
-    if planning.get() is None and any(Path(judge.config.model_config.model).glob("*.safetensors*")):
-        judge.stages(judge.layout)[-1].check_local_files()
+    if not planner.settings.planning and any(Path(planner.config.model_config.model).glob("*.safetensors*")):
+        planner.stages(planner.layout)[-1].check_local_files()
 
 
 def check_and_update(config: VllmConfig) -> None:
@@ -121,19 +120,24 @@ def check_and_update(config: VllmConfig) -> None:
     settled = repeated or config.scheduler_config.scheduler_cls is not None
     choose_scheduler(config, prefill_first=settings.ascend_scheduler_config.enabled)
     config.additional_config = settings.model_dump()  # so that workers need none of this host's variables
+    if settings.planning:
+        config.additional_config["planning"] = settings.planning
     choose_chat_format(config.model_config, chosen="--tokenizer-mode" in settings.given_flags)
     # vLLM calls again in the engine's process, once a hybrid model's larger block size is set.
     if config.cache_config.num_gpu_blocks is None:
         config.cache_config.block_size = BLOCK_SIZE
-    judge = Judge(config, None if settled else launch_host())  # only the layout's choice needs the host
+    planner = LayoutPlanner(
+        config, None if settled else settings.planning.host if settings.planning else this_host()
+    )  # only the layout's choice needs the host
     if not settled:
         for note in notes:
             logger.log(logging.WARNING if note.verdict == "costly" else logging.INFO, "%s", note.text)
-        settle_layout(judge)
+        settle_layout(planner)
         warn_of_eager_batches(config)
-        check_headers(judge)
-        exits.listen()
-    settle_offloading(config, judge)
+        check_headers(planner)
+        if not settings.planning:
+            exits.listen()
+    settle_offloading(config, planner)
     if config.lora_config:
         from ascend_zoo.plugin.lora import choose_executor  # vLLM's executors import its whole engine
 

@@ -44,7 +44,7 @@ def is_on(value: Any) -> bool:
     return bool(value) and str(value).strip().lower() not in ("0", "false", "no", "off", "none", "auto")
 
 
-def judge(name: str, shown: str, value: Any, rule: Rule) -> Iterator[Note]:
+def planner(name: str, shown: str, value: Any, rule: Rule) -> Iterator[Note]:
     if rule.verdict == "foreign" or (rule.verdict == "refused" and is_on(value)):
         yield Note(name, "refused", f"ascend-zoo does not support {shown}. {rule.text}")
     elif rule.verdict in ("ignored", "costly"):
@@ -55,7 +55,7 @@ def judge(name: str, shown: str, value: Any, rule: Rule) -> Iterator[Note]:
 def review_variables(environ: Mapping[str, str]) -> Iterator[Note]:
     for name, value in environ.items():
         if value and name in VARIABLES:
-            yield from judge(name, f"{name}={value}", value, VARIABLES[name])
+            yield from planner(name, f"{name}={value}", value, VARIABLES[name])
         elif name.startswith("VLLM_ASCEND_") and name not in VARIABLES:
             # No refusal: Kubernetes makes such variables for a service that is called vllm-ascend.
             text = f"Ignoring {name}, which is unknown. The nearest known is {nearest(name, VARIABLES)}."
@@ -75,7 +75,7 @@ def review_keys(additional_config: Mapping[str, Any], own: Iterable[str]) -> Ite
     for key, value in flatten(additional_config):
         if key in KEYS:
             shown = key if isinstance(value, dict) else f"{key}: {json.dumps(value, default=str)}"
-            yield from judge(key, f"--additional-config {shown}", value, KEYS[key])
+            yield from planner(key, f"--additional-config {shown}", value, KEYS[key])
         elif key in SECTIONS:
             yield Note(key, "refused", f"--additional-config {key} must be a JSON object.")
         elif key not in own:

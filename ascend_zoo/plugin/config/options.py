@@ -9,7 +9,7 @@ from ascend_zoo.kernels.table import can_capture
 from ascend_zoo.plugin import compat
 from ascend_zoo.plugin.config.settings import Settings
 from ascend_zoo.runtime.environment import launches_block
-from ascend_zoo.runtime.graphs import graph_sizes
+from ascend_zoo.runtime.step import graph_sizes
 from ascend_zoo.runtime.types import Options, Reasoning
 
 
@@ -64,7 +64,7 @@ def runtime_options(config: VllmConfig) -> Options:
         max_requests=config.scheduler_config.max_num_seqs,
         max_tokens=config.scheduler_config.max_num_batched_tokens,
         max_length=model.max_model_len,
-        drafts=drafts,
+        num_speculative_tokens=drafts,
         graph_sizes=graph_requests(config),
         logprobs_mode=model.logprobs_mode,
         reasoning=reasoning,

@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 
 from ascend_zoo.kernels import BLOCK_SIZE
-from ascend_zoo.kernels.host.attention.sparse import MOST_INT8_POSITIONS
+from ascend_zoo.kernels.limits import MOST_INT8_POSITIONS
 from ascend_zoo.plugin import compat
 from ascend_zoo.plugin.config.settings import Settings
 

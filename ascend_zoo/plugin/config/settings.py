@@ -7,6 +7,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    InstanceOf,
     PositiveInt,
     ValidationError,
     ValidationInfo,
@@ -16,6 +17,7 @@ from pydantic import (
 from ascend_zoo.checkpoint.formats.detect import Fp8Weights
 from ascend_zoo.kernels.host import TWINS
 from ascend_zoo.plugin.config.migration import honoured, nearest
+from ascend_zoo.plugin.planner.planning import Planning
 from ascend_zoo.runtime.trial.rehearsal import GRAPH
 
 
@@ -47,6 +49,7 @@ class Settings(Section):
     torchair_graph_config: TorchairGraphs = TorchairGraphs()
     unsmoothed_base: bool = False  # the operator's word that a quantized model may take LoRA adapters
     given_flags: list[str] = []  # written by the parser (arguments.py), not by users
+    planning: InstanceOf[Planning] | None = Field(None, exclude=True)  # written by `ascend-zoo doctor`
 
     @property
     def int8_caches(self) -> list[str]:

@@ -41,12 +41,12 @@ class HostSize(NamedTuple):
         return cls(settled["num_cpu_blocks"], settled["blocks_per_chunk"])
 
     @property
-    def slots(self) -> int:
+    def blocks(self) -> int:
         return self.chunks * self.blocks_per_chunk
 
 
-def host_slots(device: Any, host: Any, blocks_per_chunk: int) -> np.ndarray:
-    """A slot for each block of a job. Each cache group has its own chunks, and may begin inside the first."""
+def cpu_block_ids(device: Any, host: Any, blocks_per_chunk: int) -> np.ndarray:
+    """A host block for each block of a job. Each cache group has its own chunks, and may begin inside the first."""
     chunks, slots = host.block_ids.astype(np.int64), []
     for count, first in zip(device.group_sizes, device.block_indices, strict=True):
         if count:
@@ -99,7 +99,7 @@ class Connector:
         for job in jobs.values():
             device, host = (job.dst_spec, job.src_spec) if is_load else (job.src_spec, job.dst_spec)
             blocks.append(device.block_ids.astype(np.int64))
-            slots.append(host_slots(device, host, self.blocks_per_chunk))
+            slots.append(cpu_block_ids(device, host, self.blocks_per_chunk))
         begin = self.cache.load if is_load else self.cache.store
         self.under_way.append(Batch(jobs, begin(np.concatenate(blocks), np.concatenate(slots)), is_load))
         return self.under_way[-1].transfer

@@ -11,11 +11,10 @@ from vllm.config import KVTransferConfig, VllmConfig
 
 from ascend_zoo.log import logger
 from ascend_zoo.parallel import Group
-from ascend_zoo.plugin.config.settings import Section
-from ascend_zoo.plugin.planner.planning import planning
-from ascend_zoo.plugin.planner.sizing import Judge, local_ranks
+from ascend_zoo.plugin.config.settings import Section, Settings
+from ascend_zoo.plugin.planner.sizing import LayoutPlanner, local_ranks
 from ascend_zoo.runtime.cache.host_cache import host_bytes
-from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.kv_cache import KVCache
 from ascend_zoo.runtime.device import GIB
 
 CONNECTOR, SPEC, MODULE = "OffloadingConnector", "HostSpec", "ascend_zoo.plugin.kv.offload"
@@ -77,12 +76,12 @@ def read_offloading(config: VllmConfig) -> Offloading | None:
     return asked
 
 
-def settle_offloading(config: VllmConfig, judge: Judge) -> None:
+def settle_offloading(config: VllmConfig, planner: LayoutPlanner) -> None:
     """Once the layout is final, turn the limit into a number of chunks for the scheduler and the workers."""
     asked = read_offloading(config)
     if asked is None or asked.settled:
         return
-    stages, tp = judge.caches(), Group(size=judge.layout.tp)
+    stages, tp = planner.caches(), Group(size=planner.layout.tp)
     blocks_per_chunk = chunk_blocks(asked, stages[0])
 
     def taken(chunks: int) -> int:
@@ -110,7 +109,7 @@ def settle_offloading(config: VllmConfig, judge: Judge) -> None:
     )
 
 
-def chunk_blocks(asked: Offloading, caches: Caches) -> int:
+def chunk_blocks(asked: Offloading, caches: KVCache) -> int:
     if asked.block_size and asked.block_size % caches.block_size:
         raise ValueError(f"block_size {asked.block_size} must be a multiple of {caches.block_size} tokens.")
     blocks = asked.blocks_per_chunk or (asked.block_size or caches.block_size) // caches.block_size
@@ -127,7 +126,9 @@ def refuse_beyond_host(config: VllmConfig, limit: int) -> None:
     """The limit is one replica's, whose ranks may be on several hosts."""
     parallel, total = config.parallel_config, psutil.virtual_memory().total
     wanted = limit * local_ranks(parallel) // parallel.world_size
-    elsewhere = parallel.use_ray or ((planned := planning.get()) and planned.elsewhere)
+    elsewhere = parallel.use_ray or (
+        (planning := Settings.read(config.additional_config).planning) and planning.elsewhere
+    )
     if wanted > total and not elsewhere:
         raise ValueError(
             f"Offloading would take {wanted / GIB:.1f} GiB on this host, which has {total / GIB:.1f} GiB; "

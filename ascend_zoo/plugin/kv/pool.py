@@ -7,20 +7,20 @@ from vllm.v1.core.kv_cache_config_builder import KVCacheConfigBuilder
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheTensor
 
 from ascend_zoo.plugin import compat, exits
-from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.kv_cache import KVCache
 
 
-def declare_caches(caches: Caches) -> dict[str, Any]:
+def declare_caches(caches: KVCache) -> dict[str, Any]:
     """Pages of unequal widths form one group, with one block table."""
     declared = {}
     for name, cache in caches.paged.items():
-        _, heads, size = cache.page_shape
+        (heads, size), dtype = cache.spec.row_shape, cache.spec.dtype
         declared[name] = compat.declare_pages(
-            block_size=caches.block_size, num_kv_heads=heads, head_size=size, head_size_v=0, dtype=cache.dtype
+            block_size=caches.block_size, num_kv_heads=heads, head_size=size, head_size_v=0, dtype=dtype
         )
     options = caches.options
     span = caches.block_size if options.prefix_caching else options.max_length  # of one block of state
-    for group in range(caches.groups):
+    for group in range(caches.num_state_groups):
         declared[f"states.{group}"] = compat.declare_state(span, caches.block_bytes, options)
     return declared
 

@@ -17,6 +17,8 @@ from vllm.entrypoints.common.cli_args import (
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from ascend_zoo.plugin.planner.planning import Planning
+
 
 class Parser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -39,8 +41,9 @@ def parse(words: Sequence[str]) -> Namespace:
     return arguments
 
 
-def configure(arguments: Namespace) -> VllmConfig:
-    engine = AsyncEngineArgs.from_cli_args(arguments)
+def configure(arguments: Namespace, planning: Planning | None = None) -> VllmConfig:
+    additional = arguments.additional_config | {"planning": planning}
+    engine = AsyncEngineArgs.from_cli_args(Namespace(**vars(arguments) | {"additional_config": additional}))
     if not arguments.headless:
         init_parser_plugin(arguments)
         validate_api_server_args(arguments)

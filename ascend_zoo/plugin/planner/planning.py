@@ -1,8 +1,6 @@
 """What `ascend-zoo doctor` tells the code that configures a server, when a launch is only planned."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,19 +16,13 @@ class Host(NamedTuple):
 
 @dataclass
 class Planning:
+    """It reaches our hooks inside `additional_config`, which vLLM passes on unread."""
+
     host: Host | None  # None for this machine's CPU
     assumed_format: Callable[[Any], Format | None]  # for a ModelConfig whose folder cannot tell
     elsewhere: bool = False  # the host is not this machine, whose own memory then does not count
     listed: dict[Layout, Any] = field(default_factory=dict)  # each stage's models, since listing is slow
     fault: str | None = None  # why the layout would have been refused
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = planning.set(self)
-        try:
-            yield
-        finally:
-            planning.reset(token)
-
-
-planning: ContextVar[Planning | None] = ContextVar("planning", default=None)
+    def note_fault(self, fault: str) -> None:
+        self.fault = fault

@@ -17,13 +17,13 @@ from ascend_zoo.log import logger
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.plugin.config.options import runtime_options
 from ascend_zoo.plugin.config.settings import Settings
-from ascend_zoo.plugin.planner.planning import Host, planning
+from ascend_zoo.plugin.planner.planning import Host
 from ascend_zoo.plugin.worker.models import Models, plan_models
 from ascend_zoo.plugin.worker.ranks import given_layout
-from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.kv_cache import KVCache
 from ascend_zoo.runtime.device import generation, npu
 from ascend_zoo.runtime.memory.profiling import Need
-from ascend_zoo.runtime.runner import networks
+from ascend_zoo.runtime.runner import all_layers
 
 ROOM = 0.9  # a layout that we propose leaves a tenth of the budget for activations and graphs
 SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -48,10 +48,6 @@ def this_host() -> Host | None:
         return child.submit(describe_npus).result()
 
 
-def launch_host() -> Host | None:
-    return planned.host if (planned := planning.get()) else this_host()
-
-
 def local_ranks(parallel: ParallelConfig) -> int:
     return parallel.local_world_size * max(parallel.data_parallel_size_local, 1)
 
@@ -62,13 +58,15 @@ def flags(layout: Layout) -> str:
     return " ".join(words + ["--enable-expert-parallel"] * layout.expert_parallel)
 
 
-class Judge:
+class LayoutPlanner:
     """What a launch's model needs in each layout. Listing a model is slow, so it lists each layout once."""
 
     def __init__(self, config: VllmConfig, host: Host | None) -> None:
         self.config, self.options, self.host = config, runtime_options(config), host
         self.settings = Settings.read(config.additional_config)
-        self.listed: dict[Layout, list[Models]] = planned.listed if (planned := planning.get()) else {}
+        self.listed: dict[Layout, list[Models]] = (
+            self.settings.planning.listed if self.settings.planning else {}
+        )
 
     @property
     def layout(self) -> Layout:
@@ -90,10 +88,10 @@ class Judge:
                 self.listed[layout] = [plan_models(self.config, self.options, mesh) for mesh in meshes]
         return self.listed[layout]
 
-    def caches(self) -> list[Caches]:
+    def caches(self) -> list[KVCache]:
         """Of each stage of the launch's layout."""
         stages = self.stages(self.layout)
-        return [Caches(networks(each.target, each.proposer), self.options) for each in stages]
+        return [KVCache(all_layers(each.target, each.proposer), self.options) for each in stages]
 
     def need(self, layout: Layout) -> Need:
         """Of the fullest stage."""
@@ -154,40 +152,40 @@ class Judge:
         return self.missing_devices() or fault
 
 
-def settle_layout(judge: Judge) -> None:
-    given, host, parallel = judge.layout, judge.host, judge.config.parallel_config
+def settle_layout(planner: LayoutPlanner) -> None:
+    given, host, parallel = planner.layout, planner.host, planner.config.parallel_config
     if host is None and given.ranks == 1:
         return  # nothing to choose, and the worker checks the fit
-    chosen = parallel.world_size_across_dp > 1 or "--tensor-parallel-size" in judge.settings.given_flags
-    if (fault := judge.fault()) and host and not chosen:
-        found = choose_layout(judge, host.devices)
+    chosen = parallel.world_size_across_dp > 1 or "--tensor-parallel-size" in planner.settings.given_flags
+    if (fault := planner.fault()) and host and not chosen:
+        found = choose_layout(planner, host.devices)
         fault = None if found else f"{fault} It fits no layout on the {host.devices} visible devices."
-    if fault and (planned := planning.get()):
-        planned.fault = fault  # doctor goes on, to give all the figures
+    if fault and planner.settings.planning:
+        planner.settings.planning.note_fault(fault)  # doctor goes on, to give all the figures
     elif fault:
-        raise ValueError(f"Cannot start with {flags(given)}. {fault} {judge.advice()}")
+        raise ValueError(f"Cannot start with {flags(given)}. {fault} {planner.advice()}")
     elif host:
-        limit_requests(judge)
+        limit_requests(planner)
 
 
-def choose_layout(judge: Judge, devices: int) -> bool:
+def choose_layout(planner: LayoutPlanner, devices: int) -> bool:
     """At full length if that fits somewhere. Otherwise, unless a length was asked for, at any length."""
-    asked = judge.config.model_config.original_max_model_len is not None
+    asked = planner.config.model_config.original_max_model_len is not None
     for any_length in (False,) if asked else (False, True):
-        layout = next(judge.working(partial(judge.roomy, any_length=any_length)), None)
+        layout = next(planner.working(partial(planner.roomy, any_length=any_length)), None)
         if layout and layout.ranks <= devices:
-            adopt(judge.config, layout, any_length)
+            adopt(planner.config, layout, any_length)
             return True
     return False
 
 
-def limit_requests(judge: Judge) -> None:
+def limit_requests(planner: LayoutPlanner) -> None:
     """Each running request holds recurrent states. Buffers for more than can run would waste the cache."""
-    scheduler, cache = judge.config.scheduler_config, judge.config.cache_config
-    models, caches = judge.stages(judge.layout)[0], judge.caches()[0]
+    scheduler, cache = planner.config.scheduler_config, planner.config.cache_config
+    models, caches = planner.stages(planner.layout)[0], planner.caches()[0]
     if caches.states and not (cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override):
-        least = (1 + caches.groups * judge.options.width) * caches.block_bytes
-        if (most := max((judge.budget - models.need.weights) // least, 1)) < scheduler.max_num_seqs:
+        least = (1 + caches.num_state_groups * planner.options.decode_query_len) * caches.block_bytes
+        if (most := max((planner.budget - models.need.weights) // least, 1)) < scheduler.max_num_seqs:
             logger.info("At most %d requests' recurrent states fit, so using --max-num-seqs %d", most, most)
             scheduler.max_num_seqs = most
 

@@ -15,7 +15,7 @@ class Inspection:
         return {
             "device": self.current_platform.get_device_name(),
             "block_size": runner.caches.block_size,
-            "seats": runner.options.max_requests,
+            "max_num_seqs": runner.options.max_requests,
             "fp8_weights": settings.fp8_weights,
             "int8_caches": settings.int8_caches,
             "speculation": config.speculative_config and config.speculative_config.method,

@@ -2,33 +2,32 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm.config import ModelConfig, VllmConfig
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import CheckpointError, Files, detect_format
+from ascend_zoo.checkpoint import BuildContext, CheckpointError, Files, detect_format
 from ascend_zoo.checkpoint.adapter import LoraLimits
 from ascend_zoo.checkpoint.files.folder import read_json
 from ascend_zoo.checkpoint.files.sources import PICKLE
-from ascend_zoo.checkpoint.formats.detect import DESCRIPTION, BlockFp8, Format, read_recipes
+from ascend_zoo.checkpoint.formats.detect import DESCRIPTION, BlockFp8, Format
 from ascend_zoo.hub import download, download_weights
 from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import CausalLM, Layer, StateCache
-from ascend_zoo.layers.attention.sparse import use_int8_caches
 from ascend_zoo.log import logger
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.plugin.config.settings import Settings
 from ascend_zoo.plugin.kv.offload import HostSize
-from ascend_zoo.plugin.planner.planning import planning
 from ascend_zoo.runtime.cache.host_cache import device_bytes
-from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.kv_cache import KVCache
 from ascend_zoo.runtime.device import Device
-from ascend_zoo.runtime.heads.drafting import ModelProposer, NgramProposer, Proposer
+from ascend_zoo.runtime.heads.drafting import EagleProposer, NgramProposer, Proposer
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.memory.footprint import Footprint
 from ascend_zoo.runtime.memory.profiling import Need
+from ascend_zoo.runtime.runner import all_layers
 from ascend_zoo.runtime.types import Options
 
 
@@ -41,11 +40,12 @@ class Models:
 
     def footprint(self, config: VllmConfig, options: Options, mesh: Mesh) -> Footprint:
         """Before loading. A step that breaks an operator's limit raises LimitError."""
-        weights = [size for _, loader in self.loaders for size in loader.weights.allocated]
+        weights = [size for _, loader in self.loaders for size in loader.tensor_bytes]
         footprint = Footprint.of(self.target, self.proposer, weights, options, mesh)
-        if config.kv_transfer_config:
-            footprint.buffers += device_bytes(footprint.caches, HostSize.of(config).slots)
-        return footprint
+        if not config.kv_transfer_config:
+            return footprint
+        staging = device_bytes(footprint.caches, HostSize.of(config).blocks)
+        return replace(footprint, buffers=footprint.buffers + staging)
 
     def check_local_files(self) -> None:
         with naming_mtp(self.target):
@@ -89,10 +89,13 @@ def fetch_weights(config: VllmConfig, model: ModelConfig) -> Path:
     return fetch(config, model, PICKLE, large=True) if wants_pickle else folder
 
 
-def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], options: Options, mesh: Mesh) -> Loader:
-    stored = getattr(model.hf_config, "quantization_config", None)
-    assumed = planned.assumed_format(model) if (planned := planning.get()) else None
-    settings = Settings.read(config.additional_config)
+def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], context: BuildContext) -> Loader:
+    """`context` is complete but for the checkpoint's format."""
+    settings, stored = (
+        Settings.read(config.additional_config),
+        getattr(model.hf_config, "quantization_config", None),
+    )
+    assumed = settings.planning and settings.planning.assumed_format(model)
     format = assumed or detect_format(fetch(config, model, "*.json"), stored, settings.fp8_weights)
     if model.quantization and type(format) is Format:
         raise CheckpointError(
@@ -100,22 +103,18 @@ def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], options: O
             f"(it has no {DESCRIPTION} and no quantization_config); drop the flag"
         )
     if config.lora_config and format.changed_inputs == "unknown":
-        read_recipes(format, fetch(config, model, "*.yaml"), declared_unsmoothed=settings.unsmoothed_base)
+        format.read_recipes(fetch(config, model, "*.yaml"), declared_unsmoothed=settings.unsmoothed_base)
     if config.lora_config and format.smooth_scales:
         fetch(config, model, f"*/{format.smooth_scales.name}")
-    return Loader(layers, format, config.model_config.dtype, options.positions, mesh)
+    return Loader(layers, replace(context, format=format))
 
 
 def plan_models(config: VllmConfig, options: Options, mesh: Mesh) -> Models:
     """One rank's models, without their weights. Only the last pipeline stage drafts."""
-    target, speculation = config.model_config, config.speculative_config
+    target, speculation, lora = config.model_config, config.speculative_config, config.lora_config
     model = registry.model_class(target.architectures)(vllm_config=config)
     if mesh.pp.size > 1 and model.find(StateCache):
         raise ValueError("Models with recurrent state have no pipeline parallelism; use tensor parallelism")
-    if lora := config.lora_config:
-        model.lora = LoraLimits(
-            lora.max_loras, lora.max_lora_rank, lora.max_cpu_loras, lora.fully_sharded_loras
-        )
     method, source, draft = speculation and speculation.method, target, None
     if method == "mtp" and (draft := model.mtp()) is None:
         raise CheckpointError(f"Speculative method mtp needs a draft layer, and {target.model} has none")
@@ -123,27 +122,31 @@ def plan_models(config: VllmConfig, options: Options, mesh: Mesh) -> Models:
         source = speculation.draft_model_config
         settings = read_json(fetch(config, source, "*.json") / "config.json")
         draft = registry.draft_class(source.architectures)(settings, model)
-    model.model.lends_embedding |= draft is not None
+    context = BuildContext(
+        Format(),
+        target.dtype,
+        options.positions,
+        mesh,
+        lora and LoraLimits(lora.max_loras, lora.max_lora_rank, lora.max_cpu_loras, lora.fully_sharded_loras),
+        Settings.read(config.additional_config).int8_caches,
+        has_draft=draft is not None,
+        aux_hidden_state_layers=draft.aux_hidden_state_layers if draft else (),
+    )
     drafts: list[Layer] = [draft] if draft and mesh.is_last_stage else []
-    use_int8_caches([model, *drafts], Settings.read(config.additional_config).int8_caches)
     with naming_mtp(model):
-        loaders = [
-            (target, plan(config, target, [model, *drafts] if source is target else [model], options, mesh))
-        ]
+        loaders = [(target, plan(config, target, [model, *drafts] if source is target else [model], context))]
     if drafts and source is not target:
         if rotation := model.format.rotation:
             fetch(config, target, f"*/{rotation.name}")
-        loaders.append((source, plan(config, source, drafts, options, mesh)))
-
-    proposer: Proposer | None = ModelProposer(draft) if draft and drafts else None
+        loaders.append((source, plan(config, source, drafts, context)))
+    proposer: Proposer | None = EagleProposer(draft) if draft and drafts else None
     if method == "ngram":
         proposer = NgramProposer(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
     # Under --max-model-len -1, vLLM shortens requests until one fits.
     tokens = BLOCK_SIZE if target.original_max_model_len == -1 else options.max_length
     weights = sum(loader.device_bytes for _, loader in loaders)
-    return Models(
-        model, proposer, loaders, Need(weights, Caches([model, *drafts], options).bytes_for(tokens), tokens)
-    )
+    cache = KVCache(all_layers(model, proposer), options).bytes_for(tokens)
+    return Models(model, proposer, loaders, Need(weights, cache, tokens))
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from vllm.v1.outputs import (
 )
 
 from ascend_zoo.runtime.outputs import Pending
-from ascend_zoo.runtime.types import Adapter, Arrival, Sampling, Schedule, Work
+from ascend_zoo.runtime.types import Adapter, NewRequest, Sampling, Schedule, ScheduledRequest
 
 
 def sampling(params: SamplingParams, vocabulary: int) -> Sampling:
@@ -44,23 +44,23 @@ def sampling(params: SamplingParams, vocabulary: int) -> Sampling:
     )
 
 
-def works(step: SchedulerOutput) -> list[Work]:
+def scheduled_requests(step: SchedulerOutput) -> list[ScheduledRequest]:
     new, cached = step.scheduled_new_reqs, step.scheduled_cached_reqs
     progress = [(request.req_id, request.num_computed_tokens, request.block_ids) for request in new]
     progress += zip(cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True)
     counts, drafts = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
     # Only the number of drafts counts: their ids are placeholders, and the device holds the real ones.
     return [
-        Work(name, start, counts[name], len(drafts.get(name, ())), more or ())
+        ScheduledRequest(name, start, counts[name], len(drafts.get(name, ())), more or ())
         for name, start, more in progress
     ]
 
 
 def schedule(step: SchedulerOutput, vocabulary: int) -> Schedule:
     return Schedule(
-        works(step),
+        scheduled_requests(step),
         [
-            Arrival(
+            NewRequest(
                 r.req_id,
                 r.prefill_token_ids,
                 r.prompt_len,
@@ -100,14 +100,14 @@ class AsyncOutput(AsyncModelRunnerOutput):
     transfers: KVConnectorOutput | None
 
     def get_output(self) -> Output:
-        result, width = self.pending.result(), self.pending.width
+        result, width = self.pending.result(), self.pending.sampled.token_ids.shape[1]
         reply = output(result.ids, result.tokens, self.transfers)
-        reply.refused, reply.num_nans_in_logits = self.refused, dict.fromkeys(result.spoiled, 1)
-        if result.scores:
+        reply.refused, reply.num_nans_in_logits = self.refused, dict.fromkeys(result.has_nan, 1)
+        if result.logprobs:
             reply.logprobs = LogprobsLists(
-                *result.scores, list(range(0, len(result.scores.ranks) + 1, width))
+                *result.logprobs, list(range(0, len(result.logprobs.ranks) + 1, width))
             )
-        for name, scores in result.prompt_scores.items():
+        for name, scores in result.prompt_logprobs.items():
             reply.prompt_logprobs_dict[name] = LogprobsTensors(*map(torch.from_numpy, scores))
         if self.tokens is not None:
             padded = self.pending.graph_rows * width or self.tokens

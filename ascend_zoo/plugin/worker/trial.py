@@ -21,7 +21,7 @@ from ascend_zoo.plugin.worker.models import Models, plan_models
 from ascend_zoo.runtime.device import Npu
 from ascend_zoo.runtime.environment import launches_block
 from ascend_zoo.runtime.trial.comparison import TOLERANCE, Compared
-from ascend_zoo.runtime.trial.rehearsal import GRAPH, Rehearsal, distinct_layers
+from ascend_zoo.runtime.trial.rehearsal import GRAPH, Trial, distinct_layers
 from ascend_zoo.runtime.types import Options
 
 HANG_SECONDS = 300  # for one call, which may have to wait for other ranks and load its kernel
@@ -38,7 +38,7 @@ def try_operators(
     graphs = bool(options.graph_sizes) and not any(everyone.gather_objects(launches_block()))
     warn = logger.warning if everyone.rank == 0 else logger.debug
 
-    rehearsal = Rehearsal(device, mesh, everyone.rank, options, announce)
+    rehearsal = Trial(device, mesh, everyone.rank, options, announce)
     small = shrunk(config, mesh)
     part = replace(mesh, layout=replace(mesh.layout, only_layers=distinct_layers_of(models)), pp=ALONE)
 
@@ -80,7 +80,7 @@ def shrunk(config: VllmConfig, mesh: Mesh) -> VllmConfig:
 
 
 def compare_layers(
-    rehearsal: Rehearsal, config: VllmConfig, options: Options, mesh: Mesh, trusted: Collection[str]
+    rehearsal: Trial, config: VllmConfig, options: Options, mesh: Mesh, trusted: Collection[str]
 ) -> list[Compared]:
     """The layers are built anew, since they choose among the operators as they load."""
     models = plan_models(config, options, mesh)

@@ -24,7 +24,7 @@ from ascend_zoo.runtime.adapters import Adapters
 from ascend_zoo.runtime.cache import host_cache
 from ascend_zoo.runtime.device import GIB, Device, Npu
 from ascend_zoo.runtime.memory import profiling as memory
-from ascend_zoo.runtime.pipeline import Stage
+from ascend_zoo.runtime.pipeline import PipelineRunner
 from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.types import Options
 
@@ -77,7 +77,9 @@ class Worker(compat.OlderCalls, WorkerBase):
         ranks.wait_for(everyone)
         self.model = models.target
         parts = self.model, models.proposer, options, self.hardware, replicas, peers
-        self.runner = Runner(*parts) if mesh.pp.size == 1 else Stage(*parts, forth=mesh.pp, back=results)
+        self.runner = (
+            Runner(*parts) if mesh.pp.size == 1 else PipelineRunner(*parts, forth=mesh.pp, back=results)
+        )
 
     def check_footprint(self, models: Models, options: Options) -> None:
         """The least that start-up will measure after loading. The trial has made HCCL take its buffers."""
@@ -115,7 +117,7 @@ class Worker(compat.OlderCalls, WorkerBase):
     @fatal
     def determine_available_memory(self) -> int:
         caches = self.runner.caches
-        return min(self.cache_bytes(), caches.most_blocks(self.runner.spare_slots) * caches.block_bytes)
+        return min(self.cache_bytes(), caches.most_blocks(self.runner.padding_slots) * caches.block_bytes)
 
     def cache_bytes(self) -> int:
         if given := self.cache_config.kv_cache_memory_bytes:
@@ -123,7 +125,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         if isinstance(self.hardware, Npu):
             budget = self.budget
             if self.vllm_config.kv_transfer_config:
-                budget -= host_cache.device_bytes(self.runner.caches, HostSize.of(self.vllm_config).slots)
+                budget -= host_cache.device_bytes(self.runner.caches, HostSize.of(self.vllm_config).blocks)
             return memory.measured_cache_bytes(self.runner, self.hardware, budget, self.free_at_start)
         return min(memory.modest_cache_bytes(self.runner.caches), self.hardware.free_bytes())
 
@@ -142,7 +144,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         logger.info("Decode graphs for batches of %s requests", self.runner.graphs.sizes or "no")
         if self.vllm_config.kv_transfer_config:
             size = HostSize.of(self.vllm_config)
-            cache = host_cache.HostCache(self.runner.caches, self.hardware, self.ranks.mesh.tp, size.slots)
+            cache = host_cache.HostCache(self.runner.caches, self.hardware, self.ranks.mesh.tp, size.blocks)
             self.connector = Connector(cache, size.blocks_per_chunk)
         return CompilationTimes(time.perf_counter() - began, 0.0)
 
@@ -156,15 +158,15 @@ class Worker(compat.OlderCalls, WorkerBase):
             self.connector.before_step(scheduler_output.kv_connector_metadata)
         self.runner.update(translate.schedule(scheduler_output, self.vocab_size))
         compat.reject_unseen_drafts(scheduler_output, self.runner.table)
-        return None if self.runner.work else translate.output([], [], self.transfers())
+        return None if self.runner.scheduled else translate.output([], [], self.transfers())
 
     @fatal
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> translate.AsyncOutput:
         self.profiler.step()
-        pending = self.runner.launch(translate.grammars(grammar_output, self.runner.options.width))
+        pending = self.runner.launch(translate.grammars(grammar_output, self.runner.options.decode_query_len))
         self.log_steps()
         counted = self.observability_config.cudagraph_metrics
-        tokens = sum(work.count for work in self.runner.work) if counted else None
+        tokens = sum(work.count for work in self.runner.scheduled) if counted else None
         refused = dict(self.adapters.refused) if self.lora_config else {}
         return translate.AsyncOutput(pending, tokens, refused, self.transfers())
 
@@ -174,8 +176,8 @@ class Worker(compat.OlderCalls, WorkerBase):
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         if not self.ranks.mesh.is_last_stage:
             return None
-        names = [work.id for work in self.runner.work]
-        return DraftTokenIds(names, [self.runner.drafts(name) for name in names])
+        names = [work.id for work in self.runner.scheduled]
+        return DraftTokenIds(names, [self.runner.draft_token_ids(name) for name in names])
 
     @property
     def adapters(self) -> Adapters:
@@ -251,7 +253,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         exits.leave()
 
     def synchronize_device(self) -> None:
-        self.hardware.mark()()
+        self.hardware.record_event()()
 
     def reset_encoder_cache(self) -> None:
         """Text models have none."""

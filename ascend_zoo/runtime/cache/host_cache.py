@@ -1,7 +1,7 @@
-"""Keeps blocks in host memory. The scheduler says which block goes to which host slot, and when.
+"""Keeps blocks in host memory. The scheduler says which block goes to which host block, and when.
 
-All copies run on one lane, through one staging buffer on the device, so they need no order among themselves.
-Where every tensor-parallel rank has the same cache, as under MLA, the slots are dealt out among the ranks:
+All copies run on one stream, through one staging buffer on the device, so they need no order among themselves.
+Where every tensor-parallel rank has the same cache, as under MLA, the host blocks are dealt out among the ranks:
 each keeps and loads only its own, and then they exchange what they loaded.
 """
 
@@ -16,15 +16,15 @@ from torch import Tensor
 
 from ascend_zoo.log import logger
 from ascend_zoo.parallel import ALONE, Group
-from ascend_zoo.runtime.cache.kv_cache import Blocks, Caches, blocks_for
-from ascend_zoo.runtime.device import Device, Lane, Npu, NpuLane
+from ascend_zoo.runtime.cache.kv_cache import KVCache, blocks_for
+from ascend_zoo.runtime.device import CopyStream, Device, Npu, NpuCopyStream
 
 STAGING_BYTES = 256 << 20
 
 
-def keepers(caches: Caches, tp: Group) -> Group:
+def sharers(caches: KVCache, tp: Group) -> Group:
     """The ranks that keep one copy between them. A single head cannot be split, so each of them has it."""
-    alike = not caches.states and all(cache.heads == 1 for cache in caches.paged.values())
+    alike = not caches.states and all(cache.spec.replicated for cache in caches.paged.values())
     return tp if alike else ALONE
 
 
@@ -36,81 +36,83 @@ def slabs(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
         rows -= size // row_bytes
 
 
-def host_bytes(caches: Caches, tp: Group, slots: int) -> int:
+def host_bytes(caches: KVCache, tp: Group, num_cpu_blocks: int) -> int:
     """What one rank takes of the host's memory."""
-    return sum(size for _, size in slabs(keepers(caches, tp).rows_each(slots), caches.block_bytes))
+    return sum(size for _, size in slabs(sharers(caches, tp).rows_each(num_cpu_blocks), caches.block_bytes))
 
 
-def staging_rows(caches: Caches, slots: int) -> int:
-    longest = blocks_for(caches.options.max_length, caches.block_size) + caches.groups
-    return max(1, min(slots, longest, STAGING_BYTES // caches.block_bytes))
+def staging_rows(caches: KVCache, num_cpu_blocks: int) -> int:
+    longest = blocks_for(caches.options.max_length, caches.block_size) + caches.num_state_groups
+    return max(1, min(num_cpu_blocks, longest, STAGING_BYTES // caches.block_bytes))
 
 
-def device_bytes(caches: Caches, slots: int) -> int:
+def device_bytes(caches: KVCache, num_cpu_blocks: int) -> int:
     """The staging buffer, and as much again as room for the parts that copies and `exchange` allocate."""
-    return 2 * staging_rows(caches, slots) * caches.block_bytes
+    return 2 * staging_rows(caches, num_cpu_blocks) * caches.block_bytes
 
 
 @dataclass(eq=False)
 class Transfer:
     blocks: np.ndarray
-    slots: np.ndarray
+    cpu_block_ids: np.ndarray
     began: float = field(default_factory=time.perf_counter)
     size: int = 0  # the bytes that this rank moves
-    mark: Any = None
+    event: Any = None
     failed: bool = False
 
 
 class HostCache:
     @torch.inference_mode()
-    def __init__(self, caches: Caches, device: Device, tp: Group, slots: int) -> None:
-        self.blocks, self.device = Blocks(caches), device
-        self.lane = NpuLane() if isinstance(device, Npu) else Lane()
-        self.keepers, width = keepers(caches, tp), caches.block_bytes
-        counts = [rows for rows, _ in slabs(self.keepers.rows_each(slots), width)]
+    def __init__(self, caches: KVCache, device: Device, tp: Group, num_cpu_blocks: int) -> None:
+        self.caches, self.device = caches, device
+        self.stream = NpuCopyStream() if isinstance(device, Npu) else CopyStream()
+        self.sharers, width = sharers(caches, tp), caches.block_bytes
+        counts = [rows for rows, _ in slabs(self.sharers.rows_each(num_cpu_blocks), width)]
         self.slabs = [device.host_buffer(rows, width, dtype=torch.int8) for rows in counts]
         self.first_rows = np.cumsum([0, *counts[:-1]])
-        self.staging = torch.empty(staging_rows(caches, slots), width, dtype=torch.int8, device=device.torch)
+        self.staging = torch.empty(
+            staging_rows(caches, num_cpu_blocks), width, dtype=torch.int8, device=device.torch
+        )
 
-    def store(self, blocks: np.ndarray, slots: np.ndarray) -> Transfer:
+    def store(self, blocks: np.ndarray, cpu_block_ids: np.ndarray) -> Transfer:
         """Copy the blocks as the steps queued so far leave them."""
-        return self.start(Transfer(blocks, slots), self.copy_out)
+        return self.start(Transfer(blocks, cpu_block_ids), self.copy_out)
 
-    def load(self, blocks: np.ndarray, slots: np.ndarray) -> Transfer:
+    def load(self, blocks: np.ndarray, cpu_block_ids: np.ndarray) -> Transfer:
         """Call `exchange` on the result before any other transfer."""
-        return self.start(Transfer(blocks, slots), self.copy_in)
+        return self.start(Transfer(blocks, cpu_block_ids), self.copy_in)
 
     def is_done(self, transfer: Transfer) -> bool:
-        return self.lane.has_passed(transfer.mark)
+        return self.stream.is_done(transfer.event)
 
     def hold_steps(self, transfer: Transfer) -> None:
         """Let later steps overwrite its blocks."""
-        self.lane.hold_steps(transfer.mark)
+        self.stream.hold_steps(transfer.event)
 
     @torch.inference_mode()
     def exchange(self, load: Transfer) -> None:
-        """Give all keepers the blocks that each loaded. It runs between steps, like all collectives."""
-        if self.keepers.size == 1:
+        """Give all sharers the blocks that each loaded. It runs between steps, like all collectives."""
+        if self.sharers.size == 1:
             return
         self.hold_steps(load)
-        # Block 0 is zeros, so the ranks' sum is the keeper's bytes.
-        sources = np.where(self.is_mine(load.slots), load.blocks, 0)
+        # Block 0 is zeros, so the ranks' sum is the owner's bytes.
+        sources = np.where(self.is_mine(load.cpu_block_ids), load.blocks, 0)
         for part in self.batches(len(sources)):
             staged = self.staging[: len(sources[part])]
-            self.blocks.read(self.device.upload(sources[part]), staged)
-            self.keepers.all_reduce(staged.view(torch.int32))
-            self.blocks.write(self.device.upload(load.blocks[part]), staged)
+            self.caches.read_blocks(self.device.upload(sources[part]), staged)
+            self.sharers.all_reduce(staged.view(torch.int32))
+            self.caches.write_blocks(self.device.upload(load.blocks[part]), staged)
 
-    def is_mine(self, slots: np.ndarray) -> np.ndarray:
-        return slots % self.keepers.size == self.keepers.rank
+    def is_mine(self, cpu_block_ids: np.ndarray) -> np.ndarray:
+        return cpu_block_ids % self.sharers.size == self.sharers.rank
 
     def batches(self, count: int) -> list[slice]:
         return [slice(first, first + len(self.staging)) for first in range(0, count, len(self.staging))]
 
     def start(self, transfer: Transfer, copy: Callable[[np.ndarray, np.ndarray], None]) -> Transfer:
-        order = transfer.slots.argsort()  # neighbours on the host share one copy
-        order = order[self.is_mine(transfer.slots[order])]
-        blocks, rows = transfer.blocks[order], transfer.slots[order] // self.keepers.size
+        order = transfer.cpu_block_ids.argsort()  # neighbours on the host share one copy
+        order = order[self.is_mine(transfer.cpu_block_ids[order])]
+        blocks, rows = transfer.blocks[order], transfer.cpu_block_ids[order] // self.sharers.size
 
         @torch.inference_mode()
         def work() -> None:
@@ -121,18 +123,18 @@ class HostCache:
                 logger.exception("A copy between the cache and host memory failed")
                 transfer.failed = True
 
-        transfer.size, transfer.mark = len(blocks) * self.staging.shape[1], self.lane.run(work)
+        transfer.size, transfer.event = len(blocks) * self.staging.shape[1], self.stream.run(work)
         return transfer
 
     def copy_out(self, blocks: np.ndarray, rows: np.ndarray) -> None:
-        self.blocks.read(self.device.upload(blocks), self.staging[: len(blocks)])
+        self.caches.read_blocks(self.device.upload(blocks), self.staging[: len(blocks)])
         for staged, host in self.runs(rows):
             host.copy_(staged, non_blocking=True)
 
     def copy_in(self, blocks: np.ndarray, rows: np.ndarray) -> None:
         for staged, host in self.runs(rows):
             staged.copy_(host, non_blocking=True)
-        self.blocks.write(self.device.upload(blocks), self.staging[: len(blocks)])
+        self.caches.write_blocks(self.device.upload(blocks), self.staging[: len(blocks)])
 
     def runs(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         """Each run of neighbouring host rows, as it is staged and as it is kept."""

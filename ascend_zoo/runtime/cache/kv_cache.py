@@ -1,12 +1,15 @@
-"""Allocates the caches that layers declare. The scheduler knows only block ids, so the layout is ours.
+"""The KV cache: the caches that layers declare, in groups, all cut from one allocation.
 
-Recurrent states share the paged caches' memory. A block id belongs to one cache group at a time: the paged
-group, or one of the state groups. So the i-th state of every group lies over the i-th paged cache, and a
-block holds as many tokens as make a page the size of a state. Both views are contiguous.
+A group is what vLLM's scheduler keeps one block table for. The first has every paged cache. Recurrent layers
+are dealt into further groups. All groups draw their blocks from one pool, and a block belongs to one group at
+a time. So the i-th state of each group can use the same memory as the i-th paged cache, if a block holds as
+many tokens as take the room of one state.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,110 +20,114 @@ from ascend_zoo.layers import Layer, PagedCache, StateCache
 from ascend_zoo.runtime.types import Options
 
 MOST_VALUES = 1 << 32  # in one cache. Some CANN releases hold an offset into it in 32 bits
+ALIGNMENT = 512  # of each region, in bytes, as the device's allocator aligns a tensor
 
 
-class Caches:
-    """Block 0 is never handed out and stays zero: padding rows read it. They write to spare blocks."""
+class CacheGroup(NamedTuple):
+    kind: str  # as in `CacheSpec`
+    layer_names: list[str]
 
-    def __init__(self, layers: Sequence[Layer], options: Options) -> None:
+
+class KVCache:
+    """Block 0 is never handed out and stays zero. Padding reads it, and writes past the scheduler's blocks."""
+
+    def __init__(self, layers: Mapping[str, Layer], options: Options) -> None:
         self.options = options
-        self.paged = {
-            f"{type(layer).__name__}.{name}": cache
-            for layer in layers
-            for name, cache in layer.find(PagedCache).items()
-        }
-        self.states = [state for layer in layers for state in layer.find(StateCache).values()]
+        self.paged = {name: layer for name, layer in layers.items() if isinstance(layer, PagedCache)}
+        self.states = {name: layer for name, layer in layers.items() if isinstance(layer, StateCache)}
+        self.groups = [CacheGroup("full", list(self.paged))]
         self.block_size = BLOCK_SIZE  # the tokens in one of the scheduler's blocks
-        self.groups = 0  # of states
         self.stride = 0  # the states that a block has room for. Only the first is used
-        self.hosts: list[PagedCache] = []  # the caches that states lie over
-        self.matrix_bytes = self.tail_bytes = 0  # of one layer, in a block
+        self.shared: list[str] = []  # the paged caches whose memory the states use too
+        self.matrix_bytes = self.tail_bytes = 0  # of one recurrent layer, in a block
         if self.states:
-            self.overlay()
-        pages = sum(cache.page_bytes for cache in self.paged.values())
-        self.block_bytes = pages * self.block_size // BLOCK_SIZE + len(self.hosts) * self.tail_bytes
-        self.first_spare_slot = self.first_spare_state = 0
-        # The memory as [blocks, bytes]: of the paged caches, and of whatever holds a part of a state.
-        self.page_pools: list[Tensor] = []
-        self.state_pools: list[Tensor] = []
+            self.group_states()
+        token_bytes = sum(cache.spec.row_bytes for cache in self.paged.values())
+        self.block_bytes = token_bytes * self.block_size + len(self.shared) * self.tail_bytes
+        self.num_state_groups = len(self.groups) - 1
+        self.first_padding_slot = self.first_padding_state = 0
+        # By kind of group: the parts of `buffer` that hold its blocks, each as int8 [blocks, bytes].
+        self.regions: dict[str, list[Tensor]] = {"full": [], "state": []}
 
-    def overlay(self) -> None:
-        state, page = self.states[0], next(iter(self.paged.values())).page_bytes
-        matrix = math.prod(state.matrix_shape) * self.options.state_dtype.itemsize
-        self.matrix_bytes = math.lcm(matrix, page)
-        self.block_size, self.stride = BLOCK_SIZE * self.matrix_bytes // page, self.matrix_bytes // matrix
-        self.tail_bytes = self.stride * math.prod(state.tail_shape) * state.dtype.itemsize
-        alike = [cache for cache in self.paged.values() if cache.page_bytes == page]
-        self.groups = math.ceil(len(self.states) / len(alike))
-        self.hosts = alike[: math.ceil(len(self.states) / self.groups)]
+    def group_states(self) -> None:
+        self.matrix, self.tail = next(iter(self.states.values())).specs(self.options.state_dtype)
+        row_bytes = next(iter(self.paged.values())).spec.row_bytes
+        self.matrix_bytes = math.lcm(self.matrix.row_bytes, BLOCK_SIZE * row_bytes)
+        self.block_size, self.stride = (
+            self.matrix_bytes // row_bytes,
+            self.matrix_bytes // self.matrix.row_bytes,
+        )
+        self.tail_bytes = self.stride * self.tail.row_bytes
+        alike = [name for name, cache in self.paged.items() if cache.spec.row_bytes == row_bytes]
+        count = math.ceil(len(self.states) / len(alike))
+        self.groups += [CacheGroup("state", list(self.states)[first::count]) for first in range(count)]
+        self.shared = alike[: len(self.groups[1].layer_names)]
 
     def bytes_for(self, tokens: int) -> int:
-        """For one request. It keeps a state for each token under test, and one for the prefix cache."""
-        states = self.groups * (self.options.width + self.options.prefix_caching)
+        """For one request. It keeps a state for each token of a decode, and one for the prefix cache."""
+        states = self.num_state_groups * (self.options.decode_query_len + self.options.prefix_caching)
         return (blocks_for(tokens, self.block_size) + states) * self.block_bytes
 
-    def spare_bytes(self, spare_slots: int) -> int:
-        states = self.options.max_requests * len(self.hosts) * (self.matrix_bytes + self.tail_bytes)
-        return blocks_for(spare_slots, self.block_size) * self.block_bytes + states
+    def padding_bytes(self, padding_slots: int) -> int:
+        states = self.options.max_requests * len(self.shared) * (self.matrix_bytes + self.tail_bytes)
+        return blocks_for(padding_slots, self.block_size) * self.block_bytes + states
 
     @property
     def fewest_blocks(self) -> int:
         """The delta rule's operator wants no fewer states than tokens, in the largest graph too."""
-        return self.options.max_requests * self.options.drafts if self.states else 0
+        return self.options.max_requests * self.options.num_speculative_tokens if self.states else 0
 
-    def most_blocks(self, spare_slots: int) -> int:
+    def most_blocks(self, padding_slots: int) -> int:
         """How many the scheduler can have before some layer's cache reaches MOST_VALUES."""
-        page = max(math.prod(cache.page_shape) for cache in self.paged.values())
-        return (MOST_VALUES - 1) // (page * self.block_size // BLOCK_SIZE) - blocks_for(
-            spare_slots, self.block_size
-        )
+        row = max(math.prod(cache.spec.row_shape) for cache in self.paged.values())
+        return (MOST_VALUES - 1) // (row * self.block_size) - blocks_for(padding_slots, self.block_size)
 
-    def allocate(self, blocks: int, spare_slots: int, device: torch.device) -> None:
-        """After the scheduler's blocks come the spare slots, and then a spare state for each row."""
-        if device.type != "meta" and blocks > (most := self.most_blocks(spare_slots)):
+    def allocate(self, blocks: int, padding_slots: int, device: torch.device) -> None:
+        """After the scheduler's blocks come the slots for padding, and then a state for each padding row."""
+        if device.type != "meta" and blocks > (most := self.most_blocks(padding_slots)):
             raise ValueError(
                 f"Attention may misread a cache of {blocks} blocks; lower --num-gpu-blocks-override to {most}"
             )
-        self.page_pools, self.state_pools = [], []
-        self.first_spare_slot, pages = blocks * self.block_size, self.block_size // BLOCK_SIZE
-        self.first_spare_state = blocks = blocks + blocks_for(spare_slots, self.block_size)
+        self.first_padding_slot = blocks * self.block_size
+        self.first_padding_state = blocks = blocks + blocks_for(padding_slots, self.block_size)
         with_states = blocks and max(blocks, self.fewest_blocks) + self.options.max_requests
-        for cache in self.paged.values():
-            count = with_states if cache in self.hosts else blocks
-            pool = torch.zeros(count, pages * cache.page_bytes, dtype=torch.int8, device=device)
-            cache.pages = pool[:blocks].view(cache.dtype).view(blocks * pages, *cache.page_shape)
-            self.page_pools.append(pool)
-            if cache in self.hosts:
-                self.lay_states(pool, self.states[self.hosts.index(cache) * self.groups :][: self.groups])
+        shapes = [
+            (with_states if name in self.shared else blocks, self.block_size * cache.spec.row_bytes)
+            for name, cache in self.paged.items()
+        ] + [(with_states, self.tail_bytes)] * len(self.shared)
+        starts = [0, *accumulate(-(-math.prod(shape) // ALIGNMENT) * ALIGNMENT for shape in shapes)]
+        self.buffer = torch.zeros(starts[-1], dtype=torch.int8, device=device)
+        regions = [
+            self.buffer[start : start + math.prod(shape)].view(shape)
+            for start, shape in zip(starts, shapes, strict=False)
+        ]
+        paged, tails = dict(zip(self.paged, regions, strict=False)), regions[len(self.paged) :]
+        self.regions = {"full": list(paged.values()), "state": [paged[name] for name in self.shared] + tails}
+        for name, cache in self.paged.items():
+            cache.bind(paged[name][:blocks])
+        count = with_states * self.stride
+        for number, group in enumerate(self.groups[1:]):
+            for name, shared, tail in zip(group.layer_names, self.shared, tails, strict=False):
+                matrices = paged[shared].view(self.matrix.dtype).view(count, *self.matrix.row_shape)
+                self.states[name].bind(
+                    number, matrices, tail.view(self.tail.dtype).view(count, *self.tail.row_shape)
+                )
 
-    def lay_states(self, pool: Tensor, sharers: Sequence[StateCache]) -> None:
-        tails, slots = pool.new_zeros(len(pool), self.tail_bytes), len(pool) * self.stride
-        self.state_pools += [pool, tails]
-        for group, state in enumerate(sharers):
-            state.group, state.tails = group, tails.view(state.dtype).view(slots, *state.tail_shape)
-            state.matrices = pool.view(self.options.state_dtype).view(slots, *state.matrix_shape)
+    def split_rows(self, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each region, with its columns of int8 rows [N, block_bytes] that hold N whole blocks."""
+        regions = list(dict.fromkeys(self.regions["full"] + self.regions["state"]))
+        return list(zip(regions, rows.split([region.shape[1] for region in regions], 1), strict=True))
+
+    def read_blocks(self, blocks: Tensor, rows: Tensor) -> None:
+        """The rows make sense to a rank with the same part of the same model, and the same operators."""
+        for region, part in self.split_rows(rows):
+            part.copy_(region.index_select(0, blocks))
+
+    def write_blocks(self, blocks: Tensor, rows: Tensor) -> None:
+        """The blocks must be distinct."""
+        for region, part in self.split_rows(rows):
+            kernels.write_rows(region, part, blocks)
 
 
 def blocks_for(tokens: int, block_size: int = BLOCK_SIZE) -> int:
     return -(-tokens // block_size)
-
-
-class Blocks:
-    """A row has `Caches.block_bytes` bytes: all the memory under one id, of every layer, drafts included.
-
-    It makes sense to a rank with the same model and share of it, and the same `ops.nz_caches`.
-    """
-
-    def __init__(self, caches: Caches) -> None:
-        self.pools = list(dict.fromkeys(caches.page_pools + caches.state_pools))  # states lie over pages
-        self.widths = [pool.shape[1] for pool in self.pools]
-
-    def read(self, blocks: Tensor, rows: Tensor) -> None:
-        """Fill int8 rows [N, bytes] from blocks [N]. It allocates only one pool's part at a time."""
-        for pool, part in zip(self.pools, rows.split(self.widths, 1), strict=True):
-            part.copy_(pool.index_select(0, blocks))
-
-    def write(self, blocks: Tensor, rows: Tensor) -> None:
-        """The blocks must be distinct."""
-        for pool, part in zip(self.pools, rows.split(self.widths, 1), strict=True):
-            kernels.write_rows(pool, part, blocks)

@@ -35,9 +35,11 @@ class Constraints:
         masks = {row: grammars[name] for row, name in enumerate(plan.ids) if name in grammars}
         self.mask(masks, rules)
 
-        start = inputs.true_start(self.table)
+        start = inputs.exact_start(self.table)
         # [B, W]: how long the sequence is when each row of logits is sampled.
-        lengths = (start + inputs.count - inputs.drafts)[:, None] + self.count_to(self.table.options.width)
+        lengths = (start + inputs.count - inputs.num_drafts)[:, None] + self.count_to(
+            self.table.options.decode_query_len
+        )
         for size in {size for own in rules.values() for size in own.edits}:
             self.edit({row: own for row, own in rules.items() if size in own.edits}, size, inputs, lengths)
         if rows := [row for row, own in rules.items() if own.penalized]:
@@ -51,7 +53,7 @@ class Constraints:
     def history(self, plan: Plan, rows: list[int]) -> Tensor:
         """The tokens of some rows, [rows, L], cut at the longest."""
         longest = int((plan.start + plan.count)[rows].max())
-        return self.table.history[:, :longest].index_select(0, self.upload(plan.seat[rows]))
+        return self.table.token_ids[:, :longest].index_select(0, self.upload(plan.req_index[rows]))
 
     def mask(self, masks: dict[int, np.ndarray], rules: dict[int, Rules]) -> None:
         _, width, vocabulary = self.sampler.bias.shape
@@ -74,7 +76,9 @@ class Constraints:
         active = (lo <= length) & (length < hi)
         if size:
             places = (length[..., None] - size + self.count_to(size)).clamp(min=0)
-            active &= (self.table.history[inputs.seat[row][..., None], places] == prefix[:, None]).all(-1)
+            active &= (self.table.token_ids[inputs.req_index[row][..., None], places] == prefix[:, None]).all(
+                -1
+            )
         where = (row, self.count_to(lengths.shape[1]), token)
         self.sampler.bias.index_put_(where, torch.where(active, values, 0), accumulate=True)
 

@@ -1,6 +1,6 @@
 """Proposers guess each request's next k tokens, on the device and inside the step's graph."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,11 +12,11 @@ from ascend_zoo.runtime.inputs.requests import NO_DRAFT
 
 
 class Verified(NamedTuple):
-    """A step after verification. `history` already holds each row's new token, at `last` + 1."""
+    """A step after verification. `token_ids` already holds each row's new token, at `last` + 1."""
 
     batches: Batches
-    history: Tensor
-    features: Tensor  # [T, ...] from the target
+    token_ids: Tensor
+    aux_hidden: Tensor  # [T, ...] from the target
     last: Tensor  # [B]: the position of the last token that stays cached
     last_row: Tensor  # [B]: its row among the T
 
@@ -27,16 +27,18 @@ class Proposer(Protocol):
 
 
 @dataclass
-class ModelProposer:
+class EagleProposer:
     """MTP and EAGLE3. The first pass covers every token of the step, to fill the draft's own cache."""
 
     draft: Draft
 
     def __call__(self, step: Verified, count: int) -> Tensor:
         batches = step.batches
-        following = step.history[batches.inputs.seat[batches.inputs.owner], batches.positions + 1]
-        batch = replace(batches.target, chosen=None)
-        states = self.draft.adapt(step.features)
+        following = step.token_ids[
+            batches.inputs.req_index[batches.inputs.token_to_req], batches.positions + 1
+        ]
+        batch = batches.target
+        states = self.draft.adapt(step.aux_hidden)
         hidden, states = self.draft(following.long().clamp(min=0), states, batches.positions, batch)
         drafts, states = [self.draft.guess(hidden[step.last_row], batch.captured)], states[step.last_row]
         for depth in range(1, count):
@@ -54,7 +56,7 @@ class NgramProposer:
     longest: int
 
     def __call__(self, step: Verified, count: int) -> Tensor:
-        tokens, end = step.history[step.batches.inputs.seat], step.last[:, None] + 1
+        tokens, end = step.token_ids[step.batches.inputs.req_index], step.last[:, None] + 1
         place = torch.arange(tokens.shape[1], device=tokens.device)
         matching, length = place < end, torch.zeros_like(tokens)
         for back in range(self.longest):

@@ -9,18 +9,20 @@ from torch import Tensor
 
 from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.inputs.staging import Plan
-from ascend_zoo.runtime.types import Options, Scores
+from ascend_zoo.runtime.types import Logprobs, Options
 
 
-class Scorer:
+class LogprobsComputer:
     """Its results are copies in flight, to be read after the step's wait."""
 
     def __init__(self, options: Options, device: Device, compute_logits: Callable[..., Tensor]) -> None:
         self.device, self.compute_logits = device, compute_logits
         self.normalizes = options.logprobs_mode.endswith("logprobs")
-        self.chunk = max(options.max_requests * options.width, 64)  # within the sampler's measured peak
+        self.chunk = max(
+            options.max_requests * options.decode_query_len, 64
+        )  # within the sampler's measured peak
 
-    def score(self, logits: Tensor, chosen: Tensor, top: int, named: Tensor | None = None) -> Scores:
+    def score(self, logits: Tensor, chosen: Tensor, top: int, named: Tensor | None = None) -> Logprobs:
         """Logits [R, V]. Where `named` [R, top] is not negative, it replaces the likeliest tokens."""
         others = logits.topk(top).indices if top else chosen.new_empty(len(chosen), 0)
         if named is not None:
@@ -28,9 +30,9 @@ class Scorer:
         tokens = torch.cat([chosen[:, None], others], 1)
         ranks = (logits >= logits.gather(1, tokens[:, :1])).sum(1)
         values = (logits.log_softmax(-1) if self.normalizes else logits).gather(1, tokens)
-        return Scores(*map(self.device.download, (tokens.int(), values, ranks)))
+        return Logprobs(*map(self.device.download, (tokens.int(), values, ranks)))
 
-    def score_sampled(self, plan: Plan, logits: Tensor, sampled: Tensor) -> Scores | None:
+    def score_sampled(self, plan: Plan, logits: Tensor, sampled: Tensor) -> Logprobs | None:
         """Logits [≥ B, W, V] and tokens [≥ B, W]."""
         asked = [request.sampling for request in plan.requests]
         tops = [own.logprobs for own in compress(asked, plan.samples) if own.logprobs is not None]
@@ -46,7 +48,7 @@ class Scorer:
             logits[: len(asked)].flatten(0, 1), sampled[: len(asked)].flatten(), max(tops), named
         )
 
-    def score_prompts(self, plan: Plan, hidden: Tensor) -> dict[str, list[Scores]]:
+    def score_prompts(self, plan: Plan, hidden: Tensor) -> dict[str, list[Logprobs]]:
         """Score this step's part of each prompt. Returns all the parts of those that are now complete."""
         complete = {}
         for row, request in enumerate(plan.requests):
@@ -59,7 +61,7 @@ class Scorer:
                 chosen = self.device.upload(following[offset : offset + self.chunk])
                 rows = slice(first + offset, first + offset + len(chosen))
                 logits = self.compute_logits(hidden[rows], rows).float()
-                request.prompt_scores.append(self.score(logits, chosen, top))
-            if plan.samples[row] and request.prompt_scores:
-                complete[plan.ids[row]], request.prompt_scores = request.prompt_scores, []
+                request.prompt_logprobs.append(self.score(logits, chosen, top))
+            if plan.samples[row] and request.prompt_logprobs:
+                complete[plan.ids[row]], request.prompt_logprobs = request.prompt_logprobs, []
         return complete

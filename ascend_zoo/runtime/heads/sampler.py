@@ -1,12 +1,10 @@
 """Picks tokens on the device, with fixed shapes, inside the step's graph.
 
 A random choice is a race: each candidate's probability is divided by exponential noise, and the largest wins.
-One race picks a group of tokens and another a token within it, so only a few hundred draws are needed. The
+One race modes a group of tokens and another a token within it, so only a few hundred draws are needed. The
 noise is a hash of seed, position and candidate. So a seeded request gets the same tokens in any batch, after
 preemption, and with or without drafts.
 """
-
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +13,8 @@ from torch import Tensor
 from ascend_zoo.runtime.inputs.staging import Inputs
 from ascend_zoo.runtime.types import Options
 
-# What the most demanding request of a step needs: an argmax, a draw, or a sort for top-k and top-p as well.
-Pick = Literal["greedy", "random", "truncated"]
-PICKS: tuple[Pick, ...] = ("truncated", "random", "greedy")  # the one that takes most memory first
+# What the most demanding request of a step needs: a sort for top-k and top-p, a draw, or only an argmax
+SAMPLING_MODES = ("truncated", "random", "greedy")
 GROUP = 128
 
 
@@ -61,7 +58,7 @@ class Sampler:
     """Logits are [B, W, V]: for each request, one row for its last token and one for each draft."""
 
     def __init__(self, options: Options, vocabulary: int, device: torch.device) -> None:
-        shape = (options.max_requests, options.width, vocabulary)
+        shape = (options.max_requests, options.decode_query_len, vocabulary)
         # Written before the step by constraints.py, and neutral for rows that need none.
         self.bias = torch.zeros(shape, device=device)
         self.seen = torch.zeros(shape, dtype=torch.bool, device=device)
@@ -69,19 +66,19 @@ class Sampler:
         self.reported = torch.empty(shape, device=device)  # the logits that log-probabilities come from
         self.reports_processed = options.logprobs_mode.startswith("processed")
 
-    def __call__(self, logits: Tensor, inputs: Inputs, positions: Tensor, pick: Pick) -> Tensor:
+    def __call__(self, logits: Tensor, inputs: Inputs, positions: Tensor, mode: str) -> Tensor:
         """vLLM's order: bias and bans, penalties, temperature, min-p, top-k, top-p. Tokens [B, W]."""
         rows = len(logits)
-        if pick == "greedy":
+        if mode == "greedy":
             self.reported[:rows] = logits
             return logits.argmax(-1)
-        temperature, top_p, min_p, repetition = inputs.knobs[..., None, None]
-        top_k = inputs.top_k[:, None, None]
+        settings = inputs.temperature, inputs.top_k, inputs.top_p, inputs.min_p, inputs.repetition_penalty
+        temperature, top_k, top_p, min_p, repetition = (each[:, None, None] for each in settings)
         x = logits + self.bias[:rows]
         x = torch.where(self.seen[:rows], torch.where(x > 0, x / repetition, x * repetition), x)
         x = (x - self.penalty[:rows]) / torch.where(temperature > 0, temperature, 1)
         x = x.masked_fill(x < x.amax(-1, keepdim=True) + min_p.log(), -torch.inf)
-        if pick != "random":
+        if mode != "random":
             x = truncate(x, top_k, top_p)
         self.reported[:rows] = x if self.reports_processed else logits
         drawn = draw(x.softmax(-1), inputs.seed, positions)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels import BLOCK_SIZE
-from ascend_zoo.layers.batch import Batch, HostLengths, Window
+from ascend_zoo.layers.batch import Batch, HostLengths, StateMetadata, Window
 from ascend_zoo.runtime.inputs.requests import Requests
 from ascend_zoo.runtime.inputs.staging import Inputs
 
@@ -25,16 +25,22 @@ class Lengths:
         captured: bool = False,
         profiling: bool = False,
     ) -> None:
-        """`tokens` and `rows` are the most that another replica has in this step."""
+        """`tokens` and `rows` are the most that another DP rank has in this step."""
         self.counts, self.width, self.captured, self.profiling = counts, width, captured, profiling
-        self.ends = counts  # each row's tokens after this step; set it before every run
-        self.agreed_tokens, self.agreed_rows = max(int(counts.sum()), tokens), max(len(counts), rows)
-        self.decodes = int((counts <= width).cumprod().sum())
+        self.ends = counts  # each request's length after this step
+        self.max_tokens_across_dp, self.max_reqs_across_dp = (
+            max(int(counts.sum()), tokens),
+            max(len(counts), rows),
+        )
+        self.num_decodes = int((counts <= width).cumprod().sum())
         self.reads: list[tuple[int, bool]] = []  # the arguments of each dense attention call in the last run
+
+    def start_at(self, num_computed_tokens: np.ndarray) -> None:
+        self.ends = num_computed_tokens + self.counts
 
     def at(self, depth: int, by_query: bool = False) -> HostLengths:
         if by_query:
-            ends, lengths = np.array(self.at(depth))[:, : None if depth else self.decodes]
+            ends, lengths = np.array(self.at(depth))[:, : None if depth else self.num_decodes]
             queries = np.arange(1, ends[-1] + 1)
             cached = np.repeat(lengths - ends, np.diff(ends, prepend=0))
             return HostLengths(queries.tolist(), (cached + queries).tolist())
@@ -50,31 +56,42 @@ class Lengths:
 
 class Batches:
     def __init__(
-        self, inputs: Inputs, lengths: Lengths, table: Requests, first_spare_slot: int, causal_mask: Tensor
+        self,
+        inputs: Inputs,
+        lengths: Lengths,
+        table: Requests,
+        first_padding_slot: int,
+        causal_mask: Tensor,
+        states: StateMetadata | None,
     ) -> None:
         self.inputs, self.lengths = inputs, lengths
-        self.first_spare_slot, self.causal_mask = first_spare_slot, causal_mask
+        self.first_padding_slot, self.causal_mask = first_padding_slot, causal_mask
         lengths.reads.clear()
-        self.block_table, start = table.block_table.index_select(0, inputs.seat), inputs.true_start(table)
+        self.block_table, start = (
+            table.block_table.index_select(0, inputs.req_index),
+            inputs.exact_start(table),
+        )
         self.end = start + inputs.count
-        self.positions = start[inputs.owner] + inputs.offset
+        self.positions = start[inputs.token_to_req] + inputs.offset
+        self.input_ids = table.token_ids[inputs.req_index[inputs.token_to_req], self.positions].long()
         self.target = Batch(
-            self.slots(inputs.owner, self.positions),
+            self.slot_mapping(inputs.token_to_req, self.positions),
             self.block_table,
             inputs.query_ends,
             self.end.int(),
             causal_mask,
             partial(lengths.read, 0),
-            lengths.decodes,
-            agreed_tokens=lengths.agreed_tokens,
+            lengths.num_decodes,
+            max_tokens_across_dp=lengths.max_tokens_across_dp,
+            states=states,
             captured=lengths.captured,
             profiling=lengths.profiling,
         )
 
-    def slots(self, rows: Tensor, positions: Tensor) -> Tensor:
+    def slot_mapping(self, rows: Tensor, positions: Tensor) -> Tensor:
         """A token without a block (padding, or a draft past the length limit) has its own spare slot."""
         blocks = self.block_table[rows, positions // BLOCK_SIZE].long()
-        spare = torch.arange(len(rows), device=rows.device) + self.first_spare_slot
+        spare = torch.arange(len(rows), device=rows.device) + self.first_padding_slot
         held = positions < self.inputs.capacity[rows]
         return torch.where(held, blocks * BLOCK_SIZE + positions % BLOCK_SIZE, spare)
 
@@ -84,14 +101,14 @@ class Batches:
         rows = torch.arange(len(positions), device=positions.device)
         window_start = (self.end + (depth - width)).clamp(min=0)
         return Batch(
-            self.slots(rows, positions),
+            self.slot_mapping(rows, positions),
             self.block_table,
             (rows + 1).int(),
             (positions + 1).int(),
             self.causal_mask,
             partial(self.lengths.read, depth),
             len(rows),
-            Window(width, rows * width + positions - window_start),
-            agreed_tokens=self.lengths.agreed_rows,
+            window=Window(width, rows * width + positions - window_start),
+            max_tokens_across_dp=self.lengths.max_reqs_across_dp,
             captured=self.lengths.captured,
         )

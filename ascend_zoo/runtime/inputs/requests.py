@@ -1,4 +1,4 @@
-"""The running requests. Each has a seat: a row in host tables, and in the device's record of tokens."""
+"""The running requests. Each has one row, its `req_index`, in tables on the host and on the device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from ascend_zoo.runtime.cache.kv_cache import blocks_for
 from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.heads.rules import Rules
 from ascend_zoo.runtime.outputs import Pending
-from ascend_zoo.runtime.types import Arrival, Options, Sampling, Scores, Work
+from ascend_zoo.runtime.types import Logprobs, NewRequest, Options, Sampling, ScheduledRequest
 
 NO_DRAFT = -1  # equals no sampled token, so it is always rejected
 NO_ADAPTER = -1
@@ -20,14 +20,18 @@ NO_ADAPTER = -1
 
 @dataclass
 class Request:
-    seat: int
+    req_index: int
     tokens: np.ndarray  # those that it arrived with; later ones are on the device only
     prompt_length: int
     sampling: Sampling
     rules: Rules | None
     speculated: bool = False  # once drafts were tested, only the device knows how many tokens are cached
-    latest: tuple[Pending, int] | None = None  # its last step, and its row there
-    prompt_scores: list[Scores] = field(default_factory=list)
+    last_step: tuple[Pending, int] | None = None  # and its row there
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+    def note_step(self, pending: Pending, row: int, *, tested_drafts: bool) -> None:
+        self.last_step = pending, row
+        self.speculated |= tested_drafts
 
 
 class Requests:
@@ -35,55 +39,66 @@ class Requests:
         self.options, self.vocabulary, self.device = options, vocabulary, device
         self.by_id: dict[str, Request] = {}
         self.free = list(reversed(range(options.max_requests)))
-        self.padding_seat = options.max_requests
-        seats = options.max_requests + 1
+        self.padding_req_index = options.max_requests
+        rows = options.max_requests + 1
         self.pages = block_size // BLOCK_SIZE  # the operators' blocks in each of the scheduler's
-        self.capacity = np.zeros(seats, np.int64)  # the tokens that its blocks hold
-        self.seed, self.top_k = np.zeros(seats, np.int64), np.ones(seats, np.int64)
-        self.knobs = np.ones((seats, 4), np.float32)  # temperature, top_p, min_p, repetition penalty
-        self.adapter_slot = np.full(seats, NO_ADAPTER)
+        self.capacity = np.zeros(rows, np.int64)  # the tokens that its blocks hold
+        self.seed, self.top_k = np.zeros(rows, np.int64), np.ones(rows, np.int64)
+        self.temperature, self.top_p, self.min_p, self.repetition_penalty = np.ones((4, rows), np.float32)
+        self.lora_index = np.full(rows, NO_ADAPTER)
         self.random = np.random.default_rng(options.seed)  # alike on all ranks, which must sample alike
-        # On the device: each seat's pages, its tokens followed by its drafts, and how many are cached.
+        # On the device: each request's pages, its tokens followed by its drafts, and how many are cached.
         columns = blocks_for(options.positions, block_size) * self.pages
-        self.block_table = torch.zeros(seats, columns, dtype=torch.int32, device=device.torch)
-        self.history = torch.zeros(seats, options.positions, dtype=torch.int32, device=device.torch)
-        self.computed = torch.zeros(seats, dtype=torch.int64, device=device.torch)
+        self.block_table = torch.zeros(rows, columns, dtype=torch.int32, device=device.torch)
+        self.token_ids = torch.zeros(rows, options.positions, dtype=torch.int32, device=device.torch)
+        self.num_computed_tokens = torch.zeros(rows, dtype=torch.int64, device=device.torch)
 
     def remove(self, request_id: str) -> None:
         """The scheduler also reports requests that ended before they ever ran."""
         if request := self.by_id.pop(request_id, None):
-            self.free.append(request.seat)
+            self.free.append(request.req_index)
 
-    def add(self, arrival: Arrival) -> None:
-        self.remove(arrival.id)
-        seat, sampling = self.free.pop(), arrival.sampling
-        tokens = np.array([*arrival.tokens, *[NO_DRAFT] * self.options.drafts], np.int32)
-        self.device.upload(tokens, self.history[seat, : len(tokens)])
-        rules = Rules.of(sampling, arrival.prompt_length, self.vocabulary)
-        known = tokens[: len(arrival.tokens)]
-        self.by_id[arrival.id] = Request(seat, known, arrival.prompt_length, sampling, rules)
-        self.block_table[seat].zero_()
-        self.capacity[seat] = 0
+    def add(self, new: NewRequest) -> None:
+        self.remove(new.id)
+        req_index, sampling = self.free.pop(), new.sampling
+        tokens = np.array([*new.tokens, *[NO_DRAFT] * self.options.num_speculative_tokens], np.int32)
+        self.device.upload(tokens, self.token_ids[req_index, : len(tokens)])
+        rules = Rules.of(sampling, new.prompt_length, self.vocabulary)
+        known = tokens[: len(new.tokens)]
+        self.by_id[new.id] = Request(req_index, known, new.prompt_length, sampling, rules)
+        self.block_table[req_index].zero_()
+        self.capacity[req_index] = 0
         random = self.random if sampling.seed is None else np.random.default_rng(sampling.seed % 2**64)
-        self.seed[seat] = random.integers(2**32)
-        self.top_k[seat] = sampling.top_k if 0 < sampling.top_k < self.vocabulary else self.vocabulary
-        self.knobs[seat] = sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty
+        self.seed[req_index] = random.integers(2**32)
+        self.top_k[req_index] = sampling.top_k if 0 < sampling.top_k < self.vocabulary else self.vocabulary
+        self.temperature[req_index], self.top_p[req_index] = sampling.temperature, sampling.top_p
+        self.min_p[req_index], self.repetition_penalty[req_index] = (
+            sampling.min_p,
+            sampling.repetition_penalty,
+        )
 
-    def extend(self, work: Sequence[Work]) -> None:
+    def add_blocks(self, scheduled: Sequence[ScheduledRequest]) -> None:
         """Send only the new blocks, so that a step's cost does not grow with its context."""
         entries = []
-        for item in work:
+        for item in scheduled:
             if item.new_blocks and (blocks := item.new_blocks[0]):
-                seat = self.by_id[item.id].seat
+                req_index = self.by_id[item.id].req_index
                 pages = (np.array(blocks)[:, None] * self.pages + np.arange(self.pages)).ravel()
-                first = seat * self.block_table.shape[1] + self.capacity[seat] // BLOCK_SIZE
+                first = req_index * self.block_table.shape[1] + self.capacity[req_index] // BLOCK_SIZE
                 entries.append(np.array([np.arange(first, first + len(pages)), pages], np.int32))
-                self.capacity[seat] += len(pages) * BLOCK_SIZE
+                self.capacity[req_index] += len(pages) * BLOCK_SIZE
         if entries:
             places, numbers = self.device.upload(np.hstack(entries))
             self.block_table.view(-1)[places] = numbers
 
-    def append(self, seats: Tensor, samples: Tensor, positions: Tensor, tokens: Tensor) -> None:
+    def advance(self, req_indices: Tensor, samples: Tensor, computed: Tensor, tokens: Tensor) -> None:
+        """After a step: each request has `computed` [B, 1] tokens cached, and `tokens` [B, n] follow them."""
+        self.num_computed_tokens[req_indices] = computed[:, 0]
+        if tokens.shape[1] > 1:
+            computed = computed + torch.arange(tokens.shape[1], device=tokens.device)
+        self.append(req_indices, samples, computed, tokens)
+
+    def append(self, req_indices: Tensor, samples: Tensor, positions: Tensor, tokens: Tensor) -> None:
         """Record new tokens [B, n], except for an unfinished prefill, whose next tokens are its prompt's."""
-        where = seats[:, None], positions
-        self.history[where] = torch.where(samples[:, None], tokens.int(), self.history[where])
+        where = req_indices[:, None], positions
+        self.token_ids[where] = torch.where(samples[:, None], tokens.int(), self.token_ids[where])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ascend_zoo.runtime.inputs.requests import Request, Requests
 from ascend_zoo.runtime.outputs import Pending
-from ascend_zoo.runtime.types import Work
+from ascend_zoo.runtime.types import ScheduledRequest
 
 ALIGNMENT = 64
 
@@ -21,39 +21,48 @@ class Plan:
 
     ids: list[str]
     requests: list[Request]
-    seat: np.ndarray
+    req_index: np.ndarray
     start: np.ndarray  # exact, or an upper bound where `speculated`
     count: np.ndarray
-    drafts: np.ndarray
+    num_drafts: np.ndarray
     samples: np.ndarray  # false for an unfinished prefill
     speculated: np.ndarray
+    graph_rows: int  # the size of the graph that runs it, or 0
 
     @classmethod
-    def of(cls, work: Sequence[Work], table: Requests, padding: Sequence[int] = ()) -> "Plan":
+    def of(
+        cls,
+        scheduled: Sequence[ScheduledRequest],
+        table: Requests,
+        padding: Sequence[int] = (),
+        graph_rows: int = 0,
+    ) -> "Plan":
         """`padding` gives the token count of each padding row."""
-        work = sorted(work, key=lambda item: item.count > table.options.width)
-        requests = [table.by_id[item.id] for item in work]
-        rows = [
-            (r.seat, w.start, w.count, w.drafts, w.start + w.count - w.drafts >= len(r.tokens), r.speculated)
-            for w, r in zip(work, requests, strict=True)
-        ]
-        rows += [(table.padding_seat, 0, count, 0, False, False) for count in padding]
-        return cls([item.id for item in work], requests, *np.array(rows, np.int64).T)
+        scheduled = sorted(scheduled, key=lambda item: item.count > table.options.decode_query_len)
+        requests, rows = [table.by_id[item.id] for item in scheduled], []
+        for item, request in zip(scheduled, requests, strict=True):
+            samples = item.start + item.count - item.num_drafts >= len(request.tokens)
+            rows.append(
+                (request.req_index, item.start, item.count, item.num_drafts, samples, request.speculated)
+            )
+        rows += [(table.padding_req_index, 0, count, 0, False, False) for count in padding]
+        return cls(
+            [item.id for item in scheduled], requests, *np.array(rows, np.int64).T, graph_rows=graph_rows
+        )
 
-    def true_start(self) -> np.ndarray:
-        """On the host. With drafts this waits for the last step, to learn how many were accepted."""
+    def exact_start(self) -> np.ndarray:
+        """With drafts this waits for the last step, to learn how many were accepted."""
         start = self.start.copy()
         for row, request in enumerate(self.requests):
-            if request.speculated and request.latest:
-                pending, its_row = request.latest
-                start[row] = pending.computed(its_row)
+            if request.speculated and request.last_step:
+                pending, its_row = request.last_step
+                start[row] = pending.wait().num_computed_tokens[its_row, 0]
         return start
 
-    def follow(self, pending: Pending) -> Pending:
-        """Note in each request where its newest outcome will be found."""
+    def remember(self, pending: Pending) -> Pending:
+        """Tell each request where this step's results will be."""
         for row, request in enumerate(self.requests):
-            request.latest = pending, row
-            request.speculated |= bool(self.drafts[row])
+            request.note_step(pending, row, tested_drafts=bool(self.num_drafts[row]))
         return pending
 
 
@@ -62,18 +71,18 @@ class Inputs:
 
     def __init__(self, buffer: Tensor, rows: int, tokens: int) -> None:
         self.buffer, self.size = buffer, 0
-        self.seat = self.take(torch.int64, rows)
+        self.req_index = self.take(torch.int64, rows)
         self.start = self.take(torch.int64, rows)  # negative: use the device's own count
         self.count = self.take(torch.int64, rows)
-        self.drafts = self.take(torch.int64, rows)
+        self.num_drafts = self.take(torch.int64, rows)
         self.capacity = self.take(torch.int64, rows)
         self.samples = self.take(torch.bool, rows)
         self.seed = self.take(torch.int64, rows)
         self.top_k = self.take(torch.int64, rows)
-        self.knobs = self.take(torch.float32, 4, rows)
-        self.adapter_slot = self.take(torch.int64, rows)
+        self.temperature, self.top_p, self.min_p, self.repetition_penalty = self.take(torch.float32, 4, rows)
+        self.lora_index = self.take(torch.int64, rows)
         self.query_ends = self.take(torch.int32, rows)
-        self.owner = self.take(torch.int64, tokens)  # each token's row
+        self.token_to_req = self.take(torch.int64, tokens)  # each token's row
         self.offset = self.take(torch.int64, tokens)  # and its place there
 
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -81,31 +90,34 @@ class Inputs:
         self.size += -(-length // ALIGNMENT) * ALIGNMENT
         return self.buffer[first : first + length].view(dtype).view(shape)
 
-    def true_start(self, table: Requests) -> Tensor:
+    def exact_start(self, table: Requests) -> Tensor:
         """On the device: the tokens that each row has cached."""
-        return torch.where(self.start < 0, table.computed[self.seat], self.start)
+        return torch.where(self.start < 0, table.num_computed_tokens[self.req_index], self.start)
 
     def write(self, plan: Plan, table: Requests) -> None:
-        ends, owner = plan.count.cumsum(), np.repeat(np.arange(len(plan.count)), plan.count)
+        ends, token_to_req = plan.count.cumsum(), np.repeat(np.arange(len(plan.count)), plan.count)
         for view, values in (
-            (self.seat, plan.seat),
+            (self.req_index, plan.req_index),
             (self.start, np.where(plan.speculated, -1, plan.start)),
             (self.count, plan.count),
-            (self.drafts, plan.drafts),
-            (self.capacity, table.capacity[plan.seat]),
+            (self.num_drafts, plan.num_drafts),
+            (self.capacity, table.capacity[plan.req_index]),
             (self.samples, plan.samples),
-            (self.seed, table.seed[plan.seat]),
-            (self.top_k, table.top_k[plan.seat]),
-            (self.knobs, table.knobs[plan.seat].T),
-            (self.adapter_slot, table.adapter_slot[plan.seat]),
+            (self.seed, table.seed[plan.req_index]),
+            (self.top_k, table.top_k[plan.req_index]),
+            (self.temperature, table.temperature[plan.req_index]),
+            (self.top_p, table.top_p[plan.req_index]),
+            (self.min_p, table.min_p[plan.req_index]),
+            (self.repetition_penalty, table.repetition_penalty[plan.req_index]),
+            (self.lora_index, table.lora_index[plan.req_index]),
             (self.query_ends, ends),
-            (self.owner, owner),
-            (self.offset, np.arange(len(owner)) - (ends - plan.count)[owner]),
+            (self.token_to_req, token_to_req),
+            (self.offset, np.arange(len(token_to_req)) - (ends - plan.count)[token_to_req]),
         ):
             view.numpy()[...] = values
 
 
-class Staging:
+class InputBuffer:
     """Owns the device buffer. Steps of one shape find their inputs at the same addresses."""
 
     def __init__(self, table: Requests) -> None:

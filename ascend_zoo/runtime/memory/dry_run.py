@@ -20,16 +20,16 @@ from torch.utils._pytree import tree_map_only
 
 from ascend_zoo.kernels.host import TWINS
 from ascend_zoo.kernels.table import bound, ops
-from ascend_zoo.layers import CausalLM, Layer
-from ascend_zoo.parallel.group import Group, wire
+from ascend_zoo.layers import Layer
+from ascend_zoo.parallel.group import Group, collectives
 from ascend_zoo.runtime.cache.kv_cache import blocks_for
 from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.heads.drafting import Proposer
-from ascend_zoo.runtime.heads.sampler import Pick
 from ascend_zoo.runtime.inputs.batches import Lengths
 from ascend_zoo.runtime.inputs.staging import Plan
 from ascend_zoo.runtime.memory.segments import Segments
-from ascend_zoo.runtime.runner import Runner, networks
+from ascend_zoo.runtime.model import Model
+from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.types import Options
 
 Kind = Literal["vendor", "torch", "collective"]
@@ -152,8 +152,8 @@ def recording(layers: dict[str, Layer]) -> Iterator[Trace]:
     """Operators only check their limits, and collectives reach nobody."""
     with torch.inference_mode(), bound("shapes"), Recorder() as recorder, ExitStack() as undo:
         vars(ops).update({name: partial(recorder.vendor, name) for name in TWINS})
-        undo.callback(vars(wire).update, dict(vars(wire)))
-        vars(wire).update({name: partial(recorder.collective, name) for name in vars(wire)})
+        undo.callback(vars(collectives).update, dict(vars(collectives)))
+        vars(collectives).update({name: partial(recorder.collective, name) for name in vars(collectives)})
         for name, layer in layers.items():
             undo.enter_context(layer.register_forward_pre_hook(partial(recorder.enter, name)))
             undo.enter_context(layer.register_forward_hook(recorder.leave))
@@ -168,41 +168,39 @@ class NoDevice(Device):
 class DryRun:
     """Takes models as a Loader lists them, before `load`. With a proposer, every step also drafts."""
 
-    def __init__(self, model: CausalLM, proposer: Proposer | None, options: Options) -> None:
+    def __init__(self, model: Model, proposer: Proposer | None, options: Options) -> None:
         with recording({}) as buffers:
             self.runner = runner = Runner(model, proposer, options, NoDevice())
         self.buffers = buffers  # the runner's own, beside weights and caches
-        self.options, self.layers = options, model.find(Layer)
-        for draft in networks(model, proposer)[1:]:
-            self.layers |= {f"draft.{name}".rstrip("."): layer for name, layer in draft.find(Layer).items()}
+        self.options = options
         blocks = options.max_requests * blocks_for(options.positions, runner.caches.block_size)
         runner.caches.allocate(1 + blocks, options.max_tokens, runner.device.torch)
 
     def record(self, function: Callable[[], object]) -> Trace:
         """The trace of any function that uses `runner`."""
-        with recording(self.layers) as trace:
+        with recording(self.runner.layers) as trace:
             function()
         return trace
 
     def step(
-        self, counts: Sequence[int], cached: Sequence[int], picks: Sequence[Pick], *, captured: bool
+        self, counts: Sequence[int], cached: Sequence[int], modes: Sequence[str], *, captured: bool
     ) -> Trace:
         """Row i brings counts[i] tokens after cached[i]. Decodes come first, and all replicas are alike.
 
-        It runs once for each pick, while the earlier results are kept.
+        It runs once for each variant of the head, while the earlier results are kept.
         """
         runner = self.runner
         plan = Plan.of((), runner.table, counts)
-        lengths = Lengths(plan.count, self.options.width, captured=captured)
-        lengths.ends = np.array(cached) + plan.count
-        inputs = runner.staging.views(plan)
-        return self.record(lambda: [runner.step(inputs, lengths, pick) for pick in picks])
+        lengths = Lengths(plan.count, self.options.decode_query_len, captured=captured)
+        lengths.start_at(np.array(cached))
+        inputs = runner.input_buffer.views(plan)
+        return self.record(lambda: [runner.step(inputs, lengths, mode) for mode in modes])
 
     def prefill(self, tokens: int, cached: int = 0) -> Trace:
         """One prompt's next `tokens`."""
         return self.step([tokens], [cached], ["greedy"], captured=False)
 
-    def decode(self, rows: int, context: int, picks: Sequence[Pick] = ("greedy",)) -> Trace:
+    def decode(self, rows: int, context: int, modes: Sequence[str] = ("greedy",)) -> Trace:
         """The graph for `rows` requests, each of which has `context` tokens with this step's."""
-        width = self.options.width
-        return self.step([width] * rows, [context - width] * rows, picks, captured=True)
+        width = self.options.decode_query_len
+        return self.step([width] * rows, [context - width] * rows, modes, captured=True)

@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 
 from ascend_zoo.kernels.collective import MIB
-from ascend_zoo.layers import CausalLM
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.parallel.mesh import BUFFER_MIB
-from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.kv_cache import KVCache
 from ascend_zoo.runtime.heads.drafting import Proposer
-from ascend_zoo.runtime.heads.sampler import PICKS
 from ascend_zoo.runtime.memory.dry_run import Call, DryRun
 from ascend_zoo.runtime.memory.profiling import largest_step
 from ascend_zoo.runtime.memory.segments import Segments
+from ascend_zoo.runtime.model import Model
 from ascend_zoo.runtime.types import Options
 
 
@@ -25,21 +24,24 @@ class Footprint:
     activations: int
     graphs: int
     rounding: int  # what the allocator's segments hold beyond those
-    caches: Caches
+    caches: KVCache
     calls: list[Call]  # of the largest step and of the largest decode
 
     @classmethod
     def of(
-        cls, model: CausalLM, proposer: Proposer | None, weights: list[int], options: Options, mesh: Mesh
+        cls, model: Model, proposer: Proposer | None, weights: list[int], options: Options, mesh: Mesh
     ) -> "Footprint":
         """`weights` has each tensor's bytes. A step that breaks an operator's limit raises LimitError."""
         run = DryRun(model, proposer, options)
         runner, sizes = run.runner, run.runner.graphs.sizes
+        variants = runner.head.variants
         largest = run.record(lambda: largest_step(runner))
         rows = max(sizes, default=options.most_decodes)
-        decode = run.decode(rows, options.max_length, PICKS if sizes else PICKS[:1])
+        decode = run.decode(rows, options.max_length, variants if sizes else variants[:1])
         # Graphs share one pool. The smaller ones fit in what the largest leave, beside each one's result.
-        kept = len(PICKS) * sum(sizes) * options.width * model.config.hidden_size * model.dtype.itemsize
+        kept = (
+            len(variants) * sum(sizes) * options.decode_query_len * model.hidden_size * model.dtype.itemsize
+        )
         calls = largest.calls + decode.calls
         held = Segments()
         for size in weights:
@@ -48,7 +50,7 @@ class Footprint:
         steps = [largest, decode] if sizes else [largest]
         return cls(
             sum(weights),
-            run.buffers.live_bytes + runner.caches.spare_bytes(runner.spare_slots),
+            run.buffers.live_bytes + runner.caches.padding_bytes(runner.padding_slots),
             communication_bytes(calls, mesh),
             largest.peak_bytes,
             max(decode.peak_bytes, kept) if sizes else 0,

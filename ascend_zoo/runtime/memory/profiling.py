@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ascend_zoo.layers import Layer
 from ascend_zoo.log import logger
-from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.kv_cache import KVCache
 from ascend_zoo.runtime.device import GIB, Npu
 from ascend_zoo.runtime.inputs.batches import Lengths
 from ascend_zoo.runtime.inputs.staging import Plan
@@ -36,7 +35,7 @@ class Need(NamedTuple):
         )
 
 
-def modest_cache_bytes(caches: Caches) -> int:
+def modest_cache_bytes(caches: KVCache) -> int:
     """On a CPU: 1 GiB, but at least one request of full length and at most a full batch of them."""
     one = caches.bytes_for(caches.options.positions)
     return caches.block_bytes + min(max(GIB, one), one * caches.options.max_requests)
@@ -49,12 +48,12 @@ def largest_step(runner: Runner) -> None:
     room = (options.max_length - 1) * np.arange(len(counts))[::-1]  # in the rows after each
     counts += (options.max_tokens - len(counts) - room).clip(0, options.max_length - 1)
     plan = Plan.of((), runner.table, counts.tolist())
-    context = max(layer.peak_context for layer in runner.step.model.find(Layer).values())
+    context = max(layer.peak_context for layer in runner.layers.values())
     plan.start[-1] = min(options.max_length - counts[-1], context)
-    runner.staging.send(plan)
-    lengths = Lengths(counts, options.width, profiling=True)
-    lengths.ends = plan.start + counts
-    runner.step(runner.staging.views(plan), lengths, "truncated")
+    runner.input_buffer.send(plan)
+    lengths = Lengths(counts, options.decode_query_len, profiling=True)
+    lengths.start_at(plan.start)
+    runner.step(runner.input_buffer.views(plan), lengths, runner.head.variants[0])
 
 
 @torch.inference_mode()
@@ -75,7 +74,7 @@ def measured_cache_bytes(runner: Runner, device: Npu, budget: int, free_at_start
     device.free_bytes()
 
     held = free_at_start - before_caches
-    cache = budget - held - peak - graphs - caches.spare_bytes(runner.spare_slots)
+    cache = budget - held - peak - graphs - caches.padding_bytes(runner.padding_slots)
     logger.info(
         "Memory: %.2f GiB allowed = %.2f weights and buffers + %.2f activations + %.2f graphs + %.2f cache",
         *(size / GIB for size in (budget, held, peak, graphs, budget - held - peak - graphs)),

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ascend_zoo.kernels.host import TWINS, collective
 from ascend_zoo.kernels.host.attention.mla import unpack
-from ascend_zoo.kernels.host.checks import PACKED_SIZE
+from ascend_zoo.kernels.limits import PACKED_SIZE
 from ascend_zoo.kernels.table import CAST, ops
 from ascend_zoo.runtime.device import Device
 

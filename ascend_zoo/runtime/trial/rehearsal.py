@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count, islice
 
@@ -12,19 +12,20 @@ from torch import Tensor
 
 from ascend_zoo.checkpoint import Listing
 from ascend_zoo.kernels.host.attention.mla import pack
-from ascend_zoo.kernels.host.checks import LATENT_SIZE, PACKED_SIZE, ROPE_SIZE
-from ascend_zoo.layers import CausalLM, Layer
+from ascend_zoo.kernels.limits import LATENT_SIZE, PACKED_SIZE, ROPE_SIZE
 from ascend_zoo.layers.moe.experts import Experts
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.parallel.mesh import join, named
 from ascend_zoo.runtime.cache.kv_cache import blocks_for
 from ascend_zoo.runtime.device import Npu, npu
 from ascend_zoo.runtime.heads.drafting import Proposer
+from ascend_zoo.runtime.heads.generate import GenerateHead
 from ascend_zoo.runtime.loading import Loader
-from ascend_zoo.runtime.runner import Runner, networks
+from ascend_zoo.runtime.model import Model
+from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.trial.comparison import Compared, Comparer, row_errors
 from ascend_zoo.runtime.trial.random_weights import RandomWeights
-from ascend_zoo.runtime.types import Arrival, Options, Sampling, Schedule, Work
+from ascend_zoo.runtime.types import NewRequest, Options, Sampling, Schedule, ScheduledRequest
 
 GRAPH = "graph replay"  # it is tried and named as an operator is
 CHUNK = 136  # tokens of each prompt in the prefill: more than a block
@@ -42,7 +43,7 @@ def distinct_layers(listing: Listing) -> tuple[int, ...]:
     return tuple(sorted({0, *first.values()}))
 
 
-class Rehearsal:
+class Trial:
     """All ranks make the same calls. `announce` wraps each risky thing, as a fault may end the process."""
 
     def __init__(
@@ -71,20 +72,21 @@ class Rehearsal:
 
     @torch.inference_mode()
     def compare(
-        self, model: CausalLM, proposer: Proposer | None, loaders: Sequence[Loader], trusted: Collection[str]
+        self, model: Model, proposer: Proposer | None, loaders: Sequence[Loader], trusted: Collection[str]
     ) -> list[Compared]:
         """Give the listed layers random weights, and hold each form of call in their steps to its twin."""
         self.model, self.proposer = model, proposer
         comparer = Comparer(self.device, self.host_groups, self.trying, trusted)
-        model.model.taps = (0,) * len(model.model.taps)  # the layers that a draft reads may be left out
         with comparer.comparing():
             for loader in loaders:
-                source = RandomWeights(packs_int4=loader.weights.format.packs_int4)
-                weights = replace(loader.weights, source=source, device=self.device.torch, allocated=[])
-                for layer in loader.layers:
-                    layer.load(weights)
+                source = RandomWeights(packs_int4=loader.context.format.packs_int4)
+                # The layers that a draft reads may be among those left out.
+                aux_layers = (0,) * len(loader.context.aux_hidden_state_layers)
+                loader.run(source, self.device.torch, aux_hidden_state_layers=aux_layers)
             runner, prefill = self.start(graphs=False)
-            with as_in_a_large_step(networks(model, proposer)):
+            with ExitStack() as stack:
+                for experts in (layer for layer in runner.layers.values() if isinstance(layer, Experts)):
+                    stack.enter_context(experts.as_in_a_large_step())
                 runner.launch({}).wait()
             decode(runner, prefill)
         return list(comparer.compared.values())
@@ -109,53 +111,51 @@ class Rehearsal:
         rows = min(2, self.options.most_decodes)
         options = replace(self.options, max_requests=rows, graph_sizes=[rows] * graphs, prefix_caching=False)
         runner = Runner(self.model, self.proposer, options, self.device)
-        prefill, blocks = prefill_of(runner, self.model.config.vocab_size)
+        prefill, blocks = prefill_of(runner, self.model.vocab_size)
         runner.start(blocks, warm_up=True)
         fill_caches(runner)
         runner.update(prefill)
         return runner, prefill
 
 
-@contextmanager
-def as_in_a_large_step(layers: Sequence[Layer]) -> Iterator[None]:
-    """A step that is too large for the fused exchange reaches its experts by other operators."""
-    capacities = {experts: experts.capacity for layer in layers for experts in layer.find(Experts).values()}
-    for experts in capacities:
-        experts.capacity = 0
-    yield
-    for experts, capacity in capacities.items():
-        experts.capacity = capacity
-
-
 def decode(runner: Runner, prefill: Schedule) -> Tensor:
     """The logits of the decodes that follow the prefill."""
     options, logits = runner.options, []
-    for ahead in range(0, DECODES * options.width, options.width):
-        work = [Work(w.id, w.start + w.count + ahead, options.width, options.drafts) for w in prefill.work]
+    for ahead in range(0, DECODES * options.decode_query_len, options.decode_query_len):
+        work = [
+            ScheduledRequest(
+                w.id, w.start + w.count + ahead, options.decode_query_len, options.num_speculative_tokens
+            )
+            for w in prefill.scheduled
+        ]
         runner.update(Schedule(work))
         runner.launch({}).wait()
-        logits.append(runner.sampler.reported[: len(work), 0].cpu())
+        assert isinstance(runner.head, GenerateHead)  # a trial has no pipeline
+        logits.append(runner.head.sampler.reported[: len(work), 0].cpu())
     return torch.cat(logits)
 
 
 def prefill_of(runner: Runner, vocabulary: int) -> tuple[Schedule, int]:
     """The step, which brings all the blocks that the decodes will need too, and the cache's size."""
     options, caches = runner.options, runner.caches
-    size, later = caches.block_size, (DECODES + 2) * options.width
+    size, later = caches.block_size, (DECODES + 2) * options.decode_query_len
     chunk = max(min(CHUNK, options.max_tokens // options.max_requests, options.max_length - later), 1)
     context = max(min(blocks_for(CONTEXT, size), (options.max_length - chunk - later) // size), 0) * size
     unused, generator = count(1), torch.Generator().manual_seed(0)
     sampling = Sampling(allowed_tokens=[1])  # so that rounding cannot send two runs different ways
-    arrivals, work = list[Arrival](), list[Work]()
+    arrivals, work = list[NewRequest](), list[ScheduledRequest]()
     for start in (context, 0)[: options.max_requests]:
         name, tokens = (
             f"request-{len(work)}",
             torch.randint(vocabulary, (start + chunk,), generator=generator),
         )
         pages = list(islice(unused, blocks_for(start + chunk + later, size)))
-        states = [[0] * (start // size) + list(islice(unused, options.width)) for _ in range(caches.groups)]
-        arrivals.append(Arrival(name, tokens.tolist(), len(tokens), sampling))
-        work.append(Work(name, start, chunk, 0, [pages, *states]))
+        states = [
+            [0] * (start // size) + list(islice(unused, options.decode_query_len))
+            for _ in range(caches.num_state_groups)
+        ]
+        arrivals.append(NewRequest(name, tokens.tolist(), len(tokens), sampling))
+        work.append(ScheduledRequest(name, start, chunk, 0, [pages, *states]))
     return Schedule(work, arrivals), next(unused)
 
 

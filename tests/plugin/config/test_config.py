@@ -10,7 +10,7 @@ import pytest
 from ascend_zoo import registry
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Device
-from ascend_zoo.runtime.graphs import graph_sizes
+from ascend_zoo.runtime.step import graph_sizes
 from tests.support.miniatures import miniature
 from tests.support.paths import SHARED
 from tests.support.serving.server import speculate

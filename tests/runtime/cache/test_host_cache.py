@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from ascend_zoo.parallel import Group
-from ascend_zoo.parallel.group import wire
+from ascend_zoo.parallel.group import collectives
 from ascend_zoo.runtime import device as lane
 from ascend_zoo.runtime.cache import host_cache
 from ascend_zoo.runtime.cache.host_cache import HostCache
-from ascend_zoo.runtime.cache.kv_cache import Caches
+from ascend_zoo.runtime.cache.kv_cache import KVCache
 from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.runner import networks
 from ascend_zoo.runtime.types import Options
@@ -26,11 +26,11 @@ BLOCKS = 24
 
 
 def filled(name, **overrides):
-    """Caches, draft layer included, of random bytes."""
-    caches = Caches(networks(*load(miniature(name, **overrides), mtp=True)), Options(2, 64, 512, drafts=1))
+    """KVCache, draft layer included, of random bytes."""
+    caches = KVCache(networks(*load(miniature(name, **overrides), mtp=True)), Options(2, 64, 512, drafts=1))
     caches.allocate(BLOCKS, 0, torch.device("cpu"))
     torch.manual_seed(0)
-    for pool in caches.page_pools + caches.state_pools:
+    for pool in caches.regions["full"] + caches.regions["state"]:
         pool[1:].random_(-128, 128)
     return caches
 
@@ -83,7 +83,7 @@ def test_ranks_with_the_same_cache_keep_a_share_each_and_exchange_it_after_the_l
         host.store(sources, slots)
     expected, others_part = contents(caches), torch.zeros_like(ranks[1].staging[:3])
     expected[targets], others_part[1] = expected[sources], ranks[1].slabs[0][0]
-    monkeypatch.setattr(wire, "all_reduce", lambda _, result, x: x.add_(others_part.view(x.dtype)))
+    monkeypatch.setattr(collectives, "all_reduce", lambda _, result, x: x.add_(others_part.view(x.dtype)))
     events, ranks[0].lane = [], LateLane(0)
     note_calls(events, ranks[0].lane, run="queue", hold_steps="hold")
     note_calls(events, ranks[0].blocks, read="read", write="write")
@@ -138,7 +138,7 @@ def test_copies_follow_the_steps_on_a_stream_of_their_own_and_the_host_never_wai
         Stream=lambda: stream_called("copies"), current_stream=lambda: current[-1], stream=use
     )
     monkeypatch.setattr(lane, "npu", lambda: npu)
-    copies = lane.NpuLane()
+    copies = lane.NpuCopyStream()
     mark = copies.run(lambda: events.append(f"work on {current[-1].name}"))
     assert not copies.has_passed(mark)
     copies.hold_steps(mark)

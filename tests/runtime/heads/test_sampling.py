@@ -215,7 +215,7 @@ def test_top_logprobs_ranks_and_named_tokens_match_transformers(model):
     top = engine.add(prompt, 4, Sampling(logprobs=3, prompt_logprobs=2, temperature=1))
     named = engine.add(prompt, 4, Sampling(logprobs=2, logprob_tokens=[17, 400]))
     engine.drain()
-    for job, rows in ((top, [*zip(*top.prompt_scores, strict=True), *top.scores]), (named, named.scores)):
+    for job, rows in ((top, [*zip(*top.prompt_logprobs, strict=True), *top.scores]), (named, named.scores)):
         expected = reference(miniature("llama")).logprobs(job.tokens[:-1])[-len(rows) :].numpy()
         assert [tokens[0] for tokens, _, _ in rows] == job.tokens[-len(rows) :]
         for (tokens, values, rank), exact in zip(rows, expected, strict=True):

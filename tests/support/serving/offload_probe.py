@@ -17,7 +17,7 @@ def out_of_memory(*_):
 
 @torch.inference_mode()
 def spoil(caches):
-    for pool in caches.page_pools + caches.state_pools:
+    for pool in caches.regions["full"] + caches.regions["state"]:
         pool[1:] = 0x44  # large, but finite in every type
 
 

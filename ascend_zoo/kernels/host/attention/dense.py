@@ -18,9 +18,9 @@ from ascend_zoo.kernels.host.checks import (
 )
 from ascend_zoo.kernels.host.tuned.attention import attend
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
+from ascend_zoo.kernels.limits import HEAD_SIZES
 
 MASK_SIZE = 2048
-HEAD_SIZES = (64, 128, 256)
 
 
 def _attend(

@@ -7,16 +7,8 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels.host.attention.cache import causal_chunks, load, sequences
-from ascend_zoo.kernels.host.checks import (
-    HALF,
-    LATENT_SIZE,
-    MLA_HEADS,
-    ROPE_SIZE,
-    documented,
-    implemented,
-    operand,
-    paged,
-)
+from ascend_zoo.kernels.host.checks import HALF, documented, implemented, operand, paged
+from ascend_zoo.kernels.limits import LATENT_SIZE, MLA_HEADS, ROPE_SIZE
 
 
 def check_absorbed(

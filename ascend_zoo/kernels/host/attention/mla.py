@@ -4,21 +4,10 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels.host.attention.cache import store
-from ascend_zoo.kernels.host.checks import (
-    HALF,
-    LATENT_SIZE,
-    MLA_HEADS,
-    PACKED_PARTS,
-    PACKED_SIZE,
-    ROPE_SIZE,
-    TILE_SIZE,
-    documented,
-    implemented,
-    operand,
-    paged,
-)
+from ascend_zoo.kernels.host.checks import HALF, documented, implemented, operand, paged
 from ascend_zoo.kernels.host.maths import normalize, quantize_rows, rotate_pairs, scaled_product
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
+from ascend_zoo.kernels.limits import LATENT_SIZE, MLA_HEADS, PACKED_PARTS, PACKED_SIZE, ROPE_SIZE, TILE_SIZE
 
 PROLOG_HIDDEN_SIZES = (1024, 2048, 3072, 4096, 5120, 6144, 7168, 7680, 8192)
 PROLOG_QUERY_RANKS = (1536, 2048)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.checks import HALF, ROPE_SIZE, check_positions, documented, implemented, operand
+from ascend_zoo.kernels.host.checks import HALF, check_positions, documented, implemented, operand
 from ascend_zoo.kernels.host.maths import rotate_pairs
 from ascend_zoo.kernels.host.tuned import rows
 from ascend_zoo.kernels.host.twin import Results, Unused, like, twin
+from ascend_zoo.kernels.limits import ROPE_SIZE
 
 ROPE_ALIGNMENT = 32
 

@@ -7,21 +7,10 @@ from torch import Tensor
 
 from ascend_zoo.kernels.host.attention.cache import causal_chunks, load, sequences
 from ascend_zoo.kernels.host.attention.mla import unpack
-from ascend_zoo.kernels.host.checks import (
-    HALF,
-    LATENT_SIZE,
-    MLA_HEADS,
-    PACKED_SIZE,
-    ROPE_SIZE,
-    documented,
-    implemented,
-    on_host,
-    operand,
-    paged,
-)
+from ascend_zoo.kernels.host.checks import HALF, documented, implemented, on_host, operand, paged
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
+from ascend_zoo.kernels.limits import LATENT_SIZE, MLA_HEADS, MOST_INT8_POSITIONS, PACKED_SIZE, ROPE_SIZE
 
-MOST_INT8_POSITIONS = 2048
 _GATHERED_KEYS = 1 << 16  # at a time: 144 MiB in float32
 
 

@@ -23,7 +23,7 @@ _STRIP = 96  # columns whose sums fit in AVX2's registers
 # A packed weight is another copy, so a process has only so many. Further weights are used as they lie.
 MOST_PACKED_BYTES = psutil.virtual_memory().total // 16
 
-# The weights that never change, each with the packed copies that calls have wanted, by their makers.
+# The weights that calls do not change, each with its packed copies, by the function that made them.
 constants = WeakTensorKeyDictionary()
 
 

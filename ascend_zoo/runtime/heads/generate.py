@@ -1,0 +1,106 @@
+"""The head of a text generator: it samples, verifies the last step's drafts, and proposes new ones."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_zoo.layers.decoder import ModelOutput
+from ascend_zoo.runtime.cache.states import States
+from ascend_zoo.runtime.heads.constraints import Constraints
+from ascend_zoo.runtime.heads.drafting import Proposer, Verified
+from ascend_zoo.runtime.heads.logprobs import LogprobsComputer
+from ascend_zoo.runtime.heads.sampler import SAMPLING_MODES, Sampler
+from ascend_zoo.runtime.inputs.batches import Batches
+from ascend_zoo.runtime.inputs.requests import Requests
+from ascend_zoo.runtime.inputs.staging import Inputs, Plan
+from ascend_zoo.runtime.model import Model
+from ascend_zoo.runtime.outputs import Pending, Sampled, StepOutput
+
+
+class GenerateHead:
+    """Each of B requests has W = 1 + k rows of logits: after its last certain token, and after each draft."""
+
+    variants: Sequence[str] = SAMPLING_MODES
+
+    def __init__(
+        self, model: Model, proposer: Proposer | None, requests: Requests, states: States | None
+    ) -> None:
+        self.model, self.proposer, self.requests, self.states = model, proposer, requests, states
+        self.device, self.decode_query_len = requests.device, requests.options.decode_query_len
+        self.sampler = Sampler(requests.options, model.vocab_size, self.device.torch)
+        self.constraints = Constraints(self.sampler, requests)
+        self.logprobs = LogprobsComputer(requests.options, self.device, model.compute_logits)
+
+    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> str:
+        self.constraints.apply(plan, inputs, grammars)
+        requests, own = self.requests, plan.req_index[: len(plan.ids)]
+        if (requests.top_p[own] < 1).any() or (requests.top_k[own] < requests.vocabulary).any():
+            return "truncated"
+        return "random" if self.constraints.dirty_rows or requests.temperature[own].any() else "greedy"
+
+    def __call__(self, output: ModelOutput, batches: Batches, variant: str) -> StepOutput:
+        (hidden, aux_hidden), inputs, width = output, batches.inputs, self.decode_query_len
+        column = torch.arange(width, device=hidden.device)
+        rows = (inputs.query_ends - 1)[:, None] - (inputs.num_drafts[:, None] - column).clamp(min=0)
+        logits = self.model.compute_logits(hidden[rows.flatten()], rows.flatten(), batches.target.captured)
+        logits, positions = logits.unflatten(0, (-1, width)), batches.positions[rows]
+        token_ids = self.sampler(logits, inputs, positions, variant)
+
+        # A draft stands if the target sampled it too, so the output has exactly the target's distribution.
+        rejected = (batches.input_ids[rows.roll(-1, 1)] != token_ids) | (column >= inputs.num_drafts[:, None])
+        accepted = torch.where(rejected, column, width).amin(1, keepdim=True)
+        last = positions.gather(1, accepted)  # the position of the last token that stays cached
+        computed = last + 1
+        self.requests.advance(inputs.req_index, inputs.samples, computed, token_ids.gather(1, accepted))
+        if self.states:
+            self.states.accept(inputs, accepted[:, 0])
+
+        drafts = None
+        if self.proposer:
+            last_row = rows.gather(1, accepted)[:, 0]
+            verified = Verified(batches, self.requests.token_ids, aux_hidden, last[:, 0], last_row)
+            drafts = self.proposer(verified, width - 1)
+            self.requests.append(inputs.req_index, inputs.samples, computed + column[1:], drafts)
+        has_nan = find_nan(logits, hidden, batches, last)
+        return StepOutput(hidden, Sampled(accepted, computed, token_ids, has_nan, drafts).pack())
+
+    def collect(self, output: StepOutput, plan: Plan) -> Pending:
+        sampled = Sampled.unpack(self.device.download(output.packed), self.decode_query_len)
+        token_ids = Sampled.unpack(output.packed, self.decode_query_len).token_ids
+        logprobs = self.logprobs.score_sampled(plan, self.sampler.reported, token_ids)
+        prompts = self.logprobs.score_prompts(plan, output.hidden)
+        done = self.device.record_event()
+        return Pending(plan.ids, plan.samples, sampled, done, plan.graph_rows, logprobs, prompts)
+
+
+def find_nan(logits: Tensor, hidden: Tensor, batches: Batches, last: Tensor) -> Tensor:
+    """[B, W]: 1 where a logit is NaN or infinite. A sum is finite only if all its terms are.
+
+    A static int8 scale hides an earlier token's NaN from the later ones, so each token's state counts too.
+    """
+    total, token_to_req = logits.sum(-1, dtype=torch.float32), batches.inputs.token_to_req
+    if not batches.target.captured or total.shape[1] > 1:
+        own = hidden.sum(-1, dtype=torch.float32).masked_fill(batches.positions > last[token_to_req, 0], 0)
+        total = total.index_add(0, token_to_req, own[:, None].expand(-1, total.shape[1]))
+    return (total * 0).isnan().long()
+
+
+class PassOnHead:
+    """For a pipeline stage before the last, whose hidden states go to the next stage."""
+
+    variants: Sequence[str] = ("hidden states",)
+
+    def __init__(self, requests: Requests) -> None:
+        self.device = requests.device
+
+    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> str:
+        return self.variants[0]
+
+    def __call__(self, output: ModelOutput, batches: Batches, variant: str) -> StepOutput:
+        return StepOutput(output[0], batches.input_ids[:0])
+
+    def collect(self, output: StepOutput, plan: Plan) -> Pending:
+        nothing = Sampled.unpack(np.empty((0, 0)), 1)
+        return Pending([], plan.samples, nothing, self.device.record_event(), plan.graph_rows)

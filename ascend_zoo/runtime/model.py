@@ -1,0 +1,57 @@
+"""All that the runtime knows of a model, and of the head that follows it in a step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from ascend_zoo.checkpoint import Format
+from ascend_zoo.checkpoint.adapter import LoraLimits
+from ascend_zoo.layers import Batch, Layer
+from ascend_zoo.layers.decoder import ModelOutput
+from ascend_zoo.runtime.inputs.batches import Batches
+from ascend_zoo.runtime.inputs.staging import Inputs, Plan
+from ascend_zoo.runtime.outputs import Pending, StepOutput
+
+Kind = TypeVar("Kind", bound=Layer)
+
+
+class Model(Protocol):
+    """`layers.CausalLM` is one, and describes these methods."""
+
+    vocab_size: int
+    hidden_size: int
+    dtype: torch.dtype
+    format: Format
+    lora: LoraLimits | None
+    is_first_stage: bool
+    is_last_stage: bool
+
+    def __call__(
+        self, input_ids: Tensor, positions: Tensor, batch: Batch, intermediate_tensors: Tensor | None
+    ) -> ModelOutput: ...
+    def compute_logits(
+        self, hidden: Tensor, rows: Tensor | slice | None, captured: bool = False
+    ) -> Tensor: ...
+    def make_empty_intermediate_tensors(
+        self, tokens: int, dtype: torch.dtype, device: torch.device
+    ) -> Tensor: ...
+    def find(self, kind: type[Kind]) -> dict[str, Kind]: ...
+    def table_differs(self, name: str, stored: Tensor) -> bool: ...
+    def watch_residual_stream(self, see: Callable[[int, Tensor], None]) -> list[RemovableHandle]: ...
+
+
+class Head(Protocol):
+    variants: Sequence[str]  # each gets a graph of its own. The one that takes most memory comes first
+
+    def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> str:
+        """Before the graph. Gives the cheapest variant that serves every request."""
+
+    def __call__(self, output: ModelOutput, batches: Batches, variant: str) -> StepOutput:
+        """Inside the graph."""
+
+    def collect(self, output: StepOutput, plan: Plan) -> Pending:
+        """After the graph: start to copy the results to the host."""
