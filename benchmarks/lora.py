@@ -21,7 +21,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import BuildContext, Format
 from ascend_zoo.checkpoint.adapter import LoraLimits, read_adapter
-from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Device, Npu
 from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.runner import Runner
@@ -48,8 +47,7 @@ def decoder(
     """Starts a request for each of `adapters`, and returns a function that makes one decode step."""
     config = AutoConfig.from_pretrained(base)
     model = registry.load_class(registry.MODELS[config.architectures[0]])(config)
-    model.lora = lora
-    Loader([model], BuildContext(Format(), torch.bfloat16, options.positions, Mesh())).load(
+    Loader([model], BuildContext(Format(), torch.bfloat16, options.positions, lora=lora)).load(
         base, device.torch
     )
     runner, rows, positions = Runner(model, None, options, device), range(len(adapters)), count(PROMPT)

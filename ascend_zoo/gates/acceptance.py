@@ -10,7 +10,7 @@ FEWEST_STEPS = 100
 PROMPTS = (
     "Explain how a lock on a canal lifts a boat.",
     "Write a Python function that merges two sorted lists, and explain it.",
-    "A train covers 180 km in 2 hours and then 150 km in 3. ScheduledRequest out its mean speed, step by step.",
+    "A train covers 180 km in 2 hours and then 150 km in 3. Work out its mean speed, step by step.",
     "Write a polite letter that asks a landlord to mend a boiler.",
     "Compare TCP and UDP, and say when each is the better choice.",
     "Give a recipe for lentil soup.",

@@ -23,7 +23,7 @@ from ascend_zoo.runtime.types import Options
 
 @dataclass
 class Step:
-    """A model and a head. A decode never waits for the device or branches on a value, so it can be captured."""
+    """A model and a head. A decode has no host wait and no branch on a value, so a graph can hold it."""
 
     model: Model
     head: Head

@@ -10,7 +10,7 @@ from ascend_zoo.runtime.runner import Runner
 
 
 class Tracer:
-    """For one request at a time, on every rank. A graph's replay runs no hook, so graphs are off meanwhile."""
+    """Traces one request at a time, on every rank. Graphs are off meanwhile, since a replay runs no hook."""
 
     def __init__(self, runner: Runner, first: int, stride: int) -> None:
         self.caches, self.first, self.stride = runner.caches, first, stride

@@ -14,7 +14,6 @@ from ascend_zoo.checkpoint import BuildContext, Format, detect_format
 from ascend_zoo.cli.doctor.files import ByRecipe
 from ascend_zoo.cli.quantize.recipe import catalogue
 from ascend_zoo.layers import Layer
-from ascend_zoo.layers.attention.sparse import use_int8_caches
 from ascend_zoo.parallel import Layout, Mesh
 from ascend_zoo.runtime.heads.drafting import EagleProposer, NgramProposer
 from ascend_zoo.runtime.loading import Loader
@@ -60,9 +59,16 @@ class Rank:
             draft = registry.draft_class(settings["architectures"])(settings, model)
         elif deployment.drafts:
             draft = model.mtp()
-        model.model.lends_embedding |= draft is not None
-        use_int8_caches([model, draft] if draft else [model], deployment.int8_caches)
         self.format = format = self.stored_as()
+        self.context = BuildContext(
+            format,
+            torch.bfloat16,
+            self.options.positions,
+            self.mesh,
+            int8_caches=deployment.int8_caches,
+            has_draft=draft is not None,
+            aux_hidden_state_layers=draft.aux_hidden_state_layers if draft else (),
+        )
         self.weight_bytes = self.plan(model, format)
         proposer = NgramProposer(2, 5) if deployment.drafts else None
         if draft and self.mesh.is_last_stage:
@@ -79,9 +85,7 @@ class Rank:
         return ByRecipe(catalogue(config.num_hidden_layers)[config.architectures[0]][scheme])
 
     def plan(self, network: Layer, format: Format) -> int:
-        return Loader(
-            [network], BuildContext(format, torch.bfloat16, self.options.positions, self.mesh)
-        ).device_bytes
+        return Loader([network], replace(self.context, format=format)).device_bytes
 
     def holds(self, context: int) -> int:
         """How many requests fit beside the weights."""

@@ -10,9 +10,9 @@ import torch
 
 from ascend_zoo.layers import Linear, MoE, Rope, Router, RowLinear
 from ascend_zoo.layers.attention.recurrent import GatedDeltaRule
-from ascend_zoo.layers.attention.sparse import LightningIndexer
 from ascend_zoo.layers.norm import Norm
 from ascend_zoo.models.deepseek_v2.mla import LatentAttention
+from ascend_zoo.models.deepseek_v3_2.model import LightningIndexer
 from ascend_zoo.runtime.device import CpuGraph, Graph
 from ascend_zoo.runtime.heads.sampler import Sampler
 from ascend_zoo.runtime.inputs.batches import Batches, Lengths
@@ -76,7 +76,7 @@ fault("indexer RoPE in the other order", SPARSE)(setting(LightningIndexer, "inte
 fault("indexer RoPE in the other order in one layer", SPARSE)(
     setting(LightningIndexer, "interleaved", operator.not_, "layers.1")
 )
-fault("index_topk ignored", SPARSE)(setting(LightningIndexer, "count", lambda _: 512))
+fault("index_topk ignored", SPARSE)(setting(LightningIndexer, "index_topk", lambda _: 512))
 fault("routing scale lost", LATENT)(setting(Router, "scale", lambda _: 1.0))
 fault("routing bias lost", but(LATENT, "deepseek_v2"))(
     setting(Router, "e_score_correction_bias", torch.zeros_like)
@@ -156,7 +156,7 @@ def stale_slots(gated, patch):
         unused = (old > 0) & ~torch.isin(old, slots[real]) & (old[:, None] == old).triu().sum(0).eq(1)
         return torch.where(real | unused, old, slots)
 
-    wrap(patch, Batches, "slots", keep_old)
+    wrap(patch, Batches, "slot_mapping", keep_old)
     patch.setattr(CpuGraph, "replay", Graph.replay)  # a recording cannot hold shapes that depend on values
 
 
@@ -167,7 +167,7 @@ def lost_at_edge(gated, patch):
         spare = torch.arange(len(slots)) if len(slots) <= 6 else lost.cumsum(0)
         return torch.where(lost, batches.first_padding_slot + spare, slots)
 
-    wrap(patch, Batches, "slots", misplace)
+    wrap(patch, Batches, "slot_mapping", misplace)
 
 
 def shorten_decodes(patch, change):

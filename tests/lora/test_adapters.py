@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.checkpoint.formats.detect import DESCRIPTION, ModelSlim, read_recipes
+from ascend_zoo.checkpoint.formats.detect import DESCRIPTION, ModelSlim
 from ascend_zoo.layers.lora import LowRank
 from ascend_zoo.runtime.types import Adapter, Sampling
 from tests.lora.work import HOT, LIMITS, mix
@@ -165,7 +165,7 @@ def test_the_signs_of_rotation_and_smoothing(tmp_path, description, step, declar
     if step:
         (tmp_path / "recipe.yaml").write_text(f"# to smooth or not\nstage:\n  {step}: {{}}\n")
     if (format := ModelSlim(description)).changed_inputs == "unknown":
-        read_recipes(format, tmp_path, declared_unsmoothed=declared)
+        format.read_recipes(tmp_path, declared_unsmoothed=declared)
     assert format.changed_inputs == changed
 
 

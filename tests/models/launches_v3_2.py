@@ -34,7 +34,7 @@ def launches(device, trace, format, experts):
         **SMALL, first_k_dense_replace=0, n_routed_experts=experts, n_group=4, topk_group=2
     )
     model = DeepseekV32ForCausalLM(config)
-    model.load(Weights(Constants(), format, device.torch, torch.bfloat16, OPTIONS.positions))
+    model.load(Weights(format, torch.bfloat16, OPTIONS.positions, source=Constants(), device=device.torch))
     (block,) = model.model.layers
     events = []
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from ascend_zoo.layers.attention.sparse import LightningIndexer
 from ascend_zoo.models.deepseek_v2.mla import FusedProlog
+from ascend_zoo.models.deepseek_v3_2.model import LightningIndexer
 from tests.support.engine import Engine, Unrecorded, load, random_tokens, scored
 from tests.support.miniatures import miniature, reference, widened
 from tests.support.parity import LIMIT, Sample, measure

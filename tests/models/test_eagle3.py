@@ -8,12 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ascend_zoo.checkpoint import BuildContext, CheckpointError, Format
+from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.models.llama.eagle3 import AUX_LAYERS, Eagle3
-from ascend_zoo.parallel import Mesh
-from ascend_zoo.runtime.loading import Loader
 from tests.support.drafts import eagle3_logits
-from tests.support.engine import POSITIONS, load, plan
+from tests.support.engine import load_with_eagle3, plan
 from tests.support.families import check_drafts
 from tests.support.miniatures import miniature
 
@@ -27,19 +25,9 @@ def contents(folder):
     return json.loads((folder / "config.json").read_text()), load_file(file)
 
 
-def load_draft(config, folder, model, pickle=True):
-    draft = Eagle3(config, model)
-    Loader([draft], BuildContext(Format(), torch.bfloat16, POSITIONS, Mesh())).load(
-        folder, torch.device("cpu"), pickle=pickle
-    )
-    return draft
-
-
 def check(config, folder, original, name="llama", lengths=(10,)):
-    model, _ = load(target(name))
-    check_drafts(
-        model, load_draft(config, folder, model), partial(eagle3_logits, target(name), original), lengths
-    )
+    model, draft = load_with_eagle3(target(name), folder, config=config)
+    check_drafts(model, draft, partial(eagle3_logits, target(name), original), lengths)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +44,7 @@ def test_safeailab_pickle_and_default_layers(tmp_path):
     torch.save(tensors, tmp_path / "pytorch_model.bin")
     check(config | {"architectures": ["LlamaForCausalLM"]}, tmp_path, original)
     with pytest.raises(CheckpointError, match="--trust-remote-code"):
-        load_draft(config, tmp_path, plan(target()).layers[0], pickle=False)
+        load_with_eagle3(target(), tmp_path, config=config, pickle=False)
 
 
 def test_specforge_names_the_layers_that_states_leave():
@@ -116,4 +104,4 @@ def test_a_bad_file_is_refused(change, message, tmp_path):
     config, tensors = contents(miniature("llama_eagle3"))
     torch.save(tensors | change, tmp_path / "pytorch_model.bin")
     with pytest.raises(CheckpointError, match=message):
-        load_draft(config, tmp_path, plan(target()).layers[0])
+        load_with_eagle3(target(), tmp_path, config=config)

@@ -93,9 +93,11 @@ def test_qwens_fp8_config_lists_the_float_models_tensors():
     assert quantized.device_bytes < 0.7 * plain.device_bytes
 
 
-@pytest.mark.parametrize(("name", "taps"), [("Qwen3-8B", (2, 18, 33)), ("Qwen3-235B-A22B", (2, 47, 91))])
-def test_specforges_drafts_fit_their_targets(name, taps):
+@pytest.mark.parametrize(
+    ("name", "aux_layers"), [("Qwen3-8B", (2, 18, 33)), ("Qwen3-235B-A22B", (2, 47, 91))]
+)
+def test_specforges_drafts_fit_their_targets(name, aux_layers):
     (model,) = plan(CONFIGS / name).layers
     draft = Eagle3(json.loads((CONFIGS / f"{name}-EAGLE3/config.json").read_text()), model)
     wanted = Loader([draft], BuildContext(Format(), torch.bfloat16, POSITIONS, Mesh())).listing.wanted
-    assert (model.model.taps, wanted["lm_head.weight"].shape) == (taps, (32000, 4096))
+    assert (draft.aux_hidden_state_layers, wanted["lm_head.weight"].shape) == (aux_layers, (32000, 4096))

@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from ascend_zoo.gates.reference.cache import rounded_by_tile
-from ascend_zoo.layers.attention.sparse import LightningIndexer
+from ascend_zoo.layers.attention.sparse import Int8IndexerCache, QueryShard
 from ascend_zoo.models.deepseek_v2.mla import FusedProlog
+from ascend_zoo.parallel import ALONE
 from ascend_zoo.plugin.config.settings import Settings
 from ascend_zoo.runtime.cache.kv_cache import KVCache
+from ascend_zoo.runtime.heads.drafting import EagleProposer
+from ascend_zoo.runtime.runner import all_layers
 from ascend_zoo.runtime.types import Options
 from tests.kernels.operands import Pages
 from tests.support.drafts import mtp_logits
@@ -63,10 +66,10 @@ def test_drafts():
 def test_the_indexers_rotation_saves_its_choice_from_an_outlier():
     """Rounded as they are, keys with one large channel lose most of the others."""
     torch.manual_seed(0)
-    indexer, *_ = load(small("deepseek_v3_2"), int8_caches=["keys"])[0].find(LightningIndexer).values()
+    indexer, *_ = load(small("deepseek_v3_2"), int8_caches=["keys"])[0].find(Int8IndexerCache).values()
     pages = Pages((300, 300), (200, 200))
     for cache in (indexer.keys, indexer.scales):
-        cache.pages = torch.ones(pages.table.numel(), *cache.page_shape, dtype=cache.dtype)
+        cache.pages = torch.ones(pages.table.numel(), 128, *cache.spec.row_shape, dtype=cache.spec.dtype)
     q, k, w = torch.randn(500, 16, 128) * torch.rand(500, 16, 1), torch.randn(500, 128), torch.randn(500, 16)
     q[..., 7], k[:, 7] = 0, 100
     q, k, w = (x.bfloat16() for x in (q, k * (0.5 + torch.rand(500, 1)), w))
@@ -81,7 +84,8 @@ def test_the_indexers_rotation_saves_its_choice_from_an_outlier():
             1 - torch.stack([torch.isin(*pair) for pair in zip(best(k), chosen, strict=True)]).float().mean()
         )
 
-    chosen = indexer.select(q, k, w, pages.slots, SimpleNamespace(where=pages.on_device()))[:, 0]
+    indexer.write(k, SimpleNamespace(slot_mapping=pages.slots))
+    chosen = indexer.topk(q, w, 64, QueryShard(ALONE, pages.on_device()))[:, 0]
     assert missed([chosen[token] for token, _ in late]) < missed(best(rounded_by_tile(k))) / 2
 
 
@@ -97,8 +101,11 @@ def test_the_indexers_rotation_saves_its_choice_from_an_outlier():
     ids=str,
 )
 def test_each_key_shrinks_its_cache_in_both_layers_and_the_draft(keys, bytes_a_token):
-    networks = plan(small("deepseek_v3_2"), mtp=True, int8_caches=Settings.read(keys).int8_caches).layers
-    assert KVCache(networks, Options(1, 128, 128)).block_bytes == 3 * 128 * bytes_a_token
+    model, draft = plan(small("deepseek_v3_2"), mtp=True, int8_caches=Settings.read(keys).int8_caches).layers
+    assert (
+        KVCache(all_layers(model, EagleProposer(draft)), Options(1, 128, 128)).block_bytes
+        == 3 * 128 * bytes_a_token
+    )
 
 
 def test_the_references_rounded_keys_change_only_some_choices_past_index_topk():

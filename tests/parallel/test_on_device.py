@@ -19,7 +19,7 @@ def test_each_exchange_and_the_fused_products(tmp_path):
         )
         others = check(ranks, replace(layout, sequence_parallel=True), miniature("qwen3_moe"), **brief)
         events = trace.read_text()
-        check(ranks, Layout(tp=2), miniature("deepseek_v3_2", **NARROW), lengths=(2, 70), trade_from=1)
+        check(ranks, Layout(tp=2), miniature("deepseek_v3_2", **NARROW), lengths=(2, 70), min_queries_saved=1)
         sparse = trace.read_text()
         check(ranks, Layout(dp=2, expert_parallel=True), miniature("qwen3_moe"), **brief)
     finally:

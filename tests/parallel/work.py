@@ -1,6 +1,5 @@
 """What the ranks do. Each function takes its rank's mesh and device first."""
 
-import json
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,15 +10,13 @@ import psutil
 import torch
 
 from ascend_zoo import kernels, registry
-from ascend_zoo.checkpoint import BuildContext, Files, Format
+from ascend_zoo.checkpoint import Files
 from ascend_zoo.layers import Batch, Linear, MoE, PagedCache
 from ascend_zoo.layers.attention import sparse
 from ascend_zoo.layers.moe import experts
-from ascend_zoo.models.llama.eagle3 import Eagle3
 from ascend_zoo.parallel import Group
-from ascend_zoo.runtime.loading import Loader
 from tests.support.drafts import eagle3_logits, mtp_logits
-from tests.support.engine import POSITIONS, Engine, load, random_tokens, scored
+from tests.support.engine import Engine, load, load_with_eagle3, random_tokens, scored
 from tests.support.families import check_drafts, check_fixture
 
 for path in registry.MODELS.values():  # once, before the ranks fork
@@ -40,12 +37,12 @@ def generate(
     folder,
     lengths=(1, 2, 3, 5, 38, 91),
     wanted=8,
-    trade_from=sparse.MIN_QUERIES_SAVED,
+    min_queries_saved=sparse.MIN_QUERIES_SAVED,
     **settings,
 ):
     """Chunked prompts arrive while others decode in graphs. With fewer decodes their bf16 floor is luck."""
     model, _ = load(folder, device, mesh=mesh, **settings)
-    with exchanges() as seen, patch.object(sparse, "MIN_QUERIES_SAVED", trade_from):
+    with exchanges() as seen, patch.object(sparse, "MIN_QUERIES_SAVED", min_queries_saved):
         engine = Engine(model, device=device, max_tokens=63)
         prompts = [random_tokens(length, length) for length in lengths]
         jobs = engine.generate(prompts, wanted, scored(temperature=100.0, seed=0))
@@ -58,12 +55,11 @@ def generate(
 
 @torch.inference_mode()
 def first_stage(mesh, device, folder, tokens):
-    """What the first of two stages hands on for a prompt, with layer 0 tapped."""
+    """What the first of two stages hands on for a prompt, when a draft reads the input of layer 0."""
     layout = replace(mesh.layout, pp=2, stage_layers=(1, 1))
-    first, _ = load(folder, mesh=replace(mesh, layout=layout, pp=Group(0, 2)))
-    first.model.taps = (0,)
+    first, _ = load(folder, mesh=replace(mesh, layout=layout, pp=Group(0, 2)), aux_layers=(0,))
     for cache in first.find(PagedCache).values():
-        cache.pages = torch.zeros(1, *cache.page_shape, dtype=cache.dtype)
+        cache.bind(torch.zeros(kernels.BLOCK_SIZE * cache.spec.row_bytes, dtype=torch.int8))
     count, table = len(tokens), torch.zeros(1, 1, dtype=torch.int32)
     places, ends, mask = torch.arange(count), table[0] + count, kernels.causal_mask(device.torch)
     batch = Batch(places, table, ends, ends, mask, lambda: ([count], [count]), 0, max_tokens_across_dp=count)
@@ -80,9 +76,7 @@ def mtp(mesh, device, folder, **settings):
 
 
 def eagle3(mesh, device, target, folder):
-    model, _ = load(target, mesh=mesh)
-    draft = Eagle3(json.loads((folder / "config.json").read_text()), model)
-    Loader([draft], BuildContext(Format(), torch.bfloat16, POSITIONS, mesh)).load(folder, device.torch)
+    model, draft = load_with_eagle3(target, folder, device, mesh=mesh)
     check_drafts(model, draft, partial(eagle3_logits, target, folder), lengths=[11])
 
 
@@ -97,7 +91,10 @@ def moe_layer(mesh, device, folder, passes, buffer_mib=200, table=None):
         for inputs, captured in passes:
             x = inputs[mesh.dp.rank]
             batch = SimpleNamespace(
-                slots=x[:, 0], max_tokens_across_dp=max(map(len, inputs)), captured=captured, profiling=False
+                slot_mapping=x[:, 0],
+                max_tokens_across_dp=max(map(len, inputs)),
+                captured=captured,
+                profiling=False,
             )
             results.append(layer.sequence.all_gather(layer(layer.sequence.take(x), batch), len(x)))
     return results, seen
@@ -151,7 +148,10 @@ def crowded(mesh, device, folder, inputs):
     (layer,), x, most = model.find(MoE).values(), inputs[mesh.dp.rank], []
     for profiling in (False, True):
         batch = SimpleNamespace(
-            slots=x[:, 0], max_tokens_across_dp=max(map(len, inputs)), captured=False, profiling=profiling
+            slot_mapping=x[:, 0],
+            max_tokens_across_dp=max(map(len, inputs)),
+            captured=False,
+            profiling=profiling,
         )
         with patch.object(layer.experts, "method", wraps=layer.experts.method, takes_int8=False) as method:
             most += [layer(x, batch), max((len(call.args[0]) for call in method.call_args_list), default=0)]

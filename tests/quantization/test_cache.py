@@ -38,7 +38,9 @@ def test_chunked_prompts_beside_decodes(folder, dtype):
 @pytest.mark.parametrize(("rank", "ranks", "head"), [(0, 2, 0), (1, 2, 1), (1, 4, 0), (2, 4, 1)])
 def test_a_rank_takes_the_scales_of_its_own_key_head(folder, rank, ranks, head):
     layer, mesh = "model.layers.1.self_attn.v_proj", Mesh(tp=Group(rank, ranks))
-    weights = Weights(Files(folder), Format(), torch.device("cpu"), torch.bfloat16, 1, mesh) / layer
+    weights = (
+        Weights(Format(), torch.bfloat16, 1, mesh, source=Files(folder), device=torch.device("cpu")) / layer
+    )
     loaded, stored = load_cache_scale(weights, 2, 128), Export(folder).tensors
     assert loaded.step.float().equal(stored[f"{layer}.kv_cache_scale"].view(2, 128)[head])
     assert loaded.offset.float().equal(stored[f"{layer}.kv_cache_offset"].view(2, 128)[head])

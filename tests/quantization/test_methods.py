@@ -47,7 +47,7 @@ def checkpoint(folder, kind, dtype, shapes, biased=False):
     save_file(tensors, folder / "weights.safetensors")
     format = ModelSlim(dict.fromkeys(tensors, kind) | {"version": "1.0.0"})
     format = CompressedTensors(COMPRESSED) if kind == UNFOLDED else format
-    return Weights(Files(folder), format, torch.device("cpu"), dtype, 1), references
+    return Weights(format, dtype, 1, source=Files(folder), device=torch.device("cpu")), references
 
 
 def cuts(size, ranks):

@@ -1,20 +1,16 @@
 """One EAGLE3 draft on a model and on its rotated twin. A wrong rotation leaves the text right."""
 
-import json
 from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from ascend_zoo.checkpoint import BuildContext, CheckpointError, Format
-from ascend_zoo.models.llama.eagle3 import Eagle3
-from ascend_zoo.parallel import Mesh
+from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.runtime.heads.drafting import EagleProposer
-from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.types import Sampling
 from tests.support.drafts import eagle3_logits
-from tests.support.engine import POSITIONS, Engine, load, random_tokens
+from tests.support.engine import Engine, load_with_eagle3, random_tokens
 from tests.support.families import check_drafts
 from tests.support.miniatures import miniature
 from tests.support.quantized import Export, rotate
@@ -25,12 +21,7 @@ def target():
 
 
 def with_draft(folder, draft_folder=None):
-    (model, _), draft_folder = load(folder), draft_folder or miniature("qwen_eagle3")
-    draft = Eagle3(json.loads((draft_folder / "config.json").read_text()), model)
-    Loader([draft], BuildContext(Format(), torch.bfloat16, POSITIONS, Mesh())).load(
-        draft_folder, torch.device("cpu")
-    )
-    return model, draft
+    return load_with_eagle3(folder, draft_folder or miniature("qwen_eagle3"))
 
 
 def test_the_draft_gives_the_logits_that_it_does_on_the_unrotated_model(tmp_path):

@@ -23,7 +23,7 @@ FAMILIES = {
 def dry_run(name, experts=16, batch=16, length=2048):
     overrides, key = FAMILIES[name]
     model, *drafts = plan(miniature(name, **overrides), mtp=name != "qwen3_moe", **{key: experts}).layers
-    options = Options(batch, length, length, drafts=2 * len(drafts))
+    options = Options(batch, length, length, num_speculative_tokens=2 * len(drafts))
     return DryRun(model, EagleProposer(*drafts) if drafts else None, options)
 
 

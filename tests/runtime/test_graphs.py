@@ -15,11 +15,11 @@ def test_default_sizes_reach_the_largest_batch_and_pad_by_at_most_half(most, dra
     assert all(min(size for size in sizes if size >= batch) <= 2 * batch for batch in range(1, most + 1))
 
 
-def test_only_the_last_pipeline_stage_captures_each_way_to_pick(monkeypatch):
+def test_only_the_last_pipeline_stage_captures_each_sampling_mode(monkeypatch):
     model, _ = load(miniature("llama"))
     assert len(Engine(model).runner.graphs.captured[1].graphs) == 3
-    monkeypatch.setattr(model.model, "is_last", False)
-    assert list(Engine(model).runner.graphs.captured[1].graphs) == ["greedy"]
+    monkeypatch.setattr(model, "is_last_stage", False)
+    assert list(Engine(model).runner.graphs.captured[1].graphs) == ["hidden states"]
 
 
 def test_twelve_requests_of_twelve_decode_in_a_graph():

@@ -10,7 +10,7 @@ from tests.support.miniatures import miniature
 
 
 class Late(Device):
-    """A download holds rubbish until a later mark is waited for. Each upload's buffer is watched."""
+    """A download holds rubbish until a later event is waited for. Each upload's buffer is watched."""
 
     def __init__(self):
         super().__init__()
@@ -26,7 +26,7 @@ class Late(Device):
         self.queued.append((np.full_like(values, -7), values))
         return self.queued[-1][0]
 
-    def mark(self):
+    def record_event(self):
         self.sent += [(buffer, buffer.numpy().tobytes()) for buffer in self.unsent]
         self.unsent, self.launched = [], self.launched + 1
         earlier, step = list(self.queued), self.launched

@@ -1,23 +1,19 @@
 """Counts on the virtual NPU. test_counts.py runs them all in one process under the tool."""
 
-import json
 from collections import Counter
 
 import pytest
 import torch
 
-from ascend_zoo.checkpoint import BuildContext, Format
-from ascend_zoo.models.llama.eagle3 import Eagle3
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Npu
 from ascend_zoo.runtime.heads.drafting import EagleProposer, NgramProposer
-from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.types import Sampling
 from benchmarks import launches
 from tests.lora.work import LIMITS
 from tests.speed.work import check_one_replay, decode_steps
 from tests.support.adapters import adapter, versioned
-from tests.support.engine import POSITIONS, Engine, load
+from tests.support.engine import Engine, load, load_with_eagle3
 from tests.support.families import NARROW
 from tests.support.miniatures import INT8_CACHES, miniature
 from tests.support.quantized import SCHEMES, Export
@@ -87,10 +83,8 @@ def test_one_replay_with_other_drafts_adapters_and_top_p(device, method):
     base, folder = miniature("llama"), miniature("llama_eagle3", eagle_aux_hidden_state_layer_ids=[0, 1, 1])
     model, proposer = load(base, device, lora=LIMITS)[0], NgramProposer(1, 3)
     if method == "eagle3":
-        proposer = EagleProposer(Eagle3(json.loads((folder / "config.json").read_text()), model))
-        Loader([proposer.draft], BuildContext(Format(), torch.bfloat16, POSITIONS, Mesh())).load(
-            folder, device.torch
-        )
+        model, draft = load_with_eagle3(base, folder, device, lora=LIMITS)
+        proposer = EagleProposer(draft)
     engine = Engine(model, proposer, device=device, drafts=2, graph_sizes=[2])
     steps = decode_steps(engine, 2, sampling=TRUNCATED, adapter=versioned(adapter(base, "all")))
     assert steps == [Counter(replay=1, wait=1, copy=2)] * len(steps)

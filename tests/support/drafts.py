@@ -38,9 +38,11 @@ def eagle3_logits(target_folder, draft_folder, tokens, drafts=(), dtype=torch.fl
     (layer,) = model.model.layers
     depth = target.config["num_hidden_layers"]
     entering = target.model(dtype)(torch.tensor([list(tokens[:-1])]), output_hidden_states=True).hidden_states
-    taps = draft.config.get("eagle_aux_hidden_state_layer_ids", (2, depth // 2, depth - 3))
-    if not all(0 <= tap < depth for tap in taps):
-        raise ValueError(f"EAGLE3 taps layers {taps}: give the target more layers (num_hidden_layers=8)")
+    aux_layers = draft.config.get("eagle_aux_hidden_state_layer_ids", (2, depth // 2, depth - 3))
+    if not all(0 <= number < depth for number in aux_layers):
+        raise ValueError(
+            f"EAGLE3 reads layers {aux_layers}: give the target more layers (num_hidden_layers=8)"
+        )
 
     def step(ids, states):
         length = ids.shape[1]
@@ -52,7 +54,7 @@ def eagle3_logits(target_folder, draft_folder, tokens, drafts=(), dtype=torch.fl
         state = state + layer.mlp(layer.post_attention_layernorm(state))  # handed on before the final norm
         return state, model.lm_head(model.model.norm(state))
 
-    logits = _unroll(step, fc(torch.cat([entering[tap] for tap in taps], -1)), tokens, drafts)
+    logits = _unroll(step, fc(torch.cat([entering[number] for number in aux_layers], -1)), tokens, drafts)
     offsets = draft.stored.tensors["d2t"]
     full = torch.full((len(logits), target.config["vocab_size"]), -torch.inf)
     return full.index_copy(1, torch.arange(len(offsets)) + offsets, logits)

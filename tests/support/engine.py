@@ -1,5 +1,6 @@
 """A small scheduler that drives the runtime as vLLM does, without vLLM: chunked, and one step ahead."""
 
+import json
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -7,8 +8,8 @@ import torch
 from transformers import AutoConfig
 
 from ascend_zoo import registry
-from ascend_zoo.checkpoint import BuildContext, detect_format
-from ascend_zoo.layers.attention.sparse import use_int8_caches
+from ascend_zoo.checkpoint import BuildContext, Format, detect_format
+from ascend_zoo.models.llama.eagle3 import Eagle3
 from ascend_zoo.parallel import Group, Mesh
 from ascend_zoo.runtime.cache.kv_cache import blocks_for
 from ascend_zoo.runtime.device import Device, Graph
@@ -32,16 +33,16 @@ def plan(
     dtype=torch.bfloat16,
     lora=None,
     int8_caches=(),
+    aux_layers=(),
     **overrides,
 ):
     """The loader of a checkpoint's model and, if asked, its MTP draft."""
     config = AutoConfig.from_pretrained(folder, **overrides)
     model = registry.load_class(registry.MODELS[config.architectures[0]])(config)
-    model.lora = lora
     format = detect_format(folder, getattr(config, "quantization_config", None), fp8_weights)
-    networks = [model, model.mtp()] if mtp else [model]
-    use_int8_caches(networks, int8_caches)
-    return Loader(networks, BuildContext(format, dtype, POSITIONS, mesh or Mesh()))
+    has_draft = mtp or bool(aux_layers)
+    context = BuildContext(format, dtype, POSITIONS, mesh or Mesh(), lora, int8_caches, has_draft, aux_layers)
+    return Loader([model, model.mtp()] if mtp else [model], context)
 
 
 def load(folder, device=None, **settings):
@@ -50,6 +51,17 @@ def load(folder, device=None, **settings):
     loader.load(folder, (device or Device()).torch)
     model, *drafts = loader.layers
     return model, EagleProposer(drafts[0]) if drafts else None
+
+
+def load_with_eagle3(target, folder, device=None, *, config=None, pickle=True, **settings):
+    """The target, and the EAGLE3 draft in `folder`. `config` replaces that draft's config.json."""
+    config = config or json.loads((folder / "config.json").read_text())
+    loader = plan(target, **settings)
+    draft, on = Eagle3(config, loader.layers[0]), (device or Device()).torch
+    context = replace(loader.context, has_draft=True, aux_hidden_state_layers=draft.aux_hidden_state_layers)
+    Loader(loader.layers, context).load(target, on)
+    Loader([draft], replace(context, format=Format())).load(folder, on, pickle=pickle)
+    return loader.layers[0], draft
 
 
 def random_tokens(length, seed, vocabulary=500):
@@ -83,7 +95,7 @@ class Job:
     prefill: int = 0
     hit: int = 0
     admissions: int = 0
-    spoiled: bool = False  # it ended on NaN
+    has_nan: bool = False
 
     @property
     def tokens(self):
@@ -97,10 +109,21 @@ class Job:
 
 class Engine:
     def __init__(
-        self, model, proposer=None, *, device=None, blocks=40, prefix_caching=False, peers=None, **options
+        self,
+        model,
+        proposer=None,
+        *,
+        device=None,
+        drafts=0,
+        blocks=40,
+        prefix_caching=False,
+        peers=None,
+        **options,
     ):
         limits = {"max_requests": 4, "max_tokens": 96, "max_length": 512}
-        self.options = Options(**limits | options, prefix_caching=prefix_caching)
+        self.options = Options(
+            **limits | options, num_speculative_tokens=drafts, prefix_caching=prefix_caching
+        )
         self.runner = Runner(model, proposer, self.options, device or Device(), peers=peers or Group())
         self.block_size, self.groups = self.runner.caches.block_size, self.runner.caches.num_state_groups
         blocks += self.groups * self.options.max_requests * (self.options.decode_query_len + 8)

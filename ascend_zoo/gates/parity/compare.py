@@ -29,7 +29,10 @@ class Comparison:
         self.requests = torch.tensor([each.request for each in observations])
         starts = torch.tensor([0, *(len(truth.floor) for truth in truths)]).cumsum(0)
         rows = starts[[each.case for each in observations]] + self.positions
-        likeliest, logprobs, self.floor = (torch.cat([t[part] for t in truths])[rows] for part in range(3))
+        likeliest, logprobs, self.floor = (
+            torch.cat([getattr(truth, name) for truth in truths])[rows]
+            for name in ("likeliest", "logprobs", "floor")
+        )
 
         # An engine that reports too few tokens gets NaN for the rest, which fails as any NaN does.
         ranked = [sorted(each.row.items(), key=lambda item: -item[1]) for each in observations]

@@ -10,6 +10,7 @@ from ascend_zoo.kernels.host.checks import FLOAT, HALF, as_dtype, documented, im
 from ascend_zoo.kernels.host.maths import gate, product, quantize_rows, scaled_product
 from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE, unpack_scale
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
+from ascend_zoo.kernels.limits import INT4_ALIGNMENT
 
 GROUPED_SWIGLU_WIDTH = 10240
 
@@ -137,7 +138,7 @@ def _check_groups(x: Tensor, weight: Tensor, counts: Tensor | None, list_type: i
     documented(experts <= 1024, "there must be at most 1024 groups")
     documented(max(k, n) <= MAX_INNER_SIZE, "k and n must be at most 65535")
     if weight.dtype == torch.int32:
-        aligned = k % narrow.INT4_ALIGNMENT == 0 and n % narrow.INT4_ALIGNMENT == 0
+        aligned = k % INT4_ALIGNMENT == 0 and n % INT4_ALIGNMENT == 0
         documented(aligned, "an int4 weight's k and n must be multiples of 64")
         documented(k <= narrow.INT4_MAX_DEPTH, "an int4 weight's k must be at most 18432")
     elif x.dtype == torch.int8:

@@ -46,7 +46,7 @@ class HostSize(NamedTuple):
 
 
 def cpu_block_ids(device: Any, host: Any, blocks_per_chunk: int) -> np.ndarray:
-    """A host block for each block of a job. Each cache group has its own chunks, and may begin inside the first."""
+    """A host block for each block of a job. Each cache group has its own chunks, and may start inside one."""
     chunks, slots = host.block_ids.astype(np.int64), []
     for count, first in zip(device.group_sizes, device.block_indices, strict=True):
         if count:

@@ -1,8 +1,8 @@
 """Keeps blocks in host memory. The scheduler says which block goes to which host block, and when.
 
-All copies run on one stream, through one staging buffer on the device, so they need no order among themselves.
-Where every tensor-parallel rank has the same cache, as under MLA, the host blocks are dealt out among the ranks:
-each keeps and loads only its own, and then they exchange what they loaded.
+All copies run on one stream and through one staging buffer on the device, so they are already in order.
+Where every TP rank has the same cache, as under MLA, the host blocks are divided among the ranks. Each rank
+stores and loads only its own, and then they exchange what they loaded.
 """
 
 import time

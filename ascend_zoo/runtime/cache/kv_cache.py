@@ -29,7 +29,7 @@ class CacheGroup(NamedTuple):
 
 
 class KVCache:
-    """Block 0 is never handed out and stays zero. Padding reads it, and writes past the scheduler's blocks."""
+    """Block 0 is never handed out and stays zero. Padding rows read it, and write to spare slots."""
 
     def __init__(self, layers: Mapping[str, Layer], options: Options) -> None:
         self.options = options

@@ -21,13 +21,13 @@ class Plan:
 
     ids: list[str]
     requests: list[Request]
+    graph_rows: int  # the size of the graph that runs it, or 0
     req_index: np.ndarray
     start: np.ndarray  # exact, or an upper bound where `speculated`
     count: np.ndarray
     num_drafts: np.ndarray
     samples: np.ndarray  # false for an unfinished prefill
     speculated: np.ndarray
-    graph_rows: int  # the size of the graph that runs it, or 0
 
     @classmethod
     def of(
@@ -46,9 +46,7 @@ class Plan:
                 (request.req_index, item.start, item.count, item.num_drafts, samples, request.speculated)
             )
         rows += [(table.padding_req_index, 0, count, 0, False, False) for count in padding]
-        return cls(
-            [item.id for item in scheduled], requests, *np.array(rows, np.int64).T, graph_rows=graph_rows
-        )
+        return cls([item.id for item in scheduled], requests, graph_rows, *np.array(rows, np.int64).T)
 
     def exact_start(self) -> np.ndarray:
         """With drafts this waits for the last step, to learn how many were accepted."""

@@ -12,13 +12,13 @@ import torch
 from tests.support.adapters import adapter
 from tests.support.engine import random_tokens
 from tests.support.families import NARROW
-from tests.support.lanes import LateLane, note_calls
 from tests.support.miniatures import SPARSE_C8, miniature, reference, rounding
 from tests.support.parity import LIMIT, measure
 from tests.support.paths import FIXTURES
 from tests.support.serving.core import POISON, Core, offloading, poisoned, prefill_first
 from tests.support.serving.offload_probe import out_of_memory, spoil
 from tests.support.serving.server import assert_parity, speculate
+from tests.support.streams import LateStream, note_calls
 
 SYNC = "--no-async-scheduling"
 PREFIX = random_tokens(270, 0)
@@ -49,7 +49,7 @@ def wipe_device(core):
 def note_drafts(core):
     """A list that takes the draft layer's logits from now on. A wrong draft cache shows nowhere else."""
     logits = []
-    if proposer := core.worker.runner.step.proposer:
+    if proposer := core.worker.runner.head.proposer:
         compute = proposer.draft.compute_logits
         proposer.draft.compute_logits = lambda *given: logits.append(compute(*given)) or logits[-1]
     return logits
@@ -136,7 +136,7 @@ def test_late_copies_spoil_nothing_as_requests_end_abort_and_are_preempted(name,
     prefixes = [random_tokens(240, seed) for seed in range(7)]
     size = offloading(None, num_cpu_blocks=10 if name == "llama" else 40, offload_prompt_only=False)
     with Core(folder, *size, *CHURN[name], *flags) as core:
-        lane = core.worker.connector.cache.lane = LateLane(0)
+        stream = core.worker.connector.cache.stream = LateStream(0)
         for number in range(30):
             prompt = chance.choice(prefixes) + random_tokens(chance.choice((8, 14, 30)), number)
             answer = core.add(prompt, chance.choice((1, 20, 20)))
@@ -152,7 +152,7 @@ def test_late_copies_spoil_nothing_as_requests_end_abort_and_are_preempted(name,
     # One answer is few tokens for a median, and a wrong block is far outside the limit.
     assert max(measure(reference(folder), [answer.sample]).score for answer in whole) < 2 * LIMIT
     assert_parity(folder, answers=[answer.sample for answer in whole])
-    assert core.host_hits >= 512 and core.preemptions and lane.holds
+    assert core.host_hits >= 512 and core.preemptions and stream.holds
 
 
 def test_the_order_of_events_at_each_hand_over_between_the_steps_and_the_copies():
@@ -165,9 +165,9 @@ def test_the_order_of_events_at_each_hand_over_between_the_steps_and_the_copies(
 
     with Core(folder, *offloading(), SYNC, "--num-gpu-blocks-override", "5") as core:
         cache = core.worker.connector.cache
-        lane = cache.lane = LateLane(0, haste=0)
+        stream = cache.stream = LateStream(0, haste=0)
         note_calls(events, core.worker.runner, update="update", launch="step")
-        note_calls(events, lane, run="queue", hold_steps="hold")
+        note_calls(events, stream, run="queue", hold_steps="hold")
         note_calls(events, cache.blocks, read="read", write="write")
 
         # A store follows the step that fills its block, and later steps do not wait for it.
@@ -185,7 +185,7 @@ def test_the_order_of_events_at_each_hand_over_between_the_steps_and_the_copies(
         answer = core.add(prefix, 16)
         assert step() == ["queue", "update", "step"]
         assert step() == step() == ["update", "step"]
-        lane.haste = 1
+        stream.haste = 1
         assert step() == ["update", "step", "write"]
         assert core.steps[-4:] == [{other.id: 1}] * 4
         step()

@@ -12,10 +12,10 @@ from tests.support.serving.vllm_config import configure
 ASCEND = {"spec_name": "NPUOffloadingSpec", "spec_module_path": "vllm_ascend.kv_offload.npu"}
 
 
-def slots(folder, *flags):
+def host_blocks(folder, *flags):
     from ascend_zoo.plugin.kv.offload import HostSize
 
-    return HostSize.of(configure(folder, *flags)).slots
+    return HostSize.of(configure(folder, *flags)).blocks
 
 
 def block_bytes(folder):
@@ -59,22 +59,22 @@ def test_a_launch_that_is_planned_for_another_host_may_exceed_this_ones_memory()
     from ascend_zoo.plugin.planner.planning import Planning
 
     with Planning(None, lambda _: None, elsewhere=True).active():
-        assert slots(miniature("qwen"), *offloading(1 << 50)) == (1 << 50) // block_bytes(miniature("qwen"))
+        assert host_blocks(miniature("qwen"), *offloading(1 << 50)) == (1 << 50) // block_bytes(miniature("qwen"))
 
 
 def test_every_spelling_of_the_limit():
     folder = miniature("qwen")
     fit = (1 << 26) // block_bytes(folder)
-    assert slots(folder, *offloading(1 << 26)) == slots(folder, "--kv-offloading-size", "0.0625") == fit
-    assert slots(folder, *offloading(1 << 26, blocks_per_chunk=7, **ASCEND)) == fit // 7 * 7
-    assert slots(folder, *offloading(1 << 26, spec_name="HostSpec")) == fit
-    assert slots(folder, *offloading(None, num_cpu_blocks=10, block_size=256, **ASCEND)) == 20
+    assert host_blocks(folder, *offloading(1 << 26)) == host_blocks(folder, "--kv-offloading-size", "0.0625") == fit
+    assert host_blocks(folder, *offloading(1 << 26, blocks_per_chunk=7, **ASCEND)) == fit // 7 * 7
+    assert host_blocks(folder, *offloading(1 << 26, spec_name="HostSpec")) == fit
+    assert host_blocks(folder, *offloading(None, num_cpu_blocks=10, block_size=256, **ASCEND)) == 20
 
 
 def test_the_limit_covers_all_ranks_and_latents_are_kept_once():
     limit, qwen = offloading(1 << 26), miniature("qwen", num_hidden_layers=3)
     fit = (1 << 26) // block_bytes(qwen)
     for layout in ("--tensor-parallel-size", "--pipeline-parallel-size"):
-        assert 0.95 * fit <= slots(qwen, *limit, layout, "2") <= fit
+        assert 0.95 * fit <= host_blocks(qwen, *limit, layout, "2") <= fit
     latent = miniature("deepseek_v3_2", **NARROW)
-    assert slots(latent, *limit, "--tensor-parallel-size", "2") >= 0.95 * slots(latent, *limit)
+    assert host_blocks(latent, *limit, "--tensor-parallel-size", "2") >= 0.95 * host_blocks(latent, *limit)

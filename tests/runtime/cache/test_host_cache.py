@@ -10,24 +10,24 @@ import torch
 
 from ascend_zoo.parallel import Group
 from ascend_zoo.parallel.group import collectives
-from ascend_zoo.runtime import device as lane
+from ascend_zoo.runtime import device as devices
 from ascend_zoo.runtime.cache import host_cache
 from ascend_zoo.runtime.cache.host_cache import HostCache
 from ascend_zoo.runtime.cache.kv_cache import KVCache
 from ascend_zoo.runtime.device import Device
-from ascend_zoo.runtime.runner import networks
+from ascend_zoo.runtime.runner import all_layers
 from ascend_zoo.runtime.types import Options
 from tests.support.engine import load
 from tests.support.families import NARROW
-from tests.support.lanes import LateLane, note_calls
 from tests.support.miniatures import miniature
+from tests.support.streams import LateStream, note_calls
 
 BLOCKS = 24
 
 
 def filled(name, **overrides):
     """KVCache, draft layer included, of random bytes."""
-    caches = KVCache(networks(*load(miniature(name, **overrides), mtp=True)), Options(2, 64, 512, drafts=1))
+    caches = KVCache(all_layers(*load(miniature(name, **overrides), mtp=True)), Options(2, 64, 512, 1))
     caches.allocate(BLOCKS, 0, torch.device("cpu"))
     torch.manual_seed(0)
     for pool in caches.regions["full"] + caches.regions["state"]:
@@ -38,7 +38,7 @@ def filled(name, **overrides):
 def contents(caches):
     """[blocks, bytes], from the tensors that the layers themselves use."""
     parts = [cache.pages.view(torch.int8).reshape(BLOCKS, -1) for cache in caches.paged.values()]
-    for state in caches.states:
+    for state in caches.states.values():
         for tensor in (state.matrices, state.tails):
             parts.append(tensor[: BLOCKS * caches.stride].view(torch.int8).reshape(BLOCKS, -1))
     return torch.cat(parts, 1)
@@ -84,8 +84,8 @@ def test_ranks_with_the_same_cache_keep_a_share_each_and_exchange_it_after_the_l
     expected, others_part = contents(caches), torch.zeros_like(ranks[1].staging[:3])
     expected[targets], others_part[1] = expected[sources], ranks[1].slabs[0][0]
     monkeypatch.setattr(collectives, "all_reduce", lambda _, result, x: x.add_(others_part.view(x.dtype)))
-    events, ranks[0].lane = [], LateLane(0)
-    note_calls(events, ranks[0].lane, run="queue", hold_steps="hold")
+    events, ranks[0].stream = [], LateStream(0)
+    note_calls(events, ranks[0].stream, run="queue", hold_steps="hold")
     note_calls(events, ranks[0].blocks, read="read", write="write")
     ranks[0].exchange(ranks[0].load(targets, slots))
     assert torch.equal(contents(caches), expected)
@@ -98,10 +98,10 @@ def test_ranks_with_the_same_cache_keep_a_share_each_and_exchange_it_after_the_l
     ]  # the load is out of the staging buffer first
 
 
-def test_block_ids_and_staged_rows_are_touched_only_on_the_lane_and_in_turn():
-    """torch frees a pinned buffer by an event on the stream that copied it, so that must be the lane's."""
+def test_block_ids_and_staged_rows_are_touched_only_on_the_stream_and_in_turn():
+    """torch frees a pinned buffer by an event on the stream that copied it, so that must be the stream's."""
     host, events = HostCache(filled("deepseek_v3_2", **NARROW), Device(), Group(), 27), []
-    host.lane, host.staging = LateLane(0), host.staging[:2]
+    host.stream, host.staging = LateStream(0), host.staging[:2]
     note_calls(events, host.blocks, read="read", write="write")
     note_calls(events, host.device, upload="ids")
     runs = host.runs
@@ -137,9 +137,9 @@ def test_copies_follow_the_steps_on_a_stream_of_their_own_and_the_host_never_wai
     npu = SimpleNamespace(
         Stream=lambda: stream_called("copies"), current_stream=lambda: current[-1], stream=use
     )
-    monkeypatch.setattr(lane, "npu", lambda: npu)
-    copies = lane.NpuCopyStream()
-    mark = copies.run(lambda: events.append(f"work on {current[-1].name}"))
-    assert not copies.has_passed(mark)
-    copies.hold_steps(mark)
+    monkeypatch.setattr(devices, "npu", lambda: npu)
+    copies = devices.NpuCopyStream()
+    event = copies.run(lambda: events.append(f"work on {current[-1].name}"))
+    assert not copies.is_done(event)
+    copies.hold_steps(event)
     assert events == ["copies waits for steps", "work on copies", "copies records", "steps waits for copies"]

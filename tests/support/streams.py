@@ -6,7 +6,7 @@ from collections import deque
 from ascend_zoo.runtime.device import CopyStream
 
 
-class LateLane(CopyStream):
+class LateStream(CopyStream):
     """Does its work as late as a device might: when a step waits for it, or long after it was queued."""
 
     def __init__(self, seed, haste=0.1):
@@ -17,14 +17,14 @@ class LateLane(CopyStream):
         self.queue.append(work)
         return work
 
-    def has_passed(self, mark):
+    def is_done(self, event):
         if self.queue and self.random.random() < self.haste:
             self.queue.popleft()()
-        return mark not in self.queue
+        return event not in self.queue
 
-    def hold_steps(self, mark):
-        self.holds += mark in self.queue
-        while mark in self.queue:
+    def hold_steps(self, event):
+        self.holds += event in self.queue
+        while event in self.queue:
             self.queue.popleft()()
 
 
