@@ -62,26 +62,31 @@ class Loader:
         fused and quantized forms need no second loading path, and only one block is ever held twice.
         """
         pairs = list(zip(self.layers, loaded, strict=True))
+        for layer, old in pairs:
+            require_alike(layer, old)
         older = {new: (old, name) for layer, old in pairs for name, new in layer.named_modules()}
 
         def hand_over(block: nn.Module) -> None:
             old, name = older[block]
-            copy_tensors(block, old.get_submodule(name), whole=True)
+            copy_tensors(block, old.get_submodule(name))
             for child in dict(block.named_children()):
                 delattr(block, child)
 
         self.read(files, device, on_loaded=hand_over)
         for layer, old in pairs:
-            copy_tensors(layer, old, whole=False)
+            copy_tensors(layer, old)
 
 
-def copy_tensors(new: nn.Module, old: nn.Module, *, whole: bool) -> None:
-    sources, targets = (module.state_dict(keep_vars=True) for module in (new, old))
-    have, need = ({(n, x.shape, x.dtype) for n, x in tensors.items()} for tensors in (sources, targets))
-    if differing := have ^ need if whole else have - need:
+def require_alike(new: nn.Module, old: nn.Module) -> None:
+    have, need = ({(name, x.shape, x.dtype) for name, x in each.state_dict().items()} for each in (new, old))
+    if differing := have ^ need:
         raise CheckpointError(
             f"The new checkpoint's {min(differing)[0]} has another size or format than the loaded one's; "
             "start a new server for it"
         )
-    for name, values in sources.items():
+
+
+def copy_tensors(new: nn.Module, old: nn.Module) -> None:
+    targets = old.state_dict(keep_vars=True)
+    for name, values in new.state_dict().items():
         kernels.overwrite(targets[name], values)

@@ -26,7 +26,7 @@ def test_frequencies_and_amplitude_match_transformers(scaling):
         head_dim=64, max_position_embeddings=163840, rope_parameters=scaling | {"rope_theta": 1e4}
     )
     ours, theirs = Rope(64, config.rope_parameters), LlamaRotaryEmbedding(config)
-    torch.testing.assert_close(ours.frequencies, theirs.inv_freq, rtol=1e-5, atol=0)
+    torch.testing.assert_close(torch.tensor(ours.frequencies), theirs.inv_freq, rtol=1e-5, atol=0)
     assert ours.amplitude == pytest.approx(theirs.attention_scaling)
 
 

@@ -106,7 +106,7 @@ def structure(config):
     listing = Loader([model], BuildContext(Format(), torch.bfloat16, 64, Mesh())).listing
     plain = (int, float, str)
     settings = [[(k, v) for k, v in vars(layer).items() if isinstance(v, plain)] for layer in model.modules()]
-    return listing.wanted, settings, model.model.rope.frequencies.tolist()
+    return listing.wanted, settings, model.model.rope.frequencies
 
 
 @pytest.mark.parametrize("name", SOURCES)

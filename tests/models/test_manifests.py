@@ -43,7 +43,7 @@ def manifest(name):
 
 def differences(loader, stored):
     """The names that only one side has, and those of the wrong shape or type."""
-    wanted, block = dict(loader.listing.wanted), loader.weights.format.fp8_block
+    wanted, block = dict(loader.listing.wanted), loader.context.format.fp8_block
     for name, (shape, _) in loader.listing.wanted.items():
         if block and name in stored and stored[name][1] == FP8:
             blocks = tuple(-(-size // step) for size, step in zip(shape, block, strict=True))

@@ -153,7 +153,7 @@ def crowded(mesh, device, folder, inputs):
             captured=False,
             profiling=profiling,
         )
-        with patch.object(layer.experts, "method", wraps=layer.experts.method, takes_int8=False) as method:
+        with patch.object(layer.experts.method, "forward", wraps=layer.experts.method.forward) as method:
             most += [layer(x, batch), max((len(call.args[0]) for call in method.call_args_list), default=0)]
     return most[0], most[1], most[3]
 

@@ -31,7 +31,7 @@ def test_commands_and_their_options():
 
 
 def test_configuration_keys():
-    assert row("Keys of --additional-config") == set(Settings.model_fields) - {"given_flags"}
+    assert row("Keys of --additional-config") == set(Settings.model_fields) - {"given_flags", "planning"}
     assert row("Keys of kv_connector_extra_config") == set(Offloading.model_fields)
 
 

@@ -5,9 +5,10 @@ from collections import defaultdict
 
 import torch
 
+from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.heads.drafting import EagleProposer
 from ascend_zoo.runtime.types import Sampling
-from tests.support.engine import Engine, Unrecorded, load, random_tokens, scored
+from tests.support.engine import Engine, Unrecorded, load, plan, random_tokens, scored
 from tests.support.miniatures import miniature
 from tests.support.parity import LIMIT, Sample
 from tests.support.serving.server import assert_parity
@@ -39,6 +40,34 @@ def check_prefix_hits(folder):
     jobs = engine.generate(prompts, 16, Sampling(logprobs=0, temperature=1.0, seed=0))
     assert [job.hit for job in jobs] == [128, 128]
     assert_parity(folder, hits=[job.sample for job in jobs])
+
+
+def check_reload(first, second, device=None, **settings):
+    """Graphs that have run on the checkpoint `first` give transformers' values for `second`."""
+    device, prompts = device or Device(), [random_tokens(length, length) for length in (3, 20)]
+    model, proposer = load(first, device, **settings)
+    loaded = [model, proposer.draft] if proposer else [model]
+    engine = Engine(model, proposer, device=device, drafts=2 if proposer else 0, graph_sizes=[2])
+    sampling = scored(temperature=1.0, seed=0)
+    engine.generate(prompts, 3, sampling)
+
+    def tensors(layers):
+        return {(n, name): x for n, layer in enumerate(layers) for name, x in layer.state_dict().items()}
+
+    addresses = {name: x.data_ptr() for name, x in tensors(loaded).items()}
+    loader = plan(second, **settings)
+    loader.read_into(loaded, loader.open(second), device.torch)
+    assert {name: x.data_ptr() for name, x in tensors(loaded).items()} == addresses
+
+    fresh = plan(second, **settings)  # the draft's weights change no token, so they are compared directly
+    fresh.load(second, device.torch)
+    expected = tensors(fresh.layers)
+    assert [name for name, x in tensors(loaded).items() if not x.cpu().equal(expected[name].cpu())] == []
+
+    engine.graph_rows.clear()
+    jobs = engine.generate(prompts, 16, sampling)
+    assert all(engine.graph_rows[1:])
+    assert_parity(second, decodes=[last(job, 15) for job in jobs])
 
 
 def check_fixture(folder, **settings):

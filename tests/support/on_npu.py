@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from contextlib import ExitStack
+from pathlib import Path
 from unittest.mock import patch
 
 from ascend_zoo.cli import doctor
@@ -173,6 +174,14 @@ def start_up(words, env):
     expandable = all(segment["is_expandable"] for segment in npu().memory_snapshot())
     cache = measured_cache_bytes(runner, device, budget, budget)
     return {"budget": budget, "cache": cache, "expandable": expandable}
+
+
+def reload(words, **settings):
+    from ascend_zoo.runtime.device import Npu
+    from tests.support.families import check_reload
+
+    check_reload(*map(Path, words), Npu(), **settings)
+    return True
 
 
 def main():

@@ -66,7 +66,7 @@ CHAT = "entrypoints/openai/chat_completion/protocol.py"
 CHANGES = {
     "a symbol is gone": (
         ("v1/outputs.py", "class DraftTokenIds", "class Drafts"),
-        (r"`vllm.v1.outputs.DraftTokenIds` is gone. Used at ascend_zoo/plugin/\w+\.py:\d+", True),
+        (r"`vllm.v1.outputs.DraftTokenIds` is gone. Used at ascend_zoo/plugin/[\w/]+\.py:\d+", True),
     ),
     "a field is renamed": (
         ("v1/core/sched/output.py", "    finished_req_ids:", "    ended_req_ids:"),

@@ -135,7 +135,7 @@ def test_a_bad_range_is_named(tmp_path, span, cause):
 
 def test_a_failed_run_is_traced_to_our_lines():
     output = """WARNING This can cause `OSError: Too many open files`
-(EngineCore pid=7)   File "/src/ascend_zoo/plugin/translate.py", line 71, in schedule
+(EngineCore pid=7)   File "/src/ascend_zoo/plugin/worker/translate.py", line 71, in schedule
 (EngineCore pid=7) AttributeError: 'NewRequestData' object has no attribute 'prompt_len'
 ERROR tests/upstream/test_served.py::test_parity[qwen3_next] - RuntimeError"""
     assert explain(output) == [

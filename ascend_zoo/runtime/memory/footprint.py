@@ -1,4 +1,4 @@
-"""What start-up will measure on a device (memory.py), worked out from a dry run of the same steps."""
+"""What start-up will measure on a device (profiling.py), worked out from a dry run of the same steps."""
 
 from dataclasses import dataclass
 

@@ -168,7 +168,7 @@ def test_the_order_of_events_at_each_hand_over_between_the_steps_and_the_copies(
         stream = cache.stream = LateStream(0, haste=0)
         note_calls(events, core.worker.runner, update="update", launch="step")
         note_calls(events, stream, run="queue", hold_steps="hold")
-        note_calls(events, cache.blocks, read="read", write="write")
+        note_calls(events, cache.caches, read_blocks="read", write_blocks="write")
 
         # A store follows the step that fills its block, and later steps do not wait for it.
         core.add(prefix, 1)
@@ -212,7 +212,7 @@ def test_a_store_whose_block_changes_owner_in_the_same_step_comes_before_a_load_
 def test_after_a_failed_load_or_store_the_prompt_is_recomputed(name, broken):
     folder, *flags = MODELS[name]()
     with Core(folder, *flags) as core:
-        setattr(core.worker.connector.cache.blocks, broken, out_of_memory)
+        setattr(core.worker.connector.cache.caches, f"{broken}_blocks", out_of_memory)
         core.generate([PREFIX], 1)
         wipe_device(core)
         core.steps.clear()

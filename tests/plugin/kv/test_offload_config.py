@@ -56,16 +56,23 @@ def test_states_cannot_be_offloaded_without_prefix_caching():
 
 
 def test_a_launch_that_is_planned_for_another_host_may_exceed_this_ones_memory():
+    from ascend_zoo.plugin.kv.offload import HostSize
+    from ascend_zoo.plugin.planner import command
     from ascend_zoo.plugin.planner.planning import Planning
 
-    with Planning(None, lambda _: None, elsewhere=True).active():
-        assert host_blocks(miniature("qwen"), *offloading(1 << 50)) == (1 << 50) // block_bytes(miniature("qwen"))
+    arguments = command.parse([str(folder := miniature("qwen")), *offloading(1 << 50)])
+    config = command.configure(arguments, Planning(None, lambda _: None, elsewhere=True))
+    assert HostSize.of(config).blocks == (1 << 50) // block_bytes(folder)
 
 
 def test_every_spelling_of_the_limit():
     folder = miniature("qwen")
     fit = (1 << 26) // block_bytes(folder)
-    assert host_blocks(folder, *offloading(1 << 26)) == host_blocks(folder, "--kv-offloading-size", "0.0625") == fit
+    assert (
+        host_blocks(folder, *offloading(1 << 26))
+        == host_blocks(folder, "--kv-offloading-size", "0.0625")
+        == fit
+    )
     assert host_blocks(folder, *offloading(1 << 26, blocks_per_chunk=7, **ASCEND)) == fit // 7 * 7
     assert host_blocks(folder, *offloading(1 << 26, spec_name="HostSpec")) == fit
     assert host_blocks(folder, *offloading(None, num_cpu_blocks=10, block_size=256, **ASCEND)) == 20

@@ -17,9 +17,10 @@ V32 = SHARED / "data/configs/DeepSeek-V3.2"
 def launch(monkeypatch):
     def on_host(devices, gib, folder, *flags):
         configure(miniature("llama"))  # vLLM settles its platform before the plugin's modules are imported
-        from ascend_zoo.plugin.planner import sizing
+        from ascend_zoo.plugin.config import hooks
+        from ascend_zoo.plugin.planner.planning import Host
 
-        monkeypatch.setattr(sizing, "this_host", lambda: sizing.Host(devices, int(gib * 2**30), "a3"))
+        monkeypatch.setattr(hooks, "this_host", lambda: Host(devices, int(gib * 2**30), "a3"))
         return configure(folder, "--skip-tokenizer-init", *flags)
 
     return on_host

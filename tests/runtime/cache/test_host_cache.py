@@ -86,7 +86,7 @@ def test_ranks_with_the_same_cache_keep_a_share_each_and_exchange_it_after_the_l
     monkeypatch.setattr(collectives, "all_reduce", lambda _, result, x: x.add_(others_part.view(x.dtype)))
     events, ranks[0].stream = [], LateStream(0)
     note_calls(events, ranks[0].stream, run="queue", hold_steps="hold")
-    note_calls(events, ranks[0].blocks, read="read", write="write")
+    note_calls(events, ranks[0].caches, read_blocks="read", write_blocks="write")
     ranks[0].exchange(ranks[0].load(targets, slots))
     assert torch.equal(contents(caches), expected)
     assert events == [
@@ -102,7 +102,7 @@ def test_block_ids_and_staged_rows_are_touched_only_on_the_stream_and_in_turn():
     """torch frees a pinned buffer by an event on the stream that copied it, so that must be the stream's."""
     host, events = HostCache(filled("deepseek_v3_2", **NARROW), Device(), Group(), 27), []
     host.stream, host.staging = LateStream(0), host.staging[:2]
-    note_calls(events, host.blocks, read="read", write="write")
+    note_calls(events, host.caches, read_blocks="read", write_blocks="write")
     note_calls(events, host.device, upload="ids")
     runs = host.runs
     host.runs = lambda rows: (events.append("copy") or run for run in runs(rows))

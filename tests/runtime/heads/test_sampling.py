@@ -28,8 +28,9 @@ def sample(logits, positions, seeds, temperature=1.0, top_k=0, top_p=1.0, min_p=
     """Tokens and processed logits, for rows that differ in seed and position."""
     rows, vocabulary = logits.shape
     sampler = Sampler(Options(rows, rows, 1, logprobs_mode="processed_logits"), vocabulary, "cpu")
-    knobs = torch.tensor([temperature, top_p, min_p, 1])[:, None].expand(-1, rows)
-    inputs = SimpleNamespace(knobs=knobs, top_k=torch.full((rows,), top_k or vocabulary), seed=seeds)
+    settings = {"temperature": temperature, "top_p": top_p, "min_p": min_p, "repetition_penalty": 1.0}
+    each = {name: torch.full((rows,), float(value)) for name, value in settings.items()}
+    inputs = SimpleNamespace(**each, top_k=torch.full((rows,), top_k or vocabulary), seed=seeds)
     return sampler(logits[:, None], inputs, positions[:, None], "truncated")[:, 0], sampler.reported[:, 0]
 
 
@@ -242,4 +243,4 @@ def test_ngram_drafts_continue_the_earliest_longest_match(model, seed):
         for size in (2, 3, 4):
             ends = [end for end in range(size, len(tokens)) if tokens[end - size : end] == tokens[-size:]]
             expected = (tokens[ends[0] :] * 3)[:3] if ends else expected
-        assert engine.runner.drafts(job.id) == expected
+        assert engine.runner.draft_token_ids(job.id) == expected

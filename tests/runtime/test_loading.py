@@ -1,0 +1,82 @@
+"""A layer's tensors are registered, and another checkpoint loads into the same addresses."""
+
+import pytest
+import torch
+
+from ascend_zoo.checkpoint import CheckpointError
+from tests.support.engine import Engine, load, plan
+from tests.support.families import NARROW, check_reload
+from tests.support.miniatures import INT8_CACHES, miniature, rounding
+from tests.support.quantized import SCHEMES, Export
+
+MODELS = [
+    ("llama", "bf16", {}),
+    ("qwen", "w8a8", {}),
+    ("qwen3_moe", "fp8", {}),
+    ("deepseek_v2", "bf16", {}),
+    ("deepseek_v3", "fp8", NARROW),
+    ("deepseek_v3_2", "w8a8", NARROW),
+    ("qwen3_next", "w8a8", {}),
+]
+WITH_MTP = ("deepseek_v3", "deepseek_v3_2", "qwen3_next")
+
+
+@pytest.mark.parametrize(("name", "form", "sizes"), MODELS)
+def test_a_second_checkpoint_keeps_every_address_and_graph(name, form, sizes):
+    check_reload(*(miniature(name, form, seed=seed, **sizes) for seed in (0, 1)), mtp=name in WITH_MTP)
+
+
+@pytest.mark.parametrize("kind", SCHEMES)
+def test_in_each_scheme_with_an_int8_cache(tmp_path, kind):
+    exports = (Export(miniature("qwen3_moe", seed=seed)).quantize(kind).quantize_cache() for seed in (0, 1))
+    check_reload(*(export.write(tmp_path / str(number)) for number, export in enumerate(exports)))
+
+
+def test_with_the_fused_prolog_and_sparse_attentions_int8_caches():
+    folders = (rounding(miniature("deepseek_v3_2", "w8a8", seed=seed)) for seed in (0, 1))
+    check_reload(*folders, int8_caches=INT8_CACHES)
+
+
+def test_graphs_that_an_npu_captured(on_npu):
+    firsts, seconds = (
+        [miniature("deepseek_v3_2", "w8a8", seed=n, **NARROW), miniature("qwen", seed=n)] for n in (0, 1)
+    )
+    for first, second, mtp in zip(firsts, seconds, (True, False), strict=True):
+        assert on_npu("reload", first, second, mtp=mtp)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"form": "w8a8"},
+        {"intermediate_size": 128},
+        {"num_hidden_layers": 1},
+        {"num_hidden_layers": 3},
+        {"vocab_size": 640},
+    ],
+)
+def test_a_checkpoint_of_another_shape_is_refused_before_any_weight_changes(other):
+    (model, _), folder = load(miniature("llama")), miniature("llama", seed=1, **other)
+    before, loader = {name: x.clone() for name, x in model.state_dict().items()}, plan(folder)
+    with pytest.raises(CheckpointError, match="another size or format"):
+        loader.read_into([model], loader.open(folder), torch.device("cpu"))
+    assert all(x.equal(before[name]) for name, x in model.state_dict().items())
+
+
+@pytest.mark.parametrize(("name", "form", "sizes"), MODELS)
+def test_state_dict_has_every_tensor_that_loading_made_and_no_cache(name, form, sizes):
+    folder = miniature(name, form, **sizes)
+    (model, _), planned = load(folder), plan(folder).device_bytes
+    Engine(model)
+    stored = {
+        x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in model.state_dict().values()
+    }
+    assert sum(stored.values()) == planned
+
+
+def test_apply_model_shows_the_weights():
+    from tests.support.serving.core import Core
+
+    with Core(miniature("llama")) as core:
+        (names,) = core.engine.collective_rpc("apply_model", args=(lambda model: list(model.state_dict()),))
+    assert {"model.embed_tokens.weight", "model.layers.1.mlp.down_proj.method.weight"} <= set(names)
