@@ -113,7 +113,7 @@ class Runner:
     def collect(self, output: StepOutput, plan: Plan) -> Pending:
         return plan.remember(self.head.collect(output, plan))
 
-    def draft_token_ids(self, request_id: str) -> list[int]:
+    def last_drafts(self, request_id: str) -> list[int]:
         """What the request's last step proposed. This waits for that step."""
         if (last_step := self.table.by_id[request_id].last_step) is None:
             return []

@@ -146,6 +146,7 @@ def crowded(mesh, device, folder, inputs):
     """The most rows that this rank's experts get at once: for these inputs, and while start-up measures."""
     model, _ = load(folder, device, mesh=replace(mesh, buffer_mib=1))
     (layer,), x, most = model.find(MoE).values(), inputs[mesh.dp.rank], []
+    kind = type(layer.experts.method)
     for profiling in (False, True):
         batch = SimpleNamespace(
             slot_mapping=x[:, 0],
@@ -153,8 +154,8 @@ def crowded(mesh, device, folder, inputs):
             captured=False,
             profiling=profiling,
         )
-        with patch.object(layer.experts.method, "forward", wraps=layer.experts.method.forward) as method:
-            most += [layer(x, batch), max((len(call.args[0]) for call in method.call_args_list), default=0)]
+        with patch.object(kind, "__call__", autospec=True, side_effect=kind.__call__) as method:
+            most += [layer(x, batch), max((len(call.args[1]) for call in method.call_args_list), default=0)]
     return most[0], most[1], most[3]
 
 

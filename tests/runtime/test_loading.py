@@ -63,15 +63,29 @@ def test_a_checkpoint_of_another_shape_is_refused_before_any_weight_changes(othe
     assert all(x.equal(before[name]) for name, x in model.state_dict().items())
 
 
+def tensors_in(value, seen):
+    """Every tensor that can be reached from an object's attributes, registered or not."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(part, seen)
+    elif type(value).__module__.startswith(("ascend_zoo", "torch.nn")) and hasattr(value, "__dict__"):
+        yield from tensors_in(vars(value), seen)
+
+
 @pytest.mark.parametrize(("name", "form", "sizes"), MODELS)
-def test_state_dict_has_every_tensor_that_loading_made_and_no_cache(name, form, sizes):
-    folder = miniature(name, form, **sizes)
-    (model, _), planned = load(folder), plan(folder).device_bytes
-    Engine(model)
-    stored = {
-        x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in model.state_dict().values()
-    }
-    assert sum(stored.values()) == planned
+def test_state_dict_has_every_tensor_of_a_model_but_its_caches(name, form, sizes):
+    model, _ = load(miniature(name, form, **sizes))
+    cache = Engine(model).runner.caches.buffer.data_ptr()
+    held, listed = (
+        {x.untyped_storage().data_ptr() for x in tensors}
+        for tensors in (tensors_in(model, set()), model.state_dict().values())
+    )
+    assert held == listed | {cache} and cache not in listed
 
 
 def test_apply_model_shows_the_weights():

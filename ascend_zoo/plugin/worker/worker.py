@@ -177,7 +177,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         if not self.ranks.mesh.is_last_stage:
             return None
         names = [work.id for work in self.runner.scheduled]
-        return DraftTokenIds(names, [self.runner.draft_token_ids(name) for name in names])
+        return DraftTokenIds(names, [self.runner.last_drafts(name) for name in names])
 
     @property
     def adapters(self) -> Adapters:

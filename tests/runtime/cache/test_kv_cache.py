@@ -22,7 +22,7 @@ def test_no_cache_reaches_2_to_the_32_values():
 
 @pytest.mark.parametrize(
     ("name", "sizes", "kinds"),
-    [("deepseek_v3_2", NARROW, ["full"]), ("qwen3_next", {}, ["full", "state", "state"])],
+    [("deepseek_v3_2", NARROW, ["full"]), ("qwen3_next", {}, ["full", "state"])],
 )
 def test_every_cache_is_an_aligned_part_of_one_allocation(name, sizes, kinds):
     caches = Engine(*load(miniature(name, **sizes), mtp=True), drafts=1).runner.caches

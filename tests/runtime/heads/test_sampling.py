@@ -243,4 +243,4 @@ def test_ngram_drafts_continue_the_earliest_longest_match(model, seed):
         for size in (2, 3, 4):
             ends = [end for end in range(size, len(tokens)) if tokens[end - size : end] == tokens[-size:]]
             expected = (tokens[ends[0] :] * 3)[:3] if ends else expected
-        assert engine.runner.draft_token_ids(job.id) == expected
+        assert engine.runner.last_drafts(job.id) == expected

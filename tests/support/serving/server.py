@@ -58,7 +58,7 @@ class Server:
 
     def __init__(self, model, *flags, device="cpu", npu=(), env=None, spawn=False, wait=True):
         self.model, self.device, self.port, self.waits = model, device, free_port(), wait
-        self.scratch = tempfile.TemporaryDirectory(prefix="server-")
+        self.scratch = tempfile.TemporaryDirectory(prefix="server-", ignore_cleanup_errors=True)
         self.log_path, self.trace_path = Path(self.scratch.name, "log"), Path(self.scratch.name, "trace")
         self.log_path.touch()
         self.client = httpx.Client(base_url=f"http://127.0.0.1:{self.port}", timeout=300, trust_env=False)
