@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     miniature.add_command(commands)
     quantize.add_command(commands)
     options, others = parser.parse_known_args(arguments)
-    if "flags" in options:  # the command takes those of `vllm serve`
+    if "flags" in options:  # doctor and gate also take the flags of `vllm serve`
         options.flags = others
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")

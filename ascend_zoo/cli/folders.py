@@ -1,9 +1,11 @@
-"""An output folder that appears whole or not at all, and replaces nothing."""
+"""Writes a command's output: a folder appears complete or not at all, and never replaces existing files."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 
 def require_vacant(folder: Path, beside: Path | None = None) -> None:
@@ -13,7 +15,7 @@ def require_vacant(folder: Path, beside: Path | None = None) -> None:
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """A folder whose content becomes `folder`'s on success. Its parent is scratch space on the same disk."""
+    """Yields a folder whose files move to `folder` on success. The caller may use its parent as scratch."""
     require_vacant(folder)
     folder = folder.resolve()
     exists = folder.exists()
@@ -23,8 +25,12 @@ def new_folder(folder: Path) -> Iterator[Path]:
         staged.mkdir()
         yield staged
         require_vacant(folder, beside=Path(scratch))
-        if exists:  # it may be a mount point or a shell's working folder, so it stays
+        if exists:  # it may be a mount point or a shell's working folder, so it cannot be replaced
             for file in list(staged.iterdir()):
                 file.rename(folder / file.name)
         else:
             staged.rename(folder)
+
+
+def write_json(file: Path, content: Any) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""`ascend-zoo doctor`: whether a launch will work, told before any weight is read."""
+"""`ascend-zoo doctor`: checks whether a `vllm serve` command will work, before any weight is read."""
 
 import argparse
 import os
@@ -13,10 +13,10 @@ from ascend_zoo.cli.doctor import host
 from ascend_zoo.cli.doctor.report import Report
 
 
-def examine(words: Sequence[str], hardware: str | None, report: Report) -> None:
-    """The host comes first, and in processes of its own, since a broken one cannot import torch."""
-    machine = host.pretend(hardware, report) if hardware else host.examine(report)
-    if not words:
+def examine(argv: Sequence[str], hardware: str | None, report: Report) -> None:
+    """Check the host, the launch and the operators. The host is first, as it may fail to import torch."""
+    machine = host.assume_hardware(hardware, report) if hardware else host.examine(report)
+    if not argv:
         report.note("launch", "model", "Give a model and its flags, to check the launch and the operators.")
         return
     if machine is None:
@@ -28,7 +28,7 @@ def examine(words: Sequence[str], hardware: str | None, report: Report) -> None:
     except Exception as error:
         report.fail("host", "vllm", f"vLLM and the plugin do not import together: {error!r}", host.REINSTALL)
         return
-    with launch.examined(words, machine, report) as plan:
+    with launch.examined(argv, machine, report) as plan:
         if plan and machine.is_npu:
             from ascend_zoo.cli.doctor import operators
 
@@ -46,38 +46,31 @@ def add_command(commands: Any) -> None:
         usage="%(prog)s [MODEL] [flags of vllm serve] [--hardware {a2,a3}] [--json] [--report FILE]",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "--hardware",
-        type=str.lower,
-        choices=host.PLANNED,
-        help="plan for a host of 8 A2 or 16 A3 devices, whatever this machine is",
-    )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument(
-        "--report",
-        metavar="FILE",
-        type=Path,
-        help="write the JSON report there (default: a temporary file, if operators were run)",
-    )
+    add = parser.add_argument
+    planned = "plan for a host of 8 A2 or 16 A3 devices, whatever this machine is"
+    saved = "write the JSON report there (default: a temporary file, if operators were run)"
+    add("--hardware", type=str.lower, choices=host.PLANNED, help=planned)
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--report", metavar="FILE", type=Path, help=saved)
     parser.set_defaults(run=_run, flags=[])
 
 
 def _run(options: argparse.Namespace) -> None:
-    words = options.flags[2:] if options.flags[:2] == ["vllm", "serve"] else options.flags
-    if options.hardware and not words:
+    argv = options.flags[2:] if options.flags[:2] == ["vllm", "serve"] else options.flags
+    if options.hardware and not argv:
         raise ValueError("--hardware plans a launch, so give a MODEL too")
     if options.report:
-        options.report.open("a").close()  # a bad path should not cost the whole examination
+        options.report.open("a").close()  # fail on an unwritable path before the slow checks
     with own_output() as output:
-        report = Report.begin(words, None if options.json else output)
+        report = Report.begin(argv, None if options.json else output)
         try:
-            examine(words, options.hardware, report)
+            examine(argv, options.hardware, report)
         except KeyboardInterrupt:
             sys.exit(130)
         if path := options.report or (report.operators and temporary_path()):
             path.write_text(report.as_json() + "\n", encoding="utf-8")
             print(f"The report, to attach to a bug, is {path}", file=sys.stderr if options.json else output)
-        print(report.as_json() if options.json else report.verdict(bool(words)), file=output)
+        print(report.as_json() if options.json else report.verdict(bool(argv)), file=output)
     sys.exit(0 if report.passed else 1)
 
 
@@ -89,7 +82,7 @@ def temporary_path() -> Path:
 
 @contextmanager
 def own_output() -> Iterator[TextIO]:
-    """vLLM logs to standard output, and so do CANN's libraries. Only the report may go there."""
+    """Yields the real stdout for the report, and discards what vLLM and CANN's libraries log to it."""
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w", buffering=1, errors="backslashreplace") as output:
         with Path(os.devnull).open("w") as nowhere:

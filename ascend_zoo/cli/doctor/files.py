@@ -1,7 +1,8 @@
-"""The launch's checkpoints: where they are on this machine, and what to assume of one that is only JSON."""
+"""Finds a launch's checkpoints offline, and assumes a quantization for a folder that has no weights yet."""
 
 import os
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ascend_zoo.cli.quantize.recipe import Recipe, catalogue
 
 WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 MARKERS = ("config.json", "tokenizer_config.json", "adapter_config.json")  # of a model, tokenizer or adapter
-RELATIVES = {"GlmMoeDsaForCausalLM": "DeepseekV32ForCausalLM"}  # which have the same layers
+RELATIVES = {"GlmMoeDsaForCausalLM": "DeepseekV32ForCausalLM"}  # same layers, so the same recipe
 
 
 def holds(folder: Path, *patterns: str) -> bool:
@@ -20,23 +21,21 @@ def holds(folder: Path, *patterns: str) -> bool:
 
 
 def local_folder(name: str, revision: str | None, cache: str | None) -> Path:
-    """A folder, or what a hub's cache already has of a name."""
+    """`name` itself if it is a folder, or else its folder in Hugging Face's or ModelScope's cache."""
     if Path(name).is_dir():
         return Path(name)
     if Path(name).is_absolute() or name.startswith(".") or Path(name).exists():
         raise ValueError(f"{name} is not a folder; check the path")
-    with suppress(ValueError):  # the name cannot be a hub's
+    with suppress(ValueError):  # not a valid Hugging Face name
         for file in MARKERS:
             if isinstance(cached := try_to_load_from_cache(name, file, cache, revision), str):
                 return Path(cached).parent
     root = Path(cache or os.environ.get("MODELSCOPE_CACHE") or Path.home() / ".cache/modelscope")
     # ModelScope's layouts, newest first
     snapshot = Path("models", name.replace("/", "--"), "snapshots", revision or "master")
-    for folder in (
-        base / path for base in (root, root / "hub") for path in (snapshot, Path("models", name), name)
-    ):
-        if folder.is_dir():
-            return folder
+    for base, path in product((root, root / "hub"), (snapshot, Path("models", name), Path(name))):
+        if (base / path).is_dir():
+            return base / path
     raise ValueError(
         f"{name} is not a folder, no hub's cache here has it, and doctor opens no connection; give a folder "
         f"with its config.json, or first run `hf download {name} --include '*.json'` or, for ModelScope, "
@@ -45,7 +44,7 @@ def local_folder(name: str, revision: str | None, cache: str | None) -> Path:
 
 
 class ByRecipe(Format):
-    """What `ascend-zoo quantize` would write."""
+    """The format that `ascend-zoo quantize` would write with a recipe."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -55,7 +54,7 @@ class ByRecipe(Format):
 
 
 def usual_w8a8(model: Any) -> Format | None:
-    """For vLLM's ModelConfig: the family's recipe, if it is to be quantized and the folder omits how."""
+    """The family's W8A8 format, if a ModelConfig asks for quantization that its folder does not describe."""
     stored = getattr(model.hf_config, "quantization_config", None) or {}
     described = holds(Path(model.model), "quant_model_description*.json", *WEIGHTS)
     if model.quantization != "ascend" or described or any(name.endswith(".weight") for name in stored):

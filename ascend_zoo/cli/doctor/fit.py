@@ -24,7 +24,7 @@ class Fit:
     def __init__(
         self, config: Any, machine: Machine, planning: Planning, additional_config: dict[str, Any]
     ) -> None:
-        """`additional_config` is as it was typed."""
+        """`additional_config` is the user's own, from which advice builds a new --additional-config."""
         self.additional_config = {k: v for k, v in additional_config.items() if k != "given_flags"}
         self.config, self.machine, self.planning = config, machine, planning
         self.planner = LayoutPlanner(config, planning.host)
@@ -35,8 +35,8 @@ class Fit:
         self.length = BLOCK_SIZE if self.any_length else self.options.max_length
 
     @property
-    def whole(self) -> Models:
-        """The models on one rank, since any rank of several lacks the others' experts and layers."""
+    def unsharded(self) -> Models:
+        """The models as a single rank would hold them, with every expert and layer."""
         return self.planner.stages(Layout(hardware=self.layout.hardware))[0]
 
     def stages(self, layout: Layout) -> list[Footprint]:
@@ -51,7 +51,7 @@ class Fit:
         return self.footprints[layout]
 
     def budget(self, layout: Layout) -> int:
-        """As the worker has it. A cache of a given size is bound only by the device."""
+        """The bytes that a worker may use. An explicit cache size overrides --gpu-memory-utilization."""
         machine = self.machine
         if not machine.devices:
             return self.planner.budget // layout.ranks
@@ -63,7 +63,7 @@ class Fit:
         return stage.given_cache(cache.num_gpu_blocks_override, cache.kv_cache_memory_bytes)
 
     def spare(self, layout: Layout, stage: Footprint) -> int:
-        """What is left beside the smallest cache that will do."""
+        """The bytes left after the model and its cache: the given size, or else one request's worth."""
         return self.budget(layout) - stage.total - (self.given_cache(stage) or stage.least_cache(self.length))
 
     @property
@@ -97,38 +97,33 @@ class Fit:
             text = f"{flags(layout)}: the largest step and decode are within every operator's limits."
             report.ok("launch", "layout", text)
         report.memory = self.figures(stage)
-        self.judge_memory(stage, report, advice)
+        self.check_memory(stage, report, advice)
 
     def figures(self, stage: Footprint) -> dict[str, int]:
         budget, stages = self.budget(self.layout), self.stages(self.layout)
         caches = [self.given_cache(each) or max(budget - each.total, 0) for each in stages]
         if not self.machine.devices and not self.given_cache(stage):
-            caches = [
-                min(cache, modest_cache_bytes(each.caches))
-                for cache, each in zip(caches, stages, strict=True)
-            ]
+            caches = list(map(min, caches, (modest_cache_bytes(each.caches) for each in stages)))
         length = self.options.max_length
         if self.any_length:
             length = max(min(length, *map(Footprint.longest, stages, caches)), BLOCK_SIZE)
+        tokens = min(each.tokens(cache, length) for each, cache in zip(stages, caches, strict=True))
         return {part: getattr(stage, part) for part in PARTS} | {
             "cache": caches[[each is stage for each in stages].index(True)],
             "budget": budget,
-            "cache_tokens": min(
-                each.tokens(cache, length) for each, cache in zip(stages, caches, strict=True)
-            ),
+            "cache_tokens": tokens,
             "longest_request": length,
         }
 
-    def judge_memory(self, stage: Footprint, report: Report, advice: Callable[[], str]) -> None:
+    def check_memory(self, stage: Footprint, report: Report, advice: Callable[[], str]) -> None:
         figures, spare = report.memory, self.spare(self.layout, stage)
         parts = " + ".join(f"{figures[part] / GIB:.2f} {part}" for part in PARTS)
         text = f"Of {figures['budget'] / GIB:.2f} GiB on each device, {parts}"
         least = stage.least_cache(self.length)
         if (given := self.given_cache(stage)) and given < least:
             text = f"The cache is given {given:,} bytes, and one request needs {least:,}."
-            report.fail(
-                "launch", "memory", text, f"Give --kv-cache-memory-bytes {least}, or lower --max-model-len."
-            )
+            remedy = f"Give --kv-cache-memory-bytes {least}, or lower --max-model-len."
+            report.fail("launch", "memory", text, remedy)
         elif spare < 0:
             text += f" + {(given or least) / GIB:.2f} cache"
             text += "" if given else f" for one request of {self.length:,} tokens"

@@ -1,4 +1,4 @@
-"""The host: versions, devices and the known traps. Nothing here imports torch, which may be broken."""
+"""Checks the host's versions, devices and environment. Nothing here imports torch, which may be broken."""
 
 import json
 import os
@@ -50,45 +50,38 @@ class Machine(NamedTuple):
         return bool(self.free)
 
 
-# A device of 64 GiB offers this much to torch_npu.
+# The hosts that --hardware names. The memory is what torch_npu reports for a 64 GiB device.
 PLANNED = {"a2": Machine("Ascend910B", 8, 65452113920), "a3": Machine("Ascend910_93", 16, 65452113920)}
 
 
-def pretend(hardware: str, report: Report) -> Machine:
-    """Keep this host's own state out of the plan: its devices, its torch_npu and a rival plugin."""
+def assume_hardware(hardware: str, report: Report) -> Machine:
+    """Plan for another host, ignoring this one's devices, torch_npu and vllm-ascend."""
     os.environ.update({choice.VARIABLE: "cpu", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
     sys.modules.setdefault("torch_npu", None)  # type: ignore[arg-type]  # transformers would import it
-    plugins = [
-        entry.name for entry in metadata.entry_points(group="vllm.general_plugins") if not_rival(entry)
-    ]
+    entries = metadata.entry_points(group="vllm.general_plugins")
+    plugins = [entry.name for entry in entries if not entry.value.startswith("vllm_ascend")]
     os.environ["VLLM_PLUGINS"] = ",".join(["ascend_zoo", *plugins])
     machine = PLANNED[hardware]
-    text = (
-        f"Planning for {machine.devices} {hardware.upper()} devices of {machine.memory / GIB:.2f} GiB a host"
-    )
-    report.note("host", "devices", f"{text}. This machine is not examined.")
+    devices = f"{machine.devices} {hardware.upper()} devices of {machine.memory / GIB:.2f} GiB"
+    report.note("host", "devices", f"Planning for {devices} a host. This machine is not examined.")
     return machine
-
-
-def not_rival(entry: metadata.EntryPoint) -> bool:
-    return not entry.value.startswith("vllm_ascend")
 
 
 def stay_offline() -> None:
     """Call it before importing vLLM. Without an address, vLLM would find one by connecting a socket."""
     os.environ.update(HF_HUB_OFFLINE="1", VLLM_NO_USAGE_STATS="1", VLLM_LOGGING_LEVEL="INFO")
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    if uses_modelscope():  # which has no offline mode, so launch.py looks in its cache
+    if uses_modelscope():  # ModelScope has no offline mode, so files.py reads its cache directly
         os.environ["VLLM_USE_MODELSCOPE"] = "false"
 
 
 def examine(report: Report) -> Machine | None:
-    """None if nothing can be served here."""
+    """Check this host and describe it. Returns None if nothing can be served here."""
     device = os.environ.get(choice.VARIABLE) or ("npu" if choice.is_ascend_host() else "cpu")
     report.ok("host", "system", f"{platform.platform()}, Python {platform.python_version()}")
     check_packages(report, device)
     check_plugins(report)
-    check_surroundings(report)
+    check_network_and_shm(report)
     if device == "npu":
         check_ascend_files(report)
     facts = run_probe(device) if find_spec("torch_npu") else {}
@@ -124,18 +117,17 @@ def check_packages(report: Report, device: str) -> None:
 
 
 def is_cuda_build() -> bool:
-    """PyPI's wheel does not say so in its version."""
+    """Read from torch/version.py, since PyPI's CUDA wheel has no +cu suffix in its version."""
     spec = find_spec("torch")
-    return bool(
-        spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
-    )
+    if not (spec and spec.origin):
+        return False
+    return bool(runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"])
 
 
 def check_plugins(report: Report) -> None:
     if found := version("vllm-ascend"):
-        text = (
-            f"vllm-ascend {found} is installed too. vLLM takes one platform plugin, and that one patches it."
-        )
+        text = f"vllm-ascend {found} is installed too. "
+        text += "vLLM takes one platform plugin, and that one patches it."
         report.fail("host", "vllm-ascend", text, "Run `pip uninstall vllm-ascend`, or use a new environment.")
     allowed = os.environ.get("VLLM_PLUGINS")
     if allowed is not None and not {"ascend_zoo", "ascend_zoo_models"} <= set(allowed.split(",")):
@@ -146,7 +138,7 @@ def check_plugins(report: Report) -> None:
         report.fail("host", "modelscope", text, "Run `pip install modelscope`, or unset the variable.")
 
 
-def check_surroundings(report: Report) -> None:
+def check_network_and_shm(report: Report) -> None:
     interfaces = [name for _, name in socket.if_nameindex()]
     for name in set(os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")) - {"", *interfaces}:
         text = f"GLOO_SOCKET_IFNAME names {name}, which this host does not have."
@@ -169,7 +161,7 @@ def release(version: str) -> tuple[int, ...]:
 
 
 def check_ascend_files(report: Report) -> None:
-    """What can be told without torch_npu."""
+    """Check the driver, CANN and the visible devices from files and variables, without torch_npu."""
     if not (driver := recorded_version(DRIVER)):
         report.note("host", "driver", f"Its version is unknown, as there is no {DRIVER}.")
     elif release(driver) < LOWEST_DRIVER:
@@ -201,14 +193,14 @@ def is_ascending(text: str) -> bool:
 
 
 def run_probe(device: str) -> dict[str, Any]:
-    """The facts that the probe told. If it ended early, `step` is where, and `error` its last words."""
+    """Run probe.py and merge its output. If it ended early, `step` says where and `error` says why."""
     command = [sys.executable, "-P", probe.__file__, device]
     try:
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PROBE_SECONDS)
-        printed, complaint = result.stdout, result.stderr.decode(errors="replace")
-        error = last_words(complaint) or f"it ended with status {result.returncode}"
-    except subprocess.TimeoutExpired as late:
-        printed, error = late.stdout or b"", f"it did not end in {PROBE_SECONDS} s"
+        printed, stderr = result.stdout, result.stderr.decode(errors="replace")
+        error = error_messages(stderr) or f"it ended with status {result.returncode}"
+    except subprocess.TimeoutExpired as timeout:
+        printed, error = timeout.stdout or b"", f"it did not end in {PROBE_SECONDS} s"
     facts: dict[str, Any] = {"step": "start Python", "error": error}
     for line in printed.decode(errors="replace").splitlines():
         if line.startswith(probe.MARK):
@@ -216,7 +208,7 @@ def run_probe(device: str) -> dict[str, Any]:
     return facts
 
 
-def last_words(log: str) -> str:
+def error_messages(log: str) -> str:
     """The messages of a chain of exceptions, or of an abort, without the frames between them."""
     messages = re.findall(r"^\s*((?:[\w.]+Error:|what\(\):).*)", log, re.M) or log.strip().splitlines()[-1:]
     return " ".join(dict.fromkeys(messages))[:1000]
@@ -252,9 +244,8 @@ def check_devices(report: Report, facts: dict[str, Any]) -> Machine | None:
         return None
     names, free, totals = zip(*facts["devices"], strict=True)
     machine = Machine(names[0], len(names), min(totals), free, facts["cann"])
-    text = (
-        f"{len(names)} × {names[0]}, {machine.memory / GIB:.2f} GiB each, at least {min(free) / GIB:.2f} free"
-    )
+    text = f"{len(names)} × {names[0]}, {machine.memory / GIB:.2f} GiB each"
+    text += f", at least {min(free) / GIB:.2f} free"
     if names[0].startswith(tuple(planned.chip for planned in PLANNED.values())):
         report.ok("host", "devices", text)
     else:

@@ -1,4 +1,4 @@
-"""The launch, by way of the code that configures a real server: flags, chat, tensor headers and memory."""
+"""Checks a launch's flags, chat template, tensor headers and memory with the server's own start-up code."""
 
 import logging
 import re
@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from ascend_zoo import registry
 from ascend_zoo.checkpoint.files.folder import read_json
 from ascend_zoo.cli.doctor.advice import Advice
-from ascend_zoo.cli.doctor.files import WEIGHTS, ByRecipe, holds, local_folder, usual_w8a8
+from ascend_zoo.cli.doctor.files import WEIGHTS, holds, local_folder, usual_w8a8
 from ascend_zoo.cli.doctor.fit import Fit
 from ascend_zoo.cli.doctor.host import Machine
 from ascend_zoo.cli.doctor.report import Report
@@ -36,8 +36,8 @@ REPLACED = {
     "--enable-reasoning": "drop it, and keep --reasoning-parser",
 }
 NOT_JSON = "is not JSON; use double quotes inside it, and single quotes around it"
-OF_THE_FOLDER = "argument model_tag: "  # the plugin checks its JSON files while the flags are parsed
-# Where a message turns from its cause to its remedy
+FOLDER_ERROR = "argument model_tag: "  # argparse's prefix when the plugin rejects the folder's JSON files
+# Splits an error message into its cause and its remedy, which starts with one of these words
 REMEDY = re.compile(
     r"[;.] (?=(add|check|choose|convert|download|drop|give|keep|lower|mend|move|quantize|raise|remove|run|"
     r"serve|set|the nearest|to use|unset|use)\b)",
@@ -54,13 +54,13 @@ REMEDIES = {
 
 
 @contextmanager
-def examined(words: Sequence[str], machine: Machine, report: Report) -> Iterator[Fit | None]:
-    """The plan of a launch that passes. Its assumptions hold for the length of the `with` block."""
+def examined(argv: Sequence[str], machine: Machine, report: Report) -> Iterator[Fit | None]:
+    """Yields the launch's plan, or None if a check failed. Operators are shape-only within the block."""
     if machine.is_npu:
-        torch.set_num_threads(1)  # the ranks that try the operators are forks, which a thread pool forbids
+        torch.set_num_threads(1)  # the operator trial forks, which is unsafe once a thread pool exists
     with bound("shapes"):
         ops.nz_caches = machine.cann is None or has_nz_caches(machine.cann)
-        fit = examine(words, machine, planning_for(machine), report)
+        fit = examine(argv, machine, planning_for(machine), report)
         yield fit if report.passed else None
 
 
@@ -69,21 +69,21 @@ def planning_for(machine: Machine) -> Planning:
     return Planning(host, usual_w8a8, elsewhere=bool(host) and not machine.is_npu)
 
 
-def replan(words: Sequence[str], machine: Machine, more: list[str]) -> Fit | None:
-    """The launch with more flags after its own, or None if that is refused."""
+def replan(argv: Sequence[str], machine: Machine, more: list[str]) -> Fit | None:
+    """The plan of the launch with `more` flags appended, or None if that is refused."""
     planning = planning_for(machine)
     with suppress(ValueError):
-        arguments = command.parse([*words, *more])
+        arguments = command.parse([*argv, *more])
         find_files(arguments)
         fit = Fit(command.configure(arguments, planning), machine, planning, arguments.additional_config)
-        fit.stages(fit.layout)  # a split that is impossible is refused here
+        fit.stages(fit.layout)  # raises if the model cannot be sharded this way
         return fit
     return None
 
 
-def examine(words: Sequence[str], machine: Machine, planning: Planning, report: Report) -> Fit | None:
+def examine(argv: Sequence[str], machine: Machine, planning: Planning, report: Report) -> Fit | None:
     with checking(report, "flags"):
-        arguments = command.parse(words)
+        arguments = command.parse(argv)
     if report.passed:
         with checking(report, "model"):
             find_files(arguments)
@@ -92,10 +92,9 @@ def examine(words: Sequence[str], machine: Machine, planning: Planning, report: 
             config = command.configure(arguments, planning)
     if not report.passed:
         return None
-    report.ok(
-        "launch", "flags", f"vLLM and the plugin accept them, for {config.model_config.architectures[0]}."
-    )
-    if isinstance(usual_w8a8(config.model_config), ByRecipe):
+    architecture = config.model_config.architectures[0]
+    report.ok("launch", "flags", f"vLLM and the plugin accept them, for {architecture}.")
+    if usual_w8a8(config.model_config) is not None:
         report.note("launch", "quantization", "The folder describes none, so the usual W8A8 is assumed.")
     with checking(report, "chat"):
         check_chat(config.model_config, arguments, report)
@@ -105,27 +104,27 @@ def examine(words: Sequence[str], machine: Machine, planning: Planning, report: 
     with checking(report, "adapters"):
         check_adapters(fit, arguments, report)
     with checking(report, "memory"):
-        fit.examine(report, Advice(fit, partial(replan, words, machine)))
+        fit.examine(report, Advice(fit, partial(replan, argv, machine)))
     return fit
 
 
 @contextmanager
 def checking(report: Report, subject: str) -> Iterator[None]:
-    """Whatever would stop the server becomes a failure. The package's own errors end in their remedy."""
+    """Report an exception that would stop the server as a failure of `subject`, with a remedy."""
     try:
         yield
     except Exception as error:
         for fault in faults(error):
-            if fault.startswith(OF_THE_FOLDER):
-                subject, fault = "model", fault.removeprefix(OF_THE_FOLDER)
+            if fault.startswith(FOLDER_ERROR):
+                subject, fault = "model", fault.removeprefix(FOLDER_ERROR)
             cause, remedy = cause_and_remedy(fault, REMEDIES[subject])
             if not any(finding.text == cause for finding in report.findings):
                 report.fail("launch", subject, cause, remedy)
 
 
 def faults(error: Exception) -> list[str]:
-    """The plugin gives all its refusals in one error, a line each."""
-    if isinstance(error, ValidationError):  # whose own text repeats the whole configuration
+    """Split an error into separate messages, since the plugin raises all its refusals together."""
+    if isinstance(error, ValidationError):  # str(error) would repeat the whole configuration
         found = [(".".join(map(str, each["loc"])), each["msg"]) for each in error.errors()]
         texts = [f"{where}: " * bool(where) + what.removeprefix("Value error, ") for where, what in found]
     else:
@@ -151,7 +150,7 @@ def sentence(text: str) -> str:
 
 @contextmanager
 def noting_log(report: Report) -> Iterator[None]:
-    """What the plugin would log at start-up, such as the settings that it ignores."""
+    """Turn the plugin's start-up log, such as the settings that it ignores, into notes in the report."""
 
     def note(record: logging.LogRecord) -> bool:
         if not any(finding.text == record.getMessage() for finding in report.findings):
@@ -166,34 +165,28 @@ def noting_log(report: Report) -> Iterator[None]:
 
 
 def find_files(arguments: Namespace) -> None:
-    """Replace names by folders, and refuse another architecture before vLLM spends 20 s inspecting it."""
+    """Replace hub names by folders, and refuse an unknown architecture before vLLM spends 20 s on it."""
     name, cache = arguments.model, arguments.download_dir
     folder = local_folder(name, arguments.revision, cache)
     arguments.model = str(folder)
     if (draft := arguments.speculative_config) and draft.get("model") not in (None, "ngram", "[ngram]"):
         own = draft["model"] != name
         draft["model"] = str(local_folder(draft["model"], draft.get("revision"), cache) if own else folder)
-    tokenizer = (
-        local_folder(arguments.tokenizer, arguments.tokenizer_revision, cache)
-        if arguments.tokenizer
-        else folder
-    )
+    tokenizer = folder
+    if arguments.tokenizer:
+        tokenizer = local_folder(arguments.tokenizer, arguments.tokenizer_revision, cache)
     arguments.tokenizer = str(tokenizer)
     if not has_tokenizer(tokenizer) and not holds(folder, *WEIGHTS):
-        go_without_tokenizer(arguments)
+        arguments.skip_tokenizer_init = True
+        # A reasoning parser needs a tokenizer, so move it to the setting where vLLM checks only its name.
+        if parser := arguments.reasoning_parser:
+            arguments.structured_outputs_config.reasoning_parser, arguments.reasoning_parser = parser, ""
     settings = Path(arguments.hf_config_path or folder) / "config.json"
     if not settings.is_file():
         raise ValueError(f"{settings.parent} has no config.json; give the folder that holds the model's own")
     overrides = arguments.hf_overrides if isinstance(arguments.hf_overrides, dict) else {}
     if architectures := (read_json(settings) | overrides).get("architectures"):
         registry.model_class(architectures)
-
-
-def go_without_tokenizer(arguments: Namespace) -> None:
-    """A reasoning parser cannot be built then, so it goes where vLLM checks only its name."""
-    arguments.skip_tokenizer_init = True
-    if parser := arguments.reasoning_parser:
-        arguments.structured_outputs_config.reasoning_parser, arguments.reasoning_parser = parser, ""
 
 
 def check_chat(model: Any, arguments: Namespace, report: Report) -> None:
@@ -210,19 +203,18 @@ def check_chat(model: Any, arguments: Namespace, report: Report) -> None:
         report.warn("launch", "chat", text, "Give --chat-template, or use /v1/completions.")
         return
     conversation.render(add_generation_prompt=True)
-    report.ok(
-        "launch", "chat", f"The tokenizer loads in mode {model.tokenizer_mode}, and its template renders."
-    )
-    parser = arguments.tool_call_parser
-    if parser and not arguments.enable_auto_tool_choice:
-        text = (
-            "Without --enable-auto-tool-choice, a request that leaves the choice of tool open gets an error."
-        )
+    text = f"The tokenizer loads in mode {model.tokenizer_mode}, and its template renders."
+    report.ok("launch", "chat", text)
+    if not (parser := arguments.tool_call_parser):
+        return
+    if not arguments.enable_auto_tool_choice:
+        text = "Without --enable-auto-tool-choice, "
+        text += "a request that leaves the choice of tool open gets an error."
         report.warn("launch", "tool calls", text, "Add that flag.")
-    elif parser and (reply := conversation.tool_call()) is None:
+    elif (reply := conversation.tool_call()) is None:
         text = "The chat template writes no tool calls, so the parser could not be tried."
         report.warn("launch", "tool calls", text, "Give a --chat-template that has tools.")
-    elif parser and reply:
+    elif reply:
         if conversation.reads(parser, reply):
             report.ok("launch", "tool calls", f"{parser} reads a call as the chat template writes it.")
         elif readers := conversation.readers(reply):
@@ -237,23 +229,22 @@ def check_tensors(fit: Fit, report: Report) -> None:
     if not holds(Path(fit.config.model_config.model), *WEIGHTS):
         report.note("launch", "tensors", "Not checked, as the folder has no weights.")
         return
-    models = fit.whole
+    models = fit.unsharded
     for source, loader in models.loaders:
         if not holds(Path(source.model), *WEIGHTS):
             report.note("launch", "tensors", f"Not checked in {source.model}, which has no weights.")
             continue
         with naming_mtp(models.target):
             files = loader.open(Path(source.model), pickle=source.trust_remote_code)
-        report.ok(
-            "launch", "tensors", f"The headers of {len(files.stored):,} in {source.model} fit the model."
-        )
+        text = f"The headers of {len(files.stored):,} in {source.model} fit the model."
+        report.ok("launch", "tensors", text)
 
 
 def check_adapters(fit: Fit, arguments: Namespace, report: Report) -> None:
     has_files = holds(Path(fit.config.model_config.model), *WEIGHTS)
     for module in (fit.config.lora_config and arguments.lora_modules) or ():
         if has_files or Path(module.path).is_dir():
-            adapters = DryRun(fit.whole.target, None, fit.options).runner.adapters
+            adapters = DryRun(fit.unsharded.target, None, fit.options).runner.adapters
             assert adapters
             _, layers = adapters.read(str(local_folder(module.path, None, None).absolute()))
             report.ok("launch", "adapters", f"{module.name} fits the model, in {len(layers)} layers.")

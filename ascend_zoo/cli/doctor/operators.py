@@ -1,4 +1,4 @@
-"""The operators, a graph and the collectives, tried in processes that a fault of the device may end."""
+"""Tries a launch's operators, a graph and the collectives in child processes, which a device may abort."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_zoo.cli.doctor.fit import Fit
-from ascend_zoo.cli.doctor.host import last_words
+from ascend_zoo.cli.doctor.host import error_messages
 from ascend_zoo.cli.doctor.rehearsal import COLLECTIVE, STEP, Launch, Rank
 from ascend_zoo.cli.doctor.report import Report
 from ascend_zoo.kernels.host import TWINS
@@ -25,49 +25,47 @@ from ascend_zoo.plugin.worker.trial import cost, distinct_layers_of, overruling
 from ascend_zoo.runtime.trial.comparison import TOLERANCE, Compared
 from ascend_zoo.runtime.trial.rehearsal import GRAPH
 
-SILENT_SECONDS = 300  # with no word from any rank, the rehearsal hangs
+SILENT_SECONDS = 300  # the trial counts as hung if no rank sends a message for this long
 REPORT_IT = "Please attach the report to a bug."
 
 
 @dataclass
 class Outcome:
     records: list[dict[str, Any]] = field(default_factory=list)  # for the JSON report
-    errors: dict[str, float] = field(default_factory=dict)  # the worst of each thing tried, over all ranks
+    errors: dict[str, float] = field(default_factory=dict)  # the largest error over all ranks, by name
     replaced: dict[str, str] = field(default_factory=dict)  # operators that start-up would replace, and why
     faults: dict[str, str] = field(default_factory=dict)  # what would stop start-up, and how
 
-    def note(self, what: str, error: float) -> None:
+    def add_error(self, what: str, error: float) -> None:
         self.errors[what] = max(error, self.errors.get(what, 0))
 
 
 def examine(fit: Fit, report: Report) -> None:
-    """An operator that aborts or hangs goes plain and the rehearsal starts again, so the way out is tried."""
-    layout = on_this_host(fit.layout, fit.machine.devices, distinct_layers_of(fit.whole))
+    """If an operator aborts or hangs, the trial is repeated with it in plain_ops, to test that remedy."""
+    layout = on_this_host(fit.layout, fit.machine.devices, distinct_layers_of(fit.unsharded))
     text = f"Layers {list(layout.only_layers)} with random weights, at {flags(layout)}."
-    cut = (layout.tp, layout.dp) != (fit.layout.tp, fit.layout.dp)
-    report.note(
-        "operators", "rehearsal", text + " This host has too few devices for the launch's shapes." * cut
-    )
+    if (layout.tp, layout.dp) != (fit.layout.tp, fit.layout.dp):
+        text += " This host has too few devices for the launch's shapes."
+    report.note("operators", "rehearsal", text)
     settings = Settings.read(fit.config.additional_config)
     plain, fatal = list(settings.plain_ops), dict[str, str]()
     while True:
         outcome = rehearse(fit, layout, plain)
         report.operators += outcome.records
-        if not (
-            newly := {
-                name: outcome.faults[name] for name in outcome.faults.keys() & (TWINS.keys() - {*plain})
-            }
-        ):
+        newly_fatal = outcome.faults.keys() & (TWINS.keys() - {*plain})
+        if not newly_fatal:
             break
-        fatal |= newly
-        plain += newly
-    way_out = setting(fit.additional_config, plain) + " The rehearsal still fails with it." * bool(
-        outcome.faults
-    )
+        fatal |= {name: outcome.faults[name] for name in newly_fatal}
+        plain += newly_fatal
+    # vLLM keeps only the last --additional-config, so the remedy repeats the launch's other keys.
+    additional_config = shlex.quote(json.dumps(fit.additional_config | {"plain_ops": plain}))
+    remedy = f"Serve with --additional-config {additional_config}, which is slower."
+    if outcome.faults:
+        remedy += " The rehearsal still fails with it."
     used = {call.name for stage in fit.stages(fit.layout) for call in stage.calls if call.kind == "vendor"}
     for name in sorted(used | TWINS.keys() & outcome.errors | fatal.keys()):
         if name in fatal:
-            report.fail("operators", name, f"{fatal[name].rstrip('.')}.", way_out)
+            report.fail("operators", name, f"{fatal[name].rstrip('.')}.", remedy)
         elif name in outcome.faults:
             report.fail("operators", name, f"As plain torch: {outcome.faults[name].rstrip('.')}.", REPORT_IT)
         elif name in outcome.replaced:
@@ -80,13 +78,12 @@ def examine(fit: Fit, report: Report) -> None:
         elif name in SEPARABLE and (outcome.replaced or plain):
             report.note("operators", name, "Separate operators take its place.")
         else:
-            report.warn(
-                "operators", name, "The rehearsal did not reach it.", "Compare answers after start-up."
-            )
-    report_the_rest(outcome, layout, report)
+            text = "The rehearsal did not reach it."
+            report.warn("operators", name, text, "Compare answers after start-up.")
+    report_graph_and_collectives(outcome, layout, report)
 
 
-def report_the_rest(outcome: Outcome, layout: Layout, report: Report) -> None:
+def report_graph_and_collectives(outcome: Outcome, layout: Layout, report: Report) -> None:
     passes = {
         STEP: "",
         GRAPH: "Replayed decodes give the logits of eager ones.",
@@ -112,42 +109,31 @@ def report_the_rest(outcome: Outcome, layout: Layout, report: Report) -> None:
             report.note("operators", what, "Not run: the launch is eager, or something failed before it.")
 
 
-def setting(given: dict[str, Any], plain: list[str]) -> str:
-    """vLLM keeps only the last --additional-config, so this one holds the launch's other keys too."""
-    whole = shlex.quote(json.dumps(given | {"plain_ops": plain}))
-    return f"Serve with --additional-config {whole}, which is slower."
-
-
 def record(call: Compared) -> dict[str, Any]:
-    error, fault = call.error if call.error < math.inf else None, {"fault": call.fault} if call.fault else {}
-    return {
-        "operator": call.operator,
-        "operands": call.operands,
-        "error": error,
-        "passed": not fault,
-        **fault,
-    }
+    error = call.error if call.error < math.inf else None  # JSON has no infinity
+    entry = {"operator": call.operator, "operands": call.operands, "error": error, "passed": not call.fault}
+    return entry | ({"fault": call.fault} if call.fault else {})
 
 
 def on_this_host(layout: Layout, devices: int, layers: tuple[int, ...]) -> Layout:
-    """One stage of the layout, with fewer replicas and then fewer tensor ranks if it spans hosts."""
+    """One pipeline stage of the layout, with DP and then TP reduced until it fits this host's devices."""
     tp = layout.tp if layout.tp <= devices else math.gcd(layout.tp, 1 << devices.bit_length() - 1)
     return replace(layout, tp=tp, dp=min(layout.dp, devices // tp), pp=1, stage_layers=(), only_layers=layers)
 
 
 def rehearse(fit: Fit, layout: Layout, plain: list[str]) -> Outcome:
-    context, outcome = multiprocessing.get_context("fork"), Outcome()
+    context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as scratch:
         launch = Launch(fit.config, fit.options, layout, plain, Path(scratch, "store").as_uri())
         log, pipes, processes = Path(scratch, "log"), [], []
         try:
             for rank in range(layout.ranks):
                 ours, theirs = context.Pipe()
-                processes.append(context.Process(target=take_part, args=(launch, rank, theirs, log)))
+                processes.append(context.Process(target=run_rank, args=(launch, rank, theirs, log)))
                 processes[-1].start()
                 theirs.close()
                 pipes.append(ours)
-            listen(pipes, outcome, log)
+            outcome = listen(pipes, log)
         finally:
             for process in processes:
                 process.kill()
@@ -160,7 +146,7 @@ def rehearse(fit: Fit, layout: Layout, plain: list[str]) -> Outcome:
     return outcome
 
 
-def take_part(launch: Launch, rank: int, parent: Connection, log: Path) -> None:
+def run_rank(launch: Launch, rank: int, parent: Connection, log: Path) -> None:
     with log.open("a") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
@@ -171,28 +157,26 @@ def take_part(launch: Launch, rank: int, parent: Connection, log: Path) -> None:
     except Exception as error:
         traceback.print_exc()
         parent.send(("raised", " ".join(f"{type(error).__name__}: {error}".split())[:1000]))
-    parent.recv()  # a rank that ended now would make its peers fail too
+    parent.recv()  # wait to be killed, since exiting would make the other ranks fail too
 
 
-def listen(pipes: list[Any], outcome: Outcome, log: Path) -> None:
-    """Until all ranks are done, or one fails."""
-    doing = dict.fromkeys(pipes, STEP)
+def listen(pipes: list[Any], log: Path) -> Outcome:
+    """Collect the ranks' messages until all are done, or one fails."""
+    outcome, doing = Outcome(), dict.fromkeys(pipes, STEP)
     while doing:
         if not (ready := wait(list(doing), SILENT_SECONDS)):
             what = next((what for what in doing.values() if what != STEP), STEP)
             outcome.faults[what] = f"It did not end in {SILENT_SECONDS} s"
-            return
+            break
         pipe: Any = ready[0]
         try:
             kind, content = pipe.recv()
         except (EOFError, ConnectionError):
-            kind, content = (
-                "raised",
-                f"It ended the process. {last_words(log.read_text(errors='replace'))}".strip(),
-            )
+            cause = error_messages(log.read_text(errors="replace"))
+            kind, content = "raised", f"It ended the process. {cause}".strip()
         if kind == "raised":
             outcome.faults[doing[pipe]] = content
-            return
+            break
         if kind == "done":
             del doing[pipe]
         elif kind == "doing":
@@ -200,10 +184,11 @@ def listen(pipes: list[Any], outcome: Outcome, log: Path) -> None:
         elif kind == "compared":
             calls, plain = content
             for call in calls:
-                outcome.note(call.operator, call.error)
+                outcome.add_error(call.operator, call.error)
                 if call.fault or pipe is pipes[0]:
                     outcome.records.append(record(call) | {"plain_ops": plain})
         elif kind == "replaced":
-            outcome.replaced = content
+            outcome.replaced.update(content)
         else:
-            outcome.note(kind, content)
+            outcome.add_error(kind, content)
+    return outcome

@@ -1,4 +1,4 @@
-"""One rank of doctor's rehearsal: the trial that start-up makes, but at the launch's full widths."""
+"""One rank of doctor's operator trial. It is start-up's trial, but with the model's full layer sizes."""
 
 import os
 from collections.abc import Iterator
@@ -27,13 +27,13 @@ COLLECTIVE, STEP = "collective", "step"
 class Launch:
     config: Any
     options: Options
-    layout: Layout  # it has only the layers to run
+    layout: Layout  # `only_layers` names the layers to run
     plain: list[str]
-    store: str  # where the ranks meet
+    store: str  # torch.distributed's init_method
 
 
 class Rank:
-    """It tells its parent ("doing", what) before each risky thing, since a fault may end the process."""
+    """Sends ("doing", name) before each risky call, so the parent knows which one ended the process."""
 
     def __init__(self, launch: Launch, rank: int, parent: Connection) -> None:
         self.launch, self.rank, self.parent = launch, rank, parent
@@ -52,20 +52,20 @@ class Rank:
         trusted = Settings.read(launch.config.additional_config).trusted_ops
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // layout.ranks, 1))
         dist.init_process_group("gloo", launch.store, rank=self.rank, world_size=layout.ranks)
-        if layout.ranks > 1 and not self.try_collectives():  # first, as the steps rest on them
+        if layout.ranks > 1 and not self.try_collectives():  # the model's steps need them
             return
         with self.announce(COLLECTIVE):
             mesh = Mesh.of(layout, self.rank, "hccl")
-        rehearsal = Trial(self.device, mesh, self.rank, launch.options, self.announce)
+        trial = Trial(self.device, mesh, self.rank, launch.options, self.announce)
 
         def compare() -> list[Compared]:
-            compared = compare_layers(rehearsal, launch.config, launch.options, mesh, trusted)
+            compared = compare_layers(trial, launch.config, launch.options, mesh, trusted)
             self.parent.send(("compared", (compared, sorted(ops.plain))))
             return compared
 
         self.parent.send(("replaced", replace_failures(compare, join(layout, "all", self.rank, "gloo"))))
         if launch.options.graph_sizes and can_capture(ops.plain) and GRAPH not in trusted:
-            self.parent.send((GRAPH, rehearsal.replay_error()))
+            self.parent.send((GRAPH, trial.replay_error()))
         if layout.ranks == 1:
             self.try_collectives()
         dist.barrier()
@@ -78,7 +78,7 @@ class Rank:
         return not error
 
     def collective_error(self) -> float:
-        """Each of the four kinds that a step uses, on values whose sums are exact."""
+        """1 if any of the four collectives that a step uses is wrong, else 0. The test sums are exact."""
         size = self.launch.layout.ranks
         group: Any = dist.new_group(backend="hccl")
         everyone = torch.arange(size * size * 256.0).view(size, size, 256)

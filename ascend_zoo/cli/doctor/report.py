@@ -39,13 +39,13 @@ class Report:
     output: TextIO | None = None
 
     @classmethod
-    def begin(cls, words: Sequence[str], output: TextIO | None) -> "Report":
+    def begin(cls, argv: Sequence[str], output: TextIO | None) -> "Report":
         environment = {
             name: HIDDEN if SECRET.search(name) else value
             for name, value in sorted(os.environ.items())
             if name.startswith(RELEVANT)
         }
-        return cls(without_secrets(words), environment, output=output)
+        return cls(without_secrets(argv), environment, output=output)
 
     def add(self, finding: Finding) -> None:
         if self.output:
@@ -86,10 +86,10 @@ class Report:
         return json.dumps(content, indent=2, ensure_ascii=False)
 
 
-def without_secrets(words: Sequence[str]) -> list[str]:
-    """--api-key takes several values, so all up to the next flag are hidden."""
+def without_secrets(argv: Sequence[str]) -> list[str]:
+    """Hide every value of a secret flag, up to the next flag, since --api-key takes several."""
     kept, hiding = [], False
-    for word in words:
+    for word in argv:
         flag, equals, _ = word.partition("=")
         if word.startswith("--"):
             hiding = bool(SECRET.search(flag))

@@ -1,4 +1,4 @@
-"""`ascend-zoo gate`: holds a served model to transformers, to known scores and to its draft acceptance."""
+"""`ascend-zoo gate`: checks a served model's parity with transformers, task scores and draft acceptance."""
 
 import argparse
 import signal
@@ -31,12 +31,8 @@ def add_command(commands: Any) -> None:
     add("--as", metavar="NAME", dest="name", help="the checkpoint in gate.yaml that MODEL is a copy of")
     add("--gate", metavar="FILE", type=Path, help="a gate.yaml in place of the family's")
     add("--seed", metavar="N", type=int, default=0, help="picks the gate's prompts (default: 0)")
-    add(
-        "--strict",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="fail if anything is not checked",
-    )
+    negatable = argparse.BooleanOptionalAction
+    add("--strict", action=negatable, default=True, help="fail if anything is not checked")
     add("--output", metavar="FILE", type=Path, help="write a JSON report")
     parser.set_defaults(run=_run, flags=[])
 
@@ -61,7 +57,7 @@ def _run(options: argparse.Namespace) -> None:
         sys.exit(130)
     if any(check.status == "failed" for check in checks):
         sys.exit(1)
-    # Under --limit, a score from too few items is just what was asked for.
+    # A task that is "not checked" only because --limit left it too few items does not fail --strict.
     asked = [check for check in checks if not (options.limit and check.stage == "tasks" and check.count)]
     if options.strict and any(check.status == "not checked" for check in asked):
         print("Some checks could not run. To accept that, add --no-strict.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Everything about a gate's arguments that can be checked at once."""
+"""Reads and validates the gate's arguments, before any slow work starts."""
 
 import argparse
 import json
@@ -13,23 +13,24 @@ UNUSABLE_FLAGS = ("--uds", "--headless", "--worker-extension-cls", "--ssl-keyfil
 
 
 class Inputs(NamedTuple):
-    folder: Path  # it may lack the weights yet
-    hub: dict[str, Any]  # how to fetch them
+    folder: Path  # the weights may not be downloaded yet
+    hub: dict[str, Any]  # the revision and cache folder for that download
     gate_file: Path
     gate: Gate
     checkpoint: Checkpoint | None
     tokenizer: str
     flags: list[str]  # for the server that the gate starts
-    settings: dict[str, Any] | None  # of a running one
+    settings: dict[str, Any] | None  # with --url: the settings that the server does not publish
+    api_key: str | None
 
 
 def read_inputs(options: argparse.Namespace) -> Inputs:
     check_paths(options)
     flags = [dashed(word) for word in options.flags]
     keys = argparse.ArgumentParser(prog="ascend-zoo gate", add_help=False, allow_abbrev=False)
-    keys.add_argument("--api-key", nargs="+")  # as --api_key, which the gate's own parser leaves here
+    keys.add_argument("--api-key", nargs="+")  # the gate's own parser misses the spelling --api_key
     found, flags = keys.parse_known_args(flags)
-    options.api_key = (options.api_key or found.api_key or [os.environ.get("VLLM_API_KEY")])[0]
+    api_key = (options.api_key or found.api_key or [os.environ.get("VLLM_API_KEY")])[0]
     peeked = peek(flags, "--revision", "--download-dir", "--tokenizer")
     hub = {"revision": peeked.revision, "cache_dir": peeked.download_dir}
     folder = locate(options.model, weights=False, **hub)
@@ -50,25 +51,21 @@ def read_inputs(options: argparse.Namespace) -> Inputs:
     if not options.url and (unusable := names.intersection(UNUSABLE_FLAGS)):
         raise ValueError(f"The gate cannot start a server with {min(unusable)}: leave it out, or use --url")
     settings = stated_settings(flags) if options.url else None
-    return Inputs(
-        folder, hub, gate_file, gate, checkpoint, peeked.tokenizer or options.model, flags, settings
-    )
+    tokenizer = peeked.tokenizer or options.model
+    return Inputs(folder, hub, gate_file, gate, checkpoint, tokenizer, flags, settings, api_key)
 
 
 def check_paths(options: argparse.Namespace) -> None:
-    """Hours of work must not end at a file that cannot be written."""
+    """Refuse an unusable output path now, and not after hours of work."""
     for flag, file in (("--output", options.output), ("--save-reference", options.save_reference)):
         if file and (file.is_dir() or not (file.parent.is_dir() and os.access(file.parent, os.W_OK))):
             raise ValueError(f"{flag} {file}: give a file in a folder that exists and is writable")
-    if options.save_reference and options.save_reference.exists():
-        raise ValueError(
-            f"{options.save_reference} exists: reuse it with --reference, or choose another name"
-        )
-    if options.save_reference and options.reference and Path(options.reference).is_file():
+    saved = options.save_reference
+    if saved and saved.exists():
+        raise ValueError(f"{saved} exists: reuse it with --reference, or choose another name")
+    if saved and options.reference and Path(options.reference).is_file():
         raise ValueError(f"{options.reference} is saved already: leave out --save-reference")
-    others = [
-        Path(file).resolve() for file in (options.save_reference, options.reference, options.gate) if file
-    ]
+    others = [Path(file).resolve() for file in (saved, options.reference, options.gate) if file]
     if options.output and options.output.resolve() in others:
         raise ValueError(f"--output {options.output} would replace another of the gate's files")
     if options.data and not options.data.is_dir():
@@ -76,7 +73,7 @@ def check_paths(options: argparse.Namespace) -> None:
 
 
 def dashed(word: str) -> str:
-    """vLLM also takes --max_model_len. A key after a dot, and a value, keep their underscores."""
+    """--max_model_len becomes --max-model-len, as in vLLM. Values and keys after a dot are unchanged."""
     name = word.partition("=")[0].partition(".")[0]
     return name.replace("_", "-") + word[len(name) :] if word.startswith("--") else word
 
@@ -89,7 +86,7 @@ def peek(flags: list[str], *names: str) -> argparse.Namespace:
 
 
 def stated_settings(flags: list[str]) -> dict[str, Any]:
-    """A server does not publish these, so they come from its launch line, repeated after --url."""
+    """The settings that a running server does not publish, from its flags as repeated after --url."""
     from ascend_zoo.plugin.config.settings import Settings  # imports torch, which takes seconds
 
     names = ("--hf-overrides", "--additional-config", "--speculative-config")

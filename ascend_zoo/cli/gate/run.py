@@ -40,15 +40,15 @@ def say(message: str) -> None:
 
 
 def run_gate(options: argparse.Namespace, inputs: Inputs) -> list[Check]:
-    """Whatever was checked is shown, even if a later stage cannot run."""
+    """The checks made so far are reported, even if a later stage cannot run."""
     started, checks, stop = datetime.now(UTC), [], None
     with ExitStack() as stack:
-        client = Client(options.url, options.api_key, inputs.settings) if options.url else None
+        client = Client(options.url, inputs.api_key, inputs.settings) if options.url else None
         parity, tasks = prepare(options, inputs)
         if client is None:
             log = Path(tempfile.mkdtemp(prefix="ascend-zoo-gate-"), "server.log")
             say(f"starting the server; its log is {log}")
-            client = Client(stack.enter_context(serving(options.model, inputs.flags, log)), options.api_key)
+            client = Client(stack.enter_context(serving(options.model, inputs.flags, log)), inputs.api_key)
         stack.callback(client.http.close)
         facts = describe(options, inputs, client)
         try:
@@ -65,11 +65,12 @@ def run_gate(options: argparse.Namespace, inputs: Inputs) -> list[Check]:
         content = {"format": report.FORMAT, "verdict": report.verdict(checks), "started": started} | facts
         content |= {"reference": parity.origin.model_dump(exclude={"config"}), "scheme": parity.scheme}
         content |= {"seeds": {"parity": parity.origin.seed, "retrieval": options.seed, "lm-eval": TASK_SEEDS}}
-        content |= {"seconds": (datetime.now(UTC) - started).seconds, "checks": checks}
-        write_whole(options.output, to_json(content, indent=2, inf_nan_mode="strings", fallback=str) + b"\n")
+        content |= {"seconds": int((datetime.now(UTC) - started).total_seconds()), "checks": checks}
+        encoded = to_json(content, indent=2, inf_nan_mode="strings", fallback=str)
+        write_atomically(options.output, encoded + b"\n")
     if isinstance(stop, KeyboardInterrupt):
         raise stop
-    if stop and report.verdict(checks) != "failed":  # an earlier failure stands
+    if stop and report.verdict(checks) != "failed":  # a failed check takes precedence, with exit status 1
         if not isinstance(stop, ValueError | OSError):
             traceback.print_exception(stop)
         raise ValueError(f"The gate could not finish: {stop}")
@@ -79,7 +80,7 @@ def run_gate(options: argparse.Namespace, inputs: Inputs) -> list[Check]:
 def prepare(options: argparse.Namespace, inputs: Inputs) -> tuple[ParityStage, TaskStage | None]:
     def keep(expected: Expected) -> None:
         if options.save_reference:
-            write_whole(options.save_reference, expected.to_bytes())
+            write_atomically(options.save_reference, expected.to_bytes())
             say(f"saved the reference; reuse it with --reference {options.save_reference}")
 
     reference: Path | Expected
@@ -92,8 +93,9 @@ def prepare(options: argparse.Namespace, inputs: Inputs) -> tuple[ParityStage, T
     parity = ParityStage(inputs.gate, inputs.folder, reference, options.seed, keep, say)
     if options.parity_only:
         return parity, None
-    model = inputs.gate, inputs.checkpoint, parity.scheme, inputs.tokenizer
-    return parity, TaskStage(*model, options.data, options.limit, options.seed, say)
+    data, limit, seed = options.data, options.limit, options.seed
+    tasks = TaskStage(inputs.gate, inputs.checkpoint, parity.scheme, inputs.tokenizer, data, limit, seed, say)
+    return parity, tasks
 
 
 def stages(client: Client, parity: ParityStage, tasks: TaskStage | None, inputs: Inputs) -> Iterator[Check]:
@@ -117,7 +119,7 @@ def describe(options: argparse.Namespace, inputs: Inputs, client: Client) -> dic
     return {"model": options.model, "served_as": client.model, "versions": versions, "settings": settings}
 
 
-def write_whole(file: Path, content: bytes) -> None:
+def write_atomically(file: Path, content: bytes) -> None:
     if file.exists() and not file.is_file():  # such as /dev/stdout
         file.write_bytes(content)
         return

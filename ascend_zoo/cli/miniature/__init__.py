@@ -31,21 +31,13 @@ def write_miniature(
 def add_command(commands: Any) -> None:
     summary = "write a small random checkpoint, with a tokenizer, that `vllm serve` can load"
     parser = commands.add_parser("miniature", help=summary, description=summary)
-    parser.add_argument("family", metavar="FAMILY", help=f"one of: {', '.join(catalogue())}")
-    parser.add_argument("folder", metavar="FOLDER", type=Path, help="a new or empty folder")
-    parser.add_argument(
-        "--form", choices=FORMS, default="bf16", help="how weights are stored (default: bf16)"
-    )
-    parser.add_argument("--seed", metavar="N", type=int, default=0, help="picks the weights (default: 0)")
-    parser.add_argument(
-        "--set",
-        metavar="KEY=JSON",
-        type=_setting,
-        nargs="+",
-        action="extend",
-        default=[],
-        help="replace keys of config.json, as in --set hidden_size=256 q_lora_rank=128",
-    )
+    add = parser.add_argument
+    add("family", metavar="FAMILY", help=f"one of: {', '.join(catalogue())}")
+    add("folder", metavar="FOLDER", type=Path, help="a new or empty folder")
+    add("--form", choices=FORMS, default="bf16", help="how weights are stored (default: bf16)")
+    add("--seed", metavar="N", type=int, default=0, help="picks the weights (default: 0)")
+    overrides = "replace keys of config.json, as in --set hidden_size=256 q_lora_rank=128"
+    add("--set", metavar="KEY=JSON", type=_setting, nargs="+", action="extend", default=[], help=overrides)
     parser.set_defaults(run=_run)
 
 

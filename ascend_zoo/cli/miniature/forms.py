@@ -1,6 +1,5 @@
-"""Stores a miniature's weights as its maker would: bf16, block FP8, or ModelSlim's W8A8."""
+"""Stores a miniature's weights in a published format: bf16, block FP8, or ModelSlim's W8A8."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ascend_zoo.cli.folders import write_json
 from ascend_zoo.cli.miniature.recipe import Recipe, matches
 from ascend_zoo.cli.miniature.weights import Weights
 
@@ -41,26 +41,24 @@ def write_checkpoint(folder: Path, config: dict[str, Any], recipe: Recipe, form:
                 tensors |= {layer + suffix: part for suffix, part in parts.items()}
                 kinds |= {layer + suffix: kind for suffix in parts}
         header = {"version": "1.0.0", "model_quant_type": min(recipe.w8a8), "group_size": 0}
-        _dump(
-            folder / "quant_model_description.json",
-            kinds | header | {"metadata": {}, "optional": {"smoothed": False}},
-        )
+        description = kinds | header | {"metadata": {}, "optional": {"smoothed": False}}
+        write_json(folder / "quant_model_description.json", description)
     stem = "quant_model_weights" if form == "w8a8" else "model"
     shard = f"{stem}-00001-of-00001.safetensors"
     save_file(tensors, folder / shard, metadata={"format": "pt"})
     size = sum(tensor.nbytes for tensor in tensors.values())
     index = {"metadata": {"total_size": size}, "weight_map": dict.fromkeys(tensors, shard)}
-    _dump(folder / f"{stem}.safetensors.index.json", index)
-    _dump(folder / "config.json", config)
+    write_json(folder / f"{stem}.safetensors.index.json", index)
+    write_json(folder / "config.json", config)
 
 
 def _fp8(weight: Tensor, powers_of_two: bool, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """[N, K] to FP8 [N, K] and a scale for each block, those at the edges being partial."""
+    """Quantize [N, K] to FP8, with a scale for each 128 × 128 block. Blocks at the edges may be partial."""
     rows, columns = weight.shape
     blocks = F.pad(weight, (0, -columns % BLOCK, 0, -rows % BLOCK)).unflatten(1, (-1, BLOCK))
     blocks = blocks.unflatten(0, (-1, BLOCK))
     scale = blocks.abs().amax((1, 3), keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
-    # Random blocks all peak alike, which would hide a misplaced scale. Headroom costs a float no precision.
+    # Random blocks have nearly equal scales, which would hide a misplaced one, so multiply each by 1 to 8.
     scale *= 2 ** torch.randint(4, scale.shape, generator=generator)
     if powers_of_two:
         scale = scale.log2().ceil().exp2()
@@ -75,7 +73,7 @@ def _dynamic(weight: Tensor) -> dict[str, Tensor]:
 
 
 def _static(dynamic: dict[str, Tensor], bias: Tensor | None, low: Tensor, high: Tensor) -> dict[str, Tensor]:
-    """Inputs from low to high map to -128 to 127; quant_bias takes the offset out and puts the bias in."""
+    """Static W8A8. Inputs in [low, high] map to [-128, 127]; quant_bias folds in the bias and offset."""
     scale = (high - low).reshape(1) / 255
     offset = (-128 - low / scale).round()
     deq_scale = scale * dynamic["weight_scale"].flatten()
@@ -87,7 +85,3 @@ def _static(dynamic: dict[str, Tensor], bias: Tensor | None, low: Tensor, high: 
         "deq_scale": deq_scale,
         "quant_bias": quant_bias.round().to(torch.int32),
     }
-
-
-def _dump(file: Path, content: dict[str, Any]) -> None:
-    file.write_text(json.dumps(content, indent=2) + "\n")

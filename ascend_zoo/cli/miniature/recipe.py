@@ -12,13 +12,13 @@ MODELS = Path(__file__).parents[2] / "models"
 
 
 class Mtp(BaseModel, extra="forbid"):
-    """A draft layer: a one-layer model of the target's class behind two norms and a projection.
+    """A draft layer: a one-layer model of the target's class after two norms and a projection.
 
     In names, {layers} stands for the target's number of layers.
     """
 
-    config: dict[str, Any] = {}  # what makes layer 0 the draft's kind of layer
-    rename: dict[str, str | None]  # that model's prefixes to the checkpoint's; null for what it borrows
+    config: dict[str, Any] = {}  # overrides that make layer 0 the same kind as the draft's layer
+    rename: dict[str, str | None]  # that model's prefixes to the checkpoint's; null if the target supplies it
     norms: tuple[str, str]
     projection: str
 
@@ -27,10 +27,10 @@ class Recipe(BaseModel, extra="forbid"):
     """What config.json does not say about a checkpoint. Patterns are searched for in tensor names."""
 
     chat: Literal["chatml", "deepseek"] = "chatml"
-    draw: dict[Pattern[str], tuple[float, float]] = {}  # mean and spread, ahead of weights.DRAW
+    draw: dict[Pattern[str], tuple[float, float]] = {}  # (mean, std), tried before weights.DRAW
     float32: Pattern[str] | None = None  # stored as float32, not bf16
     omit: Pattern[str] | None = None  # not stored
-    fp8: Pattern[str] | None = None  # stored as FP8 in that form
+    fp8: Pattern[str] | None = None  # quantized in the fp8 form
     scale_fmt: Literal["ue8m0"] | None = None  # FP8 scales are powers of two
     w8a8: dict[Literal["W8A8", "W8A8_DYNAMIC"], Pattern[str]] = {}  # ModelSlim's types; the first match wins
     mtp: Mtp | None = None

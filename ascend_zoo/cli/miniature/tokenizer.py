@@ -1,12 +1,13 @@
-"""A byte-level BPE, so that any text round-trips and any grammar can be met, with a chat template."""
+"""A miniature's tokenizer and chat template. Byte-level BPE can encode any text and satisfy any grammar."""
 
 import itertools
-import json
 import string
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from ascend_zoo.cli.folders import write_json
 
 
 class Chat(NamedTuple):
@@ -30,11 +31,8 @@ CHATS = {
         ("<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),
         (
             *("<think>", "</think>", "<｜User｜>", "<｜Assistant｜>", "｜DSML｜", "<｜tool▁sep｜>"),
-            *(
-                f"<｜tool▁{part}▁{edge}｜>"
-                for part in ("calls", "call", "output")
-                for edge in ("begin", "end")
-            ),
+            *("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>"),
+            *("<｜tool▁call▁end｜>", "<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>"),
         ),
         "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
         "{% if m.role == 'user' %}<｜User｜>{{ m.content }}"
@@ -74,4 +72,4 @@ def write_tokenizer(folder: Path, config: dict[str, Any], chat_format: str) -> N
         "clean_up_tokenization_spaces": False,
         "chat_template": chat.template,
     }
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    write_json(folder / "tokenizer_config.json", settings)

@@ -13,25 +13,22 @@ from ascend_zoo.gates.reference.assembly import fill, skeleton
 from ascend_zoo.gates.reference.linear import Linear
 from ascend_zoo.gates.reference.stored import Stored
 
-# Mean and spread, by the first pattern found in a name. A matrix's spread is that of its output for an
-# input of unit spread.
+# (mean, std), by the first pattern found in a tensor's name. For a matrix, std is that of its output when
+# its input has std 1.
 DRAW = {
-    r"e_score_correction_bias": (-0.1, 0.2),  # both signs, and enough to change the choice
+    r"e_score_correction_bias": (-0.1, 0.2),  # both signs, and large enough to change the routing
     r"\.bias$": (0.0, 0.3),
     r"q_norm\.": (1.5, 0.3),  # queries are large, so that attention depends on position
     r"norm": (1.0, 0.25),
     r"q_proj|q_b_proj": (0.0, 1.5),
-    r"o_proj|out_proj|down_proj": (
-        0.0,
-        0.7,
-    ),  # no layer drowns the residual stream, which keeps rounding tame
+    r"o_proj|out_proj|down_proj": (0.0, 0.7),  # small beside the residual stream, to limit rounding error
     r"head\.weight": (0.0, 2.0),
     r"": (0.0, 1.0),
 }
 
 
 class Weights:
-    """`tensors` by name and, once calibrated, the least and greatest input of each linear weight."""
+    """A miniature's `tensors` by name, and the (min, max) `ranges` of each linear layer's input."""
 
     def __init__(self, config: dict[str, Any], recipe: Recipe, seed: int, calibrate: bool) -> None:
         self.recipe, self.seed, self.calibrate = recipe, seed, calibrate
@@ -45,12 +42,12 @@ class Weights:
             self._add_mtp(config, recipe.mtp)
 
     def generator(self, name: str) -> torch.Generator:
-        """A stream for each name, so that a tensor does not depend on which others exist."""
+        """A separate random stream for each name, so that a tensor does not depend on which others exist."""
         return torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
 
     def _draw(self, name: str, shape: Sequence[int]) -> Tensor:
         table: list[tuple[Any, tuple[float, float]]] = [*self.recipe.draw.items(), *DRAW.items()]
-        mean, spread = next(value for pattern, value in table if re.search(pattern, name))
+        mean, std = next(value for pattern, value in table if re.search(pattern, name))
         embedding = "embed_tokens" in name  # a draft layer's is a copy of the target's
         generator = self.generator("embed_tokens" if embedding else name)
         values = torch.randn(*shape, generator=generator)
@@ -59,7 +56,7 @@ class Weights:
             rows = 0.7 + 0.6 * torch.rand(*shape[:-1], 1, generator=generator)
             values *= rows * shape[-1] ** -0.5
         dtype = torch.float32 if matches(self.recipe.float32, name) else torch.bfloat16
-        return values.mul_(spread).add_(mean).to(dtype)
+        return values.mul_(std).add_(mean).to(dtype)
 
     def _add_model(self, config: dict[str, Any], prefixes: dict[str, str | None]) -> None:
         try:
@@ -70,7 +67,7 @@ class Weights:
         published = {name: new for name in empty if (new := rename(name, prefixes))}
         tensors = {name: self._draw(published.get(name, name), empty[name].shape) for name in empty}
         if model.config.tie_word_embeddings:
-            # Behind an ordinary final norm, a tied head would be sure to repeat the last token.
+            # With an ordinary final norm, a tied head would always predict its input token.
             tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
             tensors["model.norm.weight"] *= 2 * model.config.hidden_size**-0.5
             tensors["model.norm.weight"][::2] *= -1
@@ -103,7 +100,7 @@ class Weights:
             self.tensors[name] = self._draw(name, shape)
 
     def _add_eagle3(self, config: dict[str, Any]) -> None:
-        """One decoder layer whose attention reads two vectors, and a head over part of the vocabulary."""
+        """One decoder layer that reads [embedding, hidden state], and a head over part of the vocabulary."""
         self._add_model(config, {"model.layers.0.": "midlayer.", "model.": ""})
         hidden, vocabulary, kept = config["hidden_size"], config["vocab_size"], config["draft_vocab_size"]
         if not (isinstance(kept, int) and 0 < kept <= vocabulary):

@@ -14,7 +14,7 @@ from ascend_zoo.cli.quantize.source import Source
 
 
 def quantize(model: str, folder: Path, scheme: str = "w8a8", calibration: Path | None = None) -> str:
-    """Write the checkpoint into a new or empty folder, and say what it holds. Cheap checks come first."""
+    """Write the checkpoint into a new or empty folder, and return a summary. Cheap checks come first."""
     require_vacant(folder)
     texts = read_texts(calibration) if calibration else None
     source = Source(model)
@@ -41,21 +41,18 @@ def quantize(model: str, folder: Path, scheme: str = "w8a8", calibration: Path |
 def add_command(commands: Any) -> None:
     summary = "write a quantized copy of a model, in ModelSlim's format"
     parser = commands.add_parser("quantize", help=summary, description=summary)
-    parser.add_argument("model", metavar="MODEL", help="a float or FP8 checkpoint: a folder or a hub name")
-    parser.add_argument("folder", metavar="OUT", type=Path, help="a new or empty folder")
-    parser.add_argument(
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a float or FP8 checkpoint: a folder or a hub name")
+    add("folder", metavar="OUT", type=Path, help="a new or empty folder")
+    add(
         "--scheme",
         type=lambda text: text.lower().replace("_", "-"),
         choices=SCHEMES,
         default="w8a8",
         help="default: w8a8. On an FP8 checkpoint, w8a8-dynamic needs no calibration and no msmodelslim",
     )
-    parser.add_argument(
-        "--calibration",
-        metavar="FILE",
-        type=Path,
-        help="text like your traffic, as JSON Lines, JSON or plain text (default: msmodelslim's own mix)",
-    )
+    samples = "text like your traffic, as JSON Lines, JSON or plain text (default: msmodelslim's own mix)"
+    add("--calibration", metavar="FILE", type=Path, help=samples)
     parser.set_defaults(run=_run)
 
 

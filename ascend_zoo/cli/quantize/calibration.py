@@ -1,4 +1,4 @@
-"""Calibration text, from a file as users save it to samples of a length that the model can take."""
+"""Reads the user's calibration text, and cuts it into samples that fit the model's context."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 FIELDS = ("text", "inputs_pretokenized", "messages", "conversations", "content", "value")
 SAMPLE_TOKENS = 1024
-MOST_TOKENS = 131072  # the tool holds every sample's activations at once
+MOST_TOKENS = 131072  # msmodelslim holds every sample's activations at once
 WHITESPACE = re.compile(r"\s*")
 
 
@@ -31,7 +31,7 @@ def read_texts(file: Path) -> list[str]:
 
 
 def records(content: str, file: Path) -> Iterator[Any]:
-    """JSON values one after another, which covers both JSON and JSON Lines. An array holds records."""
+    """The records of a JSON or JSON Lines file. Each element of a top-level array is one record."""
     decoder, content, position = json.JSONDecoder(), content.rstrip(), 0
     while position < len(content):
         try:
@@ -57,8 +57,8 @@ def strings(value: Any) -> Iterator[str]:
 
 
 def cut_samples(texts: list[str], tokenizer: Any, positions: int) -> tuple[list[str], int]:
-    """Samples and their total of tokens. Long texts are cut up, and a large file is thinned evenly."""
-    width = min(SAMPLE_TOKENS, positions // 2)  # a piece may come to more tokens on its own
+    """The samples and their token count. Long texts are split, and a large set is subsampled evenly."""
+    width = min(SAMPLE_TOKENS, positions // 2)  # tokenized on its own, a piece may be longer
     pieces = []
     for text in texts:
         starts = [start for start, _ in tokenizer.encode(text, add_special_tokens=False).offsets]

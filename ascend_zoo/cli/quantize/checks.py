@@ -1,4 +1,4 @@
-"""What is checked before hours of work, and before their result is handed over."""
+"""Checks the source before quantization, which takes hours, and the result afterwards."""
 
 import math
 import shutil
@@ -25,7 +25,7 @@ def require_served(architecture: str) -> None:
 
 
 def open_checkpoint(folder: Path) -> Files:
-    """A folder's tensors, whose names, shapes and types are held to the model and draft that would serve."""
+    """Open a checkpoint, checking its tensors' names, shapes and types against the model and its draft."""
     settings = read_json(folder / "config.json")
     family = registry.load_class(registry.MODELS[settings["architectures"][0]])
     model = family(AutoConfig.from_pretrained(folder, trust_remote_code=False))
@@ -44,7 +44,7 @@ def require_space(files: Files, output: Path, recipe: Recipe | None) -> None:
 
 
 def check_output(source: Files, output: Path, type_of: Callable[[str], str]) -> str:
-    """Every weight is kept with the type asked for, scales are finite, and the loader accepts the whole."""
+    """Check that each weight has its requested type, scales are finite and it loads. Returns a summary."""
     description, files = read_json(output / DESCRIPTION), Files(output)
     asked = {
         name: type_of(name.removesuffix(".weight")) for name in source.stored if name.endswith(".weight")

@@ -1,6 +1,6 @@
-"""Runs msmodelslim's command line on a CPU. A script for the tool's environment: it imports none of ours.
+"""Runs msmodelslim's command line on a CPU, with its quantizers and writers unchanged.
 
-No quantizer or writer is altered.
+This script runs in msmodelslim's own environment, so it cannot import ascend_zoo.
 """
 
 import gc
@@ -11,30 +11,29 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-PRODUCTS = {F.linear, F.scaled_dot_product_attention, torch.matmul, torch.Tensor.matmul, torch.bmm}
-MOVES = {torch.Tensor.to, torch._C._nn._parse_to}
+MATMULS = {F.linear, F.scaled_dot_product_attention, torch.matmul, torch.Tensor.matmul, torch.bmm}
+DEVICE_MOVES = {torch.Tensor.to, torch._C._nn._parse_to}
 
 
 class OnCpu(TorchFunctionMode):
-    """Products in float32, as 16-bit ones crawl on most CPUs. DeepSeek's adapters' "npu" means "cpu"."""
+    """Runs matmuls in float32, as 16-bit ones are slow on most CPUs, and redirects "npu" to "cpu"."""
 
     def __torch_function__(self, function: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def call(change: Callable) -> Any:
             return function(*map(change, args), **{key: change(x) for key, x in (kwargs or {}).items()})
 
-        if function in PRODUCTS and args[0].is_floating_point():
-            return call(lambda x: x.float() if torch.is_tensor(x) and x.is_floating_point() else x).to(
-                args[0].dtype
-            )
+        if function in MATMULS and args[0].is_floating_point():
+            result = call(lambda x: x.float() if torch.is_tensor(x) and x.is_floating_point() else x)
+            return result.to(args[0].dtype)
         if function is torch.Tensor.npu:  # type: ignore[attr-defined]
             return args[0]
-        if function in MOVES:
+        if function in DEVICE_MOVES:
             return call(lambda x: "cpu" if isinstance(x, str | torch.device) and "npu" in str(x) else x)
         return function(*args, **(kwargs or {}))
 
 
 def adapt_deepseek_v3() -> None:
-    """Its adapter expects the code published with the weights. We run no such code, but transformers'."""
+    """Make transformers' V3 behave like DeepSeek's remote code, which msmodelslim's adapter expects."""
     from transformers.models.deepseek_v3 import modeling_deepseek_v3 as v3
 
     class DeepseekV3DecoderLayer(v3.DeepseekV3DecoderLayer):
@@ -52,33 +51,33 @@ def adapt_deepseek_v3() -> None:
     class DeepseekV3TopkRouter(v3.DeepseekV3TopkRouter):
         def __init__(self, config: Any) -> None:
             super().__init__(config)
-            bias = self._buffers.pop("e_score_correction_bias")  # the tool reads and saves no buffers
+            bias = self._buffers.pop("e_score_correction_bias")  # msmodelslim ignores buffers
             self.e_score_correction_bias = torch.nn.Parameter(bias.float())
 
     v3.DeepseekV3DecoderLayer, v3.DeepseekV3TopkRouter = DeepseekV3DecoderLayer, DeepseekV3TopkRouter
 
 
 def watch_smoothing() -> Callable[[], None]:
-    """Note what multiplies the columns and rows of each linear layer. Gives the function that saves that."""
+    """Record the smoothing scales of each linear layer, for LoRA. Returns a function that saves them."""
     from msmodelslim.processor.anti_outlier.common import subgraph_fusion
     from safetensors.torch import save_file
 
     apply, complete = subgraph_fusion.apply_smooth_scale_shift, True
-    noted: dict[str, torch.Tensor] = {}
+    recorded: dict[str, torch.Tensor] = {}
 
-    def noting(layer: Any, scales: torch.Tensor, shift: Any = None, layer_name: str | None = None) -> None:
+    def wrapper(layer: Any, scales: torch.Tensor, shift: Any = None, layer_name: str | None = None) -> None:
         nonlocal complete
         apply(layer, scales, shift, layer_name)
-        if layer.weight.ndim == 2:  # a norm takes no adapter
+        if layer.weight.ndim == 2:  # skip norms, which LoRA does not adapt
             name = f"{layer_name}.{'inputs' if len(scales) == 1 else 'outputs'}"
-            noted[name] = noted.get(name, 1) * scales.flatten().float()
+            recorded[name] = recorded.get(name, 1) * scales.flatten().float()
             complete &= layer_name is not None and shift is None
 
     def save() -> None:
-        if noted and complete:
-            save_file(noted, "smooth_scales.safetensors")
+        if recorded and complete:
+            save_file(recorded, "smooth_scales.safetensors")
 
-    subgraph_fusion.apply_smooth_scale_shift = noting
+    subgraph_fusion.apply_smooth_scale_shift = wrapper
     return save
 
 
@@ -86,10 +85,10 @@ def main() -> None:
     from msmodelslim.cli.__main__ import main as modelslim
 
     adapt_deepseek_v3()
-    # V3.2's adapter calls Tensor.npu(). This declares the method, and OnCpu answers it.
+    # V3.2's adapter calls Tensor.npu(). This declares the method, and OnCpu implements it.
     torch.utils.rename_privateuse1_backend("npu")
     torch.utils.generate_methods_for_privateuse1_backend()
-    gc.freeze()  # the tool collects garbage after every step
+    gc.freeze()  # speeds up the garbage collection that msmodelslim runs after every step
     save_scales = watch_smoothing()
     with OnCpu():
         modelslim()

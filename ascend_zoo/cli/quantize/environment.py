@@ -18,7 +18,7 @@ def cache_folder() -> Path:
 
 
 def requirements() -> list[str]:
-    """Arguments of `uv pip install`. With our own torch, uv links the files that it already has."""
+    """Arguments of `uv pip install`. Pinning the installed torch lets uv reuse its cached files."""
     project = metadata.distribution("ascend-zoo").read_text("extra_metadata/pyproject.toml")
     if project is None:
         raise OSError("This installation of ascend-zoo lacks its pyproject.toml: install it again")
@@ -28,7 +28,7 @@ def requirements() -> list[str]:
 
 
 def ensure_environment() -> Path:
-    """The environment's interpreter. One that an interruption left without its stamp is built afresh."""
+    """The environment's interpreter. An interrupted installation has no stamp file, and is done again."""
     wanted = requirements()
     key = hashlib.sha256(repr((wanted, sys.base_prefix, sys.version)).encode()).hexdigest()[:12]
     folder = cache_folder() / f"modelslim-{key}"

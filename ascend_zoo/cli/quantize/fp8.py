@@ -1,4 +1,4 @@
-"""Saves what the loader makes of an FP8 checkpoint, so that later starts skip the conversion."""
+"""Converts an FP8 checkpoint to int8 as the loader does, and saves it so that start-up need not."""
 
 from pathlib import Path
 
@@ -32,4 +32,4 @@ def convert(source: Source, files: Files, output: Path) -> None:
             writer.add(name, tensor.to(torch.float16 if half else torch.bfloat16), "FLOAT")
         else:
             writer.add(name, tensor, "FLOAT")
-    writer.finish()
+    writer.finish(smoothed=False)

@@ -1,10 +1,10 @@
-"""One run of msmodelslim: its input laid out as it expects, its log turned into progress."""
+"""Runs msmodelslim: prepares its input, shows its progress and collects its output."""
 
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
 from typing import Any
 
 import yaml
@@ -12,11 +12,13 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
 from ascend_zoo.checkpoint import Files
+from ascend_zoo.cli.folders import write_json
 from ascend_zoo.cli.quantize.calibration import cut_samples, read_texts
 from ascend_zoo.cli.quantize.environment import cache_folder, ensure_environment
 from ascend_zoo.cli.quantize.recipe import Recipe
-from ascend_zoo.cli.quantize.source import Source, write_json
+from ascend_zoo.cli.quantize.source import Source
 from ascend_zoo.cli.quantize.writer import Writer
+from ascend_zoo.overrides import ROPE_BASE
 
 DRIVER = Path(__file__).with_name("driver.py")
 SMOOTH_SCALES = "smooth_scales.safetensors"  # driver.py writes it in its working folder
@@ -40,7 +42,7 @@ def run(source: Source, files: Files, recipe: Recipe, texts: list[str] | None, o
         require_plain_path((source.folder / name).resolve(), "move the model")
     model, dataset, plan, saved = (output.parent / name for name in ("in", "text.json", "plan.yaml", "out"))
     tokenizer = stage(source, model)
-    for name in recipe.needs:  # the adapter takes no link for these
+    for name in recipe.needs:  # msmodelslim's adapter refuses symlinks for these files
         (model / name).unlink()
         shutil.copyfile(source.folder / name, model / name)
     python = ensure_environment()
@@ -54,66 +56,53 @@ def run(source: Source, files: Files, recipe: Recipe, texts: list[str] | None, o
     command = [python, "-I", DRIVER, "quant", "--device", "cpu", "--model_type", recipe.adapter]
     command += ["--model_path", model, "--save_path", saved, "--config_path", plan]
     drafts = source.config.get("num_nextn_predict_layers", 0) if recipe.keep is None else 0
-    follow(command, source.config["num_hidden_layers"] + drafts, output.parent)
-    collect(saved, output)
+    run_with_progress(command, source.config["num_hidden_layers"] + drafts, output.parent)
+    for path in saved.iterdir():  # msmodelslim also copied our staged config and tokenizer there
+        if path.name.startswith("quant_model") or path.name == "optional":
+            path.rename(output / path.name)
     writer = Writer(output)
-    # LoRA adapters are trained on the float model, so the server must know what became of its layers' inputs.
-    marks: dict[str, object] = {"smoothed": any("smooth" in step["type"] for step in recipe.prepare)}
+    # LoRA adapters are trained on the float model, so the server must know how smoothing rescaled it.
+    smoothing: dict[str, object] = {"smoothed": any("smooth" in step["type"] for step in recipe.prepare)}
     if (scales := output.parent / SMOOTH_SCALES).exists():
         (output / "optional").mkdir(exist_ok=True)
         scales.rename(output / "optional" / SMOOTH_SCALES)
-        marks["smooth_scales"] = f"optional/{SMOOTH_SCALES}"
-    writer.description["optional"] = (writer.description.get("optional") or {}) | marks
+        smoothing["smooth_scales"] = f"optional/{SMOOTH_SCALES}"
     for name in files.stored:
         if recipe.keep and name.startswith(recipe.keep):
             writer.add(name, files.stored[name].read(), "FLOAT")
-    writer.finish()
+    writer.finish(**smoothing)
 
 
 def stage(source: Source, folder: Path) -> Any:
-    """Links to the weights, with a config and a tokenizer that transformers 4 reads as 5 does."""
+    """Link the weights, and write a config and tokenizer for transformers 4. Returns the tokenizer."""
     folder.mkdir()
     for file in source.folder.glob("*.safetensors*"):
         (folder / file.name).symlink_to(file)
-    # Under the names that transformers 5 saves, 4 would silently calibrate with default rotary settings.
+    # transformers 4 ignores version 5's rope_parameters, and would calibrate with default rotary settings.
     rope = dict(AutoConfig.from_pretrained(source.folder, trust_remote_code=False).rope_parameters)
-    config = source.config | {
-        key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope
-    }
+    config = source.config | {key: rope.pop(key) for key in ROPE_BASE if key in rope}
     config.pop("auto_map", None)
     if config.pop("rope_parameters", None):
         config["rope_scaling"] = None if rope["rope_type"] == "default" else rope
     write_json(folder / "config.json", config)
-    if not any(
-        (source.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    ):
+    tokenizer_files = ("tokenizer.json", "tokenizer.model", "vocab.json")
+    if not any((source.folder / name).exists() for name in tokenizer_files):
         raise ValueError(f"{source.name} has no tokenizer: copy the model's tokenizer files into it")
     tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False).backend_tokenizer
     tokenizer.no_truncation()
     tokenizer.save(str(folder / "tokenizer.json"))
-    # The tool pads nothing, yet fails without a padding token, and Llama 3 has none.
+    # msmodelslim pads nothing, yet fails without a padding token, and Llama 3 has none.
     padding = tokenizer.id_to_token(min(tokenizer.get_added_tokens_decoder(), default=0))
-    write_json(
-        folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": padding}
-    )
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": padding}
+    write_json(folder / "tokenizer_config.json", settings)
     return tokenizer
 
 
-def follow(command: list[Any], layers: int, scratch: Path) -> None:
-    """Run the tool, showing the layers that it has done. Its log is kept only if it fails."""
+def run_with_progress(command: list[Any], layers: int, scratch: Path) -> None:
+    """Run msmodelslim with a progress bar over the layers. Its log is kept only if it fails."""
     lines = []
-    with (
-        subprocess.Popen(
-            command,
-            cwd=scratch,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        ) as tool,
-        tqdm(desc="Quantizing", total=layers, unit="layer", miniters=1, smoothing=0) as bar,
-    ):
+    tool = Popen(command, cwd=scratch, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, text=True, errors="replace")
+    with tool, tqdm(desc="Quantizing", total=layers, unit="layer", miniters=1, smoothing=0) as bar:
         try:
             for line in tool.stdout or ():
                 lines.append(line)
@@ -127,14 +116,7 @@ def follow(command: list[Any], layers: int, scratch: Path) -> None:
             tool.wait()
     log = cache_folder() / f"failed-{scratch.name.rpartition('-')[2]}.log"
     log.write_text("".join(lines))
-    # Its last error blames the release of transformers whatever happened, so give those that led to it.
+    # msmodelslim's last error always blames the version of transformers, so report the first two instead.
     causes = re.findall(r"^[\w.]*(?:Error|Exception): .*", "".join(lines), re.MULTILINE)[:2]
     ending = "killed, probably for lack of memory" if tool.returncode == -9 else f"status {tool.returncode}"
     raise OSError(f"msmodelslim failed: {', then '.join(causes) or ending}. Its log is {log}")
-
-
-def collect(saved: Path, output: Path) -> None:
-    """Take what the tool made, but not its copies of our staged files."""
-    for path in saved.iterdir():
-        if path.name.startswith("quant_model") or path.name == "optional":
-            path.rename(output / path.name)

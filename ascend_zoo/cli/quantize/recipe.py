@@ -1,4 +1,4 @@
-"""Reads models/<family>/quantize.yaml, and spells a recipe out as msmodelslim wants it."""
+"""Reads models/<family>/quantize.yaml, and turns a recipe into msmodelslim's config."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -24,11 +24,11 @@ QCONFIGS = {
 class Recipe(BaseModel, extra="forbid"):
     """One scheme of one architecture. In patterns, $layers stands for the number of layers."""
 
-    adapter: str  # the tool's --model_type
+    adapter: str  # msmodelslim's --model_type
     reads_fp8: bool = False
     needs: list[str] = []  # files that the adapter opens by name
-    keep: str | None = None  # the prefix of tensors that the tool drops, which are copied in float
-    prepare: list[dict[str, Any]] = []  # the tool's processors that rotate and smooth
+    keep: str | None = None  # the prefix of tensors that msmodelslim drops, which are copied in float
+    prepare: list[dict[str, Any]] = []  # msmodelslim's processors that rotate and smooth
     layers: dict[str, str]  # a pattern of layer names to a type; the first match wins, and no match is FLOAT
 
     @property
@@ -54,7 +54,7 @@ class Recipe(BaseModel, extra="forbid"):
 
 
 def catalogue(layers: int) -> dict[str, dict[str, Recipe]]:
-    """Architecture -> scheme -> recipe. Keys beside `schemes` hold for all of them."""
+    """Architecture -> scheme -> recipe. An architecture's keys outside `schemes` apply to every scheme."""
     recipes = {}
     for file in sorted(MODELS.glob("*/quantize.yaml")):
         for architecture, shared in yaml.safe_load(file.read_text().replace("$layers", str(layers))).items():

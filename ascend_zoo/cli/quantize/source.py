@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ascend_zoo.cli.folders import write_json
 from ascend_zoo.hub import folder_of
 
 # What a served copy needs beside its weights, and the licence that must travel with it
@@ -21,9 +22,8 @@ class Source:
             self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
             self.architecture: str = self.config["architectures"][0]
         except (OSError, ValueError, LookupError, TypeError) as error:
-            raise ValueError(
-                f"{name} has no config.json that names an architecture ({error!r}): give a model's folder"
-            ) from error
+            cause = f"{name} has no config.json that names an architecture ({error!r})"
+            raise ValueError(f"{cause}: give a model's folder") from error
         self.quantization = self.config.pop("quantization_config", None)
         self.fp8 = bool(self.quantization and self.quantization.get("weight_block_size"))
         if any(folder.glob("quant_model_description*.json")) or (self.quantization and not self.fp8):
@@ -37,13 +37,9 @@ class Source:
         return folder_of(self.name, patterns, ignore_patterns=["*/*"]).resolve()
 
     def copy_settings(self, target: Path) -> None:
-        """The tokenizer and its like as they are, and config.json without FP8's settings."""
+        """Copy the SETTINGS files unchanged, except that config.json loses its quantization_config."""
         for file in self.folder.iterdir():
             wanted = any(fnmatch(file.name, pattern) for pattern in SETTINGS)
             if wanted and file.is_file() and not file.name.endswith(".index.json"):
                 shutil.copyfile(file, target / file.name)
         write_json(target / "config.json", self.config)
-
-
-def write_json(file: Path, content: Any) -> None:
-    file.write_text(json.dumps(content, indent=2) + "\n")

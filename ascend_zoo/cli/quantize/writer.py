@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ascend_zoo.checkpoint.files.folder import read_json
 from ascend_zoo.checkpoint.formats.detect import DESCRIPTION
-from ascend_zoo.cli.quantize.source import write_json
+from ascend_zoo.cli.folders import write_json
 
 INDEX = "quant_model_weights.safetensors.index.json"
+HEADER = {"version": "1.0.0", "model_quant_type": "W8A8_DYNAMIC", "group_size": 0}  # of a new description
 SHARD_BYTES = 2**31
 
 
@@ -21,12 +22,7 @@ class Writer:
         self.folder, self.shard_bytes = folder, 0
         self.shard: dict[str, Tensor] = {}
         self.index: dict[str, Any] = {"metadata": {"total_size": 0}, "weight_map": {}}
-        self.description: dict[str, Any] = {
-            "version": "1.0.0",
-            "model_quant_type": "W8A8_DYNAMIC",
-            "group_size": 0,
-            "optional": {"smoothed": False},
-        }
+        self.description: dict[str, Any] = dict(HEADER)
         if any(folder.iterdir()):
             self.index, self.description = read_json(folder / INDEX), read_json(folder / DESCRIPTION)
 
@@ -46,12 +42,14 @@ class Writer:
         self.index["metadata"]["total_size"] += self.shard_bytes
         self.shard, self.shard_bytes = {}, 0
 
-    def finish(self) -> None:
+    def finish(self, **optional: object) -> None:
+        """Write the index and the description, adding `optional` to the section of that name."""
+        self.description["optional"] = (self.description.get("optional") or {}) | optional
         if self.shard:
             self.flush()
         write_json(self.folder / INDEX, self.index)
         write_json(self.folder / DESCRIPTION, self.description)
-        # msmodelslim writes for its owner alone, but a server often runs as someone else. Follow the umask.
+        # msmodelslim's files are private to their owner, but a server may run as another user. Use the umask.
         mode = self.folder.stat().st_mode & 0o777
         for path in self.folder.rglob("*"):
             path.chmod(mode if path.is_dir() else mode & 0o666)
