@@ -22,7 +22,7 @@ def download(name: str, patterns: list[str], **options: Any) -> Path:
             from modelscope import snapshot_download
         except ImportError as error:
             raise OSError(f"VLLM_USE_MODELSCOPE is set ({error}); install modelscope, or unset it") from error
-        options["token"] = os.environ.get("MODELSCOPE_API_TOKEN")  # a given one is Hugging Face's
+        options["token"] = os.environ.get("MODELSCOPE_API_TOKEN")  # the caller's token is for Hugging Face
     else:
         from huggingface_hub import snapshot_download
 
@@ -31,7 +31,7 @@ def download(name: str, patterns: list[str], **options: Any) -> Path:
 
 
 def host_lock(name: str) -> FileLock:
-    """One process a host downloads; the others then find the files in the cache."""
+    """Lets one process on each host download. The others then find the files in the cache."""
     digest = sha256(name.encode()).hexdigest()[:16]
     return FileLock(Path(tempfile.gettempdir(), f"ascend-zoo-{os.getuid()}-{digest}.lock"), is_singleton=True)
 
@@ -58,13 +58,10 @@ def bytes_to_download(name: str, folder: Path, patterns: list[str], options: dic
         from modelscope.hub.api import HubApi
 
         api = HubApi(token=os.environ.get("MODELSCOPE_API_TOKEN"))
-        sizes = {
-            file["Path"]: file["Size"]
-            for file in api.get_model_files(name, options.get("revision"), recursive=True)
-        }
-        wanted = filter_repo_objects(
-            sizes, allow_patterns=patterns, ignore_patterns=options.get("ignore_patterns")
-        )
+        listing = api.get_model_files(name, options.get("revision"), recursive=True)
+        sizes = {file["Path"]: file["Size"] for file in listing}
+        ignored = options.get("ignore_patterns")
+        wanted = filter_repo_objects(sizes, allow_patterns=patterns, ignore_patterns=ignored)
         return sum(sizes[path] for path in wanted if not (folder / path).exists())
     try:
         files = snapshot_download(name, allow_patterns=patterns, dry_run=True, **options)
@@ -74,7 +71,7 @@ def bytes_to_download(name: str, folder: Path, patterns: list[str], options: dic
 
 
 def folder_of(name: str | Path, patterns: list[str], **options: Any) -> Path:
-    """A checkpoint's folder as it is, or the files that match from a hub name."""
+    """`name` itself if it is a folder. For a hub name, download the matching files and give their folder."""
     if Path(name).is_dir():
         return Path(name)
     if isinstance(name, Path) or Path(name).exists() or name[:1] in "/.~" or name.count("/") != 1:

@@ -1,10 +1,10 @@
-"""What --hf-overrides makes of a config.json. The server and the gate's reference both read it so."""
+"""Applies --hf-overrides to a config.json, in the same way for the server and the gate's reference."""
 
 from collections.abc import Mapping
 from typing import Any
 
-ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")  # transformers 4's, which outranks 5's
-ROPE_BASE = ("rope_theta", "partial_rotary_factor")  # a new scaling leaves these as they were
+ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")  # transformers 4's name wins over 5's
+ROPE_BASE = ("rope_theta", "partial_rotary_factor")  # kept when an override replaces the scaling
 # Lists with an entry for each layer, and the settings from which transformers derives them
 DERIVED = {
     "indexer_types": {"index_topk_freq", "index_topk_pattern", "index_skip_topk_offset"},
@@ -34,7 +34,7 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
 
 
 def rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without nulls, which transformers writes into the user's own override."""
+    """The rotary settings under either name, without the nulls that transformers adds to an override."""
     rope: Mapping[str, Any] = next(filter(None, map(config.get, ROPE_SPELLINGS)), {})
     return pick(rope, tuple(rope))
 

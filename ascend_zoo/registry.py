@@ -33,7 +33,7 @@ def load_class(entry: str) -> type:
 
 
 def register() -> None:
-    """Replace vLLM's classes of these names. Given a class, not its name, vLLM starts no subprocess."""
+    """Replace vLLM's classes of these names. Passing classes avoids vLLM's inspection subprocess."""
     from vllm import ModelRegistry
 
     for architecture, entry in (MODELS | DRAFTS).items():

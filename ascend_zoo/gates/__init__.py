@@ -1,1 +1,1 @@
-"""Checks that hold a served model to transformers. They share no code with what they judge."""
+"""Accuracy checks of a served model against transformers. They share no code with the model under test."""

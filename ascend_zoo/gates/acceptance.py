@@ -1,12 +1,12 @@
-"""A gate's third stage. A broken draft leaves the text right, so only its acceptance tells of it."""
+"""A gate's third stage checks acceptance rates, since a broken draft model does not change the output."""
 
 from ascend_zoo.gates.engine.client import NEUTRAL, Client
 from ascend_zoo.gates.engine.protocol import Counters
 from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.spec import Acceptance, Checkpoint
 
-ANSWER = 256
-FEWEST_STEPS = 100
+MAX_TOKENS = 256
+MIN_STEPS = 100
 PROMPTS = (
     "Explain how a lock on a canal lifts a boat.",
     "Write a Python function that merges two sorted lists, and explain it.",
@@ -24,15 +24,15 @@ PROMPTS = (
 
 
 def check_acceptance(client: Client, checkpoint: Checkpoint | None) -> list[Check]:
-    """Nothing, if the server does not speculate."""
+    """One check for each draft position, or none if the server does not use speculative decoding."""
     method, before = client.traits.speculation, client.counters()
     if not before.accepted:
         note = "the server publishes no counters: leave out --disable-log-stats"
         return [Check("acceptance", method, "not checked", note=note)] if method else []
 
     def ask(prompt: str) -> None:
-        messages, wanted = [{"role": "user", "content": prompt}], min(ANSWER, client.max_length // 2)
-        client.post("/v1/chat/completions", messages=messages, max_tokens=wanted, temperature=0, **NEUTRAL)
+        messages, length = [{"role": "user", "content": prompt}], min(MAX_TOKENS, client.max_length // 2)
+        client.post("/v1/chat/completions", messages=messages, max_tokens=length, temperature=0, **NEUTRAL)
 
     client.together(ask, PROMPTS, "acceptance")
     expected = checkpoint.acceptance.get(method) if checkpoint and method else None
@@ -47,13 +47,12 @@ def judge_acceptance(before: Counters, after: Counters, expected: Acceptance | N
         name, rate = f"draft position {position + 1}", (new - old) / max(steps, 1)
         if expected is None or position >= len(expected.ranges):
             note = "gate.yaml has no range for it" if expected else why
-        elif 0 < steps < FEWEST_STEPS:
+        elif 0 < steps < MIN_STEPS:
             note = "too few steps"
         else:
+            low, high = expected.ranges[position]
             details = {"source": expected.source}
-            checks.append(
-                Check.of("acceptance", name, rate, *expected.ranges[position], count=steps, details=details)
-            )
+            checks.append(Check.of("acceptance", name, rate, low, high, count=steps, details=details))
             continue
         checks.append(Check("acceptance", name, "not checked", rate, count=steps, note=note))
     return checks

@@ -23,14 +23,13 @@ class Check:
     def of(
         cls, stage: Any, name: str, value: float, least: float | None, greatest: float | None, **rest: Any
     ) -> "Check":
-        """A value that is NaN fails."""
+        """A check that passes if least <= value <= greatest. None is no bound, and NaN fails any bound."""
         within = (least is None or value >= least) and (greatest is None or value <= greatest)
         return cls(stage, name, "passed" if within else "failed", value, (least, greatest), **rest)
 
     def cells(self) -> list[str]:
-        bounds = [
-            f"{sign} {b:.4g}" for sign, b in zip((">=", "<="), self.allowed, strict=True) if b is not None
-        ]
+        signed = zip((">=", "<="), self.allowed, strict=True)
+        bounds = [f"{sign} {bound:.4g}" for sign, bound in signed if bound is not None]
         value = "" if self.value is None else f"{self.value:.4g}"
         status = self.status if self.status == "passed" else self.status.upper()
         return [self.stage, self.name, str(self.count or ""), value, ", ".join(bounds), status, self.note]

@@ -8,7 +8,7 @@ import yaml
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 MODELS = Path(__file__).parents[1] / "models"
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 Method = Literal["mtp", "eagle3", "ngram"]
 Count = Annotated[int, Field(gt=0)]
@@ -19,7 +19,7 @@ class Section(BaseModel, extra="forbid", allow_inf_nan=False):
 
 
 class Limits(Section):
-    """In units of the reference's own bf16 rounding."""
+    """The largest parity error, as a multiple of the bf16 reference's error against the float32 one."""
 
     limit: Positive = 2.5
     fp8_as_int8_limit: Positive = 6
@@ -29,9 +29,9 @@ class Scheme(Section):
     """How far a quantized model may be from its float source."""
 
     kl: Positive
-    top1: Share
-    score_drop: Share
-    perplexity_rise: Share
+    top1: Fraction
+    score_drop: Fraction
+    perplexity_rise: Fraction
 
 
 SCHEMES: dict[Any, Scheme] = {
@@ -42,11 +42,11 @@ SCHEMES: dict[Any, Scheme] = {
 
 
 class Generation(Section):
-    """lm-eval's gen_kwargs. It would hand a mistyped one to the server, which ignores it."""
+    """lm-eval's gen_kwargs. They are listed because lm-eval and the server would ignore a mistyped key."""
 
     max_gen_toks: Count | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Share | None = None
+    top_p: Fraction | None = None
     top_k: Count | None = None
     until: list[str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -61,8 +61,8 @@ class Task(Section):
     score: Positive
     source: str
     source_scheme: Literal["float", "w8a16", "w8a8", "w4a8"] = "float"  # of the model that scored it
-    slack: Share = 0  # allowed for a source whose prompts were not these
-    items: Count | None = None  # the first so many
+    slack: Fraction = 0  # extra tolerance, if the source used different prompts
+    items: Count | None = None  # score only the first N items
     shots: Annotated[int, Field(ge=0)] = 0
     chat: bool = False
     context: Count = 4096
@@ -73,7 +73,7 @@ class Task(Section):
         return self.metric.endswith("perplexity")
 
     @model_validator(mode="after")
-    def a_share_is_below_one(self) -> Self:
+    def check_score_and_context(self) -> Self:
         if not self.is_perplexity and self.score >= 1:
             raise ValueError(f"score is a share below 1, not {self.score}")
         if (self.generation.max_gen_toks or 0) >= self.context:
@@ -84,11 +84,11 @@ class Task(Section):
 class Acceptance(Section):
     """For each draft position, the least and greatest share of steps that accept it."""
 
-    ranges: list[tuple[Share, Share]] = Field(min_length=1)
+    ranges: list[tuple[Fraction, Fraction]] = Field(min_length=1)
     source: str
 
     @model_validator(mode="after")
-    def each_range_rises(self) -> Self:
+    def check_ranges(self) -> Self:
         if any(low > high for low, high in self.ranges):
             raise ValueError("each of ranges is [least, greatest]")
         return self
@@ -115,7 +115,7 @@ class Gate(Section):
     checkpoints: list[Checkpoint] = []
 
     def scheme(self, name: str) -> Scheme:
-        """FP8 is served as int8, or more exactly."""
+        """FP8 gets W8A8's limits, since it is served as int8 or at a higher precision."""
         return (SCHEMES | self.schemes)["w8a8" if name == "fp8" else name]
 
     def checkpoint(self, model: str) -> Checkpoint | None:
@@ -123,14 +123,14 @@ class Gate(Section):
 
 
 def release(model: str) -> str:
-    """A hub name or a folder, less its owner and any mark of quantization: a/Qwen3-8B-W8A8 is qwen3-8b."""
+    """A model's name without its owner or quantization suffix: a/Qwen3-8B-W8A8 gives qwen3-8b."""
     cached = re.search(r"models--[^/]+--([^/]+)/snapshots/", model)
     name = cached[1] if cached else Path(model).absolute().name
     return re.sub(r"([-_](w\da\d+(c8)?|fp8|bf16|int8|dynamic|quarot|mtp))+$", "", name.lower())
 
 
 class Loader(yaml.SafeLoader):
-    """PyYAML would keep the last of two equal keys, and so drop a whole list of tasks."""
+    """Refuses duplicate keys. PyYAML would keep the last, and could silently drop a list of tasks."""
 
     def compose_mapping_node(self, anchor: Any) -> Any:
         node = super().compose_mapping_node(anchor)

@@ -1,4 +1,4 @@
-"""A vLLM server, over HTTP, as the engine that a gate judges."""
+"""The gate's `Engine`, implemented as an HTTP client of a vLLM server."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -14,9 +14,9 @@ from tqdm import tqdm
 from ascend_zoo.gates.engine.protocol import TOP, Answer, Counters, EngineFailure, Request, Row, Trace, Traits
 from ascend_zoo.gates.parity.workload import SHORT
 
-PATIENCE = 1800  # seconds, for one answer
-MOST_REQUESTS = 64
-# A checkpoint's generation_config.json may set any of these.
+TIMEOUT_SECONDS = 1800  # for one response
+MAX_CONCURRENCY = 64
+# Sent with each request, to override any defaults in the checkpoint's generation_config.json
 NEUTRAL: dict[str, Any] = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 
 
@@ -25,13 +25,13 @@ class Client:
 
     def __init__(self, url: str, api_key: str | None = None, settings: dict[str, Any] | None = None) -> None:
         self.url, self.api_key = url.rstrip("/").removesuffix("/v1"), api_key
-        self.inspects, self.settings = settings is None, settings
+        self.settings = settings
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        timeout = httpx.Timeout(PATIENCE, connect=10)
+        timeout = httpx.Timeout(TIMEOUT_SECONDS, connect=10)
         try:
             self.http = httpx.Client(base_url=self.url, headers=headers, timeout=timeout, trust_env=False)
-            self.card = self.http.get("/v1/models", timeout=30).raise_for_status().json()["data"][0]
-            self.model, self.max_length = self.card["id"], self.card["max_model_len"]
+            card = self.http.get("/v1/models", timeout=30).raise_for_status().json()["data"][0]
+            self.model, self.max_length = card["id"], card["max_model_len"]
             self.version = self.http.get("/version").raise_for_status().json()["version"]
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             cause = str(error).partition("\n")[0]
@@ -41,17 +41,14 @@ class Client:
     def traits(self) -> Traits:
         settings = self.call_workers("gate_settings")[0] if self.settings is None else self.settings
         cache = next((sample.labels for sample in self.metrics("cache_config_info")), {})
-        published: dict[str, Any] = {
-            "block_size": int(cache["block_size"]) if cache.get("block_size", "").isdigit() else 128,
-            "prefix_caching": cache.get("enable_prefix_caching") != "False",
-        }
-        published |= settings | {
-            "max_num_seqs": min(settings["max_num_seqs"] * len(self.replicas), MOST_REQUESTS)
-        }
-        return Traits(max_length=self.max_length, replicas=len(self.replicas), **published)
+        block_size = int(cache["block_size"]) if cache.get("block_size", "").isdigit() else 128
+        prefix_caching, dp_size = cache.get("enable_prefix_caching") != "False", len(self.dp_ranks)
+        traits: dict[str, Any] = {"block_size": block_size, "prefix_caching": prefix_caching} | settings
+        traits["max_num_seqs"] = min(settings["max_num_seqs"] * dp_size, MAX_CONCURRENCY)
+        return Traits(max_length=self.max_length, replicas=dp_size, **traits)
 
     @cached_property
-    def replicas(self) -> list[str]:
+    def dp_ranks(self) -> list[str]:
         engines = {sample.labels["engine"] for sample in self.metrics("cache_config_info")}
         return sorted(engines, key=int) or ["0"]
 
@@ -67,16 +64,16 @@ class Client:
             raise ValueError(f"The server refused the gate's request to {path}: {response.text[:500]}")
         return response
 
-    def post(self, path: str, replica: str | None = None, **body: Any) -> Any:
-        headers = {"X-data-parallel-rank": replica} if replica and len(self.replicas) > 1 else {}
+    def post(self, path: str, dp_rank: str | None = None, **body: Any) -> Any:
+        headers = {"X-data-parallel-rank": dp_rank} if dp_rank and len(self.dp_ranks) > 1 else {}
         return self.send("POST", path, json={"model": self.model} | body, headers=headers).json()
 
     def call_workers(self, method: str, *arguments: Any) -> list[Any]:
-        """The results of the first replica's ranks. plugin/worker/inspection.py has the methods."""
+        """Call a method of plugin/worker/inspection.py. Gives one result for each worker of DP rank 0."""
         return self.post("/collective_rpc", method=method, args=list(map(str, arguments)))["results"]
 
     def together(self, ask: Callable[[Any], Any], items: Sequence[Any], label: str) -> list[Any]:
-        pool = ThreadPoolExecutor(MOST_REQUESTS)
+        pool = ThreadPoolExecutor(MAX_CONCURRENCY)
         try:
             return list(tqdm(pool.map(ask, items), label, len(items), leave=False, disable=None))
         finally:
@@ -85,17 +82,17 @@ class Client:
     def generate(self, requests: Sequence[Request]) -> list[Answer]:
         def ask(request: Request) -> Answer:
             if request.replica is not None:
-                return self.answer(request, self.replicas[request.replica])
-            # Each replica has a prefix cache of its own, so a long prompt always goes to the same one.
-            replica = self.replicas[request.prompt[0] % len(self.replicas)]
-            return self.answer(request, replica if len(request.prompt) >= SHORT else None)
+                return self.answer(request, self.dp_ranks[request.replica])
+            # Each DP rank has its own prefix cache, so a long prompt always goes to the same one.
+            dp_rank = self.dp_ranks[request.prompt[0] % len(self.dp_ranks)]
+            return self.answer(request, dp_rank if len(request.prompt) >= SHORT else None)
 
         return self.together(ask, requests, "requests")
 
-    def answer(self, request: Request, replica: str | None) -> Answer:
+    def answer(self, request: Request, dp_rank: str | None) -> Answer:
         (choice,) = self.post(
             "/v1/completions",
-            replica,
+            dp_rank,
             prompt=request.prompt,
             max_tokens=request.wanted,
             temperature=float(request.seed is not None),
@@ -128,11 +125,12 @@ class Client:
         return Counters(hits, drafts, [accepted[position] for position in sorted(accepted)])
 
     def trace(self, request: Request, first: int, stride: int) -> tuple[Answer, Trace] | None:
-        if not self.inspects:
+        if self.settings is not None:  # a server that the gate did not start has no tracing methods
             return None
         self.call_workers("start_trace", first, stride)
-        answer, trace = self.answer(request, self.replicas[0]), {}  # type: ignore[var-annotated]
-        for stage in self.call_workers("stop_trace"):  # of the pipeline, in order
+        answer = self.answer(request, self.dp_ranks[0])
+        trace: Trace = {}
+        for stage in self.call_workers("stop_trace"):  # pipeline stages, in order
             for position, streams in stage:
                 trace.setdefault(position, []).extend(streams)
         return answer, trace
@@ -140,6 +138,4 @@ class Client:
 
 def as_row(entries: Iterable[tuple[str, float | None]]) -> Row:
     """JSON has no NaN, so vLLM may send null."""
-    return {
-        int(key.removeprefix("token_id:")): math.nan if value is None else value for key, value in entries
-    }
+    return {int(key.removeprefix("token_id:")): math.nan if x is None else x for key, x in entries}

@@ -1,11 +1,11 @@
-"""All that a gate knows of the engine that it judges."""
+"""The interface between a gate and the engine under test."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-TOP = 16  # an engine reports its likeliest so many tokens at each position
-Row = dict[int, float]  # their log-probabilities, and that of the token which followed
+TOP = 16  # the number of top logprobs requested at each position
+Row = dict[int, float]  # token id -> logprob, for the TOP tokens and the actual next token
 
 
 class EngineFailure(Exception):
@@ -23,25 +23,25 @@ class Traits:
     speculation: Any = None  # the method
     overrides: dict[str, Any] = field(default_factory=dict)  # of config.json
     int8_caches: list[str] = field(default_factory=list)  # of sparse attention: "latents", "keys"
-    replicas: int = 1  # of data parallelism
+    replicas: int = 1  # the number of DP ranks
 
 
 class Request(NamedTuple):
     prompt: list[int]
-    wanted: int  # exactly so many tokens are generated
+    wanted: int  # the exact number of tokens to generate
     seed: int | None  # None is greedy, and a number samples at temperature 1
-    scores_prompt: bool  # then it also does not read the prefix cache
-    replica: int | None = None  # None leaves the choice to the engine
+    scores_prompt: bool  # asks for prompt logprobs, which also bypasses the prefix cache
+    replica: int | None = None  # the DP rank; None leaves the choice to the engine
 
 
 class Answer(NamedTuple):
     output: list[int]
-    rows: list[Row]  # the last is the last output token's
+    rows: list[Row]  # one for each scored prompt token, then one for each output token
 
 
 class Counters(NamedTuple):
     prefix_hits: int  # tokens
-    drafts: int  # steps that tested some
+    drafts: int  # steps that verified draft tokens
     accepted: list[int]  # of those steps, how many accepted each draft position
 
 
@@ -54,10 +54,10 @@ class Engine(Protocol):
     def traits(self) -> Traits: ...
 
     def generate(self, requests: Sequence[Request]) -> list[Answer]:
-        """All at once, so that they share batches."""
+        """Submit the requests together, so that they share batches."""
 
     def counters(self) -> Counters:
         """Totals since the engine started."""
 
     def trace(self, request: Request, first: int, stride: int) -> tuple[Answer, Trace] | None:
-        """One request alone and without graphs, from position `first` on. None if the engine cannot."""
+        """Run one request eagerly, recording from position `first` on. None if the engine cannot trace."""

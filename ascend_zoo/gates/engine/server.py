@@ -17,7 +17,7 @@ EXTENSION = "ascend_zoo.plugin.worker.inspection.Inspection"
 
 @contextmanager
 def serving(model: str, flags: Sequence[str], log: Path) -> Iterator[str]:
-    """Gives the URL. The address comes last, so a pasted launch line cannot expose the workers' methods."""
+    """Yields the URL. Our --host comes last and wins, so the user's flags cannot expose /collective_rpc."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -32,7 +32,7 @@ def serving(model: str, flags: Sequence[str], log: Path) -> Iterator[str]:
         url = f"http://127.0.0.1:{port}"
         while not is_healthy(url):
             if process.poll() is not None:
-                raise OSError(f"The server did not start. Its log is {log}:\n{last_words(log)}")
+                raise OSError(f"The server did not start. Its log is {log}:\n{first_errors(log)}")
             time.sleep(0.5)
         yield url
     finally:
@@ -50,8 +50,8 @@ def is_healthy(url: str) -> bool:
     return False
 
 
-def last_words(log: Path) -> str:
-    """A worker's own error comes long before the end, where the server only says that it died."""
+def first_errors(log: Path) -> str:
+    """The log's first errors. They give the cause, whereas the last only says that a worker died."""
     lines = log.read_text(errors="replace").splitlines()
     errors = [line for line in lines if "Error: " in line or "error: " in line]
     return "\n".join(line[:600] for line in errors[:2] or lines[-10:])

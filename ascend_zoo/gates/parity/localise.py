@@ -1,4 +1,4 @@
-"""Finds the first attention or MLP after which an engine's residual stream leaves the reference's."""
+"""Finds the first attention or MLP after which an engine's residual stream differs from the reference's."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ascend_zoo.gates.engine.protocol import Engine
 from ascend_zoo.gates.parity.compare import Comparison
-from ascend_zoo.gates.parity.workload import FEWEST
+from ascend_zoo.gates.parity.workload import MIN_TOKENS
 from ascend_zoo.gates.reference.expected import Expected, stride
 from ascend_zoo.gates.report import Check
 
@@ -15,7 +15,7 @@ NAME = "first layer that parts"
 
 
 def localise(engine: Engine, expected: Expected, compared: Comparison, rows: Tensor, limit: float) -> Check:
-    """Repeats the request that did worst among `rows`. Its prompt's tokens and decoded ones count apart."""
+    """Trace the request that did worst among `rows`, scoring its prompt and decoded tokens separately."""
     by_request = [rows[compared.requests[rows] == number] for number in compared.requests[rows].unique()]
     rows = max(by_request, key=lambda own: compared.score(own) * len(own) ** 0.5)
     worst = compared.observations[int(rows[0])]
@@ -32,7 +32,7 @@ def localise(engine: Engine, expected: Expected, compared: Comparison, rows: Ten
     given = torch.tensor([trace[position] for position in positions.tolist()]).transpose(0, 1)
     error = (given - truth.streams[:, positions - first]).norm(dim=-1).nan_to_num(torch.inf, torch.inf)
     floor, decoded = truth.stream_floor[:, positions - first], positions >= worst.start
-    groups = [group for group in (~decoded, decoded) if group.sum() >= FEWEST] or [positions >= 0]
+    groups = [group for group in (~decoded, decoded) if group.sum() >= MIN_TOKENS] or [positions >= 0]
     by_group = [error[:, group].median(1).values / floor[:, group].median(1).values for group in groups]
     scores = torch.stack(by_group).amax(0)
 

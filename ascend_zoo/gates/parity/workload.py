@@ -1,7 +1,7 @@
-"""The sequences of a parity run, and what an engine says of each of their tokens.
+"""Sends a parity run's requests, and records the engine's logprobs for each token.
 
-The engine's own continuations complete the sequences. Every later request follows one of them, so it costs
-the reference nothing.
+A `Case` is a random prompt plus the engine's own continuation. Every later request repeats part of a case, so
+the reference needs to run only once for each case.
 """
 
 import random
@@ -14,9 +14,9 @@ from ascend_zoo.gates.engine.protocol import Answer, Engine, EngineFailure, Requ
 
 PAGE = 128  # the tokens in a page of the vendor's attention operators
 LONGEST_ANSWER = 32
-LONG = 4096 + PAGE
+LONG = 4096 + PAGE  # the least length of a large model's longest prompt
 SHORT = 64  # a prompt below this is short
-FEWEST = 12  # tokens, for a median to mean something
+MIN_TOKENS = 12  # the smallest group whose median is meaningful
 
 
 class Case(NamedTuple):
@@ -56,15 +56,15 @@ def thresholds(config: dict[str, Any], longest: int) -> dict[str, int]:
 
 
 def is_large(config: dict[str, Any]) -> bool:
-    """Qwen3-0.6B is. Smaller models are gated on a CPU, where a long prompt takes minutes."""
+    """True from Qwen3-0.6B up. Smaller models are gated on a CPU, where a long prompt takes minutes."""
     return config["hidden_size"] * config["num_hidden_layers"] > 24000
 
 
-def text(length: int, vocabulary: int, generator: random.Random) -> list[int]:
+def random_prompt(length: int, vocabulary: int, generator: random.Random) -> list[int]:
     """Random phrases, half of them quoted from anywhere earlier.
 
-    A trained model predicts a quotation by attending to its source, so a key that is wrongly dropped or
-    placed shows. Over tokens that never repeat, its attention would have nothing to find.
+    A trained model predicts a repeated phrase by attending to its first occurrence, so a dropped or misplaced
+    key changes its logprobs. If tokens never repeated, attention would hardly affect them.
     """
     tokens: list[int] = []
     while len(tokens) < length:
@@ -80,7 +80,7 @@ def text(length: int, vocabulary: int, generator: random.Random) -> list[int]:
 
 
 def first_requests(config: dict[str, Any], traits: Traits, seed: int) -> list[Request]:
-    """Unequal answers make the batch shrink through padded sizes. One decodes across a block's edge."""
+    """Output lengths differ so that the batch shrinks through padded sizes. One decodes across a block."""
     block, room = traits.block_size, traits.max_length - LONGEST_ANSWER - 1
     if room < PAGE + 1:
         raise ValueError(f"The gate needs a --max-model-len of at least {PAGE + LONGEST_ANSWER + 2}")
@@ -95,7 +95,7 @@ def first_requests(config: dict[str, Any], traits: Traits, seed: int) -> list[Re
         shapes.append((longest, LONGEST_ANSWER))
     generator, requests = random.Random(seed), []
     for length, wanted in shapes:
-        prompt = text(min(length, room), config["vocab_size"], generator)
+        prompt = random_prompt(min(length, room), config["vocab_size"], generator)
         greedy = length < SHORT or length == PAGE
         requests.append(Request(prompt, wanted, None if greedy else generator.getrandbits(31), True))
     return requests
@@ -106,30 +106,30 @@ class Run:
     engine: Engine
     cases: list[Case] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
-    greedy_choices: list[bool] = field(default_factory=list)  # whether each was the engine's own likeliest
+    greedy_choices: list[bool] = field(default_factory=list)  # whether each greedy token had the top logprob
     requests: int = 0
 
     def begin(self, requests: Sequence[Request]) -> None:
-        """The short ones go first and alone: padding appears while a single spoilt key still shows."""
+        """Create the cases. Short prompts run first, alone: with few keys, one corrupted by padding shows."""
         for short in (True, False):
             wave = [request for request in requests if (len(request.prompt) < SHORT) == short]
             for request, answer in zip(wave, self.ask(wave), strict=True):
                 self.cases.append(Case(request.prompt + answer.output, len(request.prompt), request.seed))
-                self.note(len(self.cases) - 1, request, answer, "decode")
+                self.record(len(self.cases) - 1, request, answer, "decode")
 
     def repeat(self, cases: Sequence[Case]) -> None:
+        """Rerun the cases of a saved reference."""
         longest = max(len(case.tokens) for case in cases)
         if longest > self.engine.traits.max_length:
-            raise ValueError(
-                f"The saved reference needs a --max-model-len of {longest}: raise it, or save another"
-            )
+            remedy = "raise it, or save another"
+            raise ValueError(f"The saved reference needs a --max-model-len of {longest}: {remedy}")
         self.cases = list(cases)
         batch = [(n, case.request(case.prompt_length, scores_prompt=True)) for n, case in enumerate(cases)]
         for short in (True, False):
             self.follow([each for each in batch if (len(each[1].prompt) < SHORT) == short], "decode")
 
     def hit_prefixes(self) -> None:
-        """Each long prompt again, and again as a next turn that holds most of its answer."""
+        """Hit the prefix cache: resend each long prompt, both alone and with most of its answer appended."""
         turns = [
             (number, case.request(start))
             for number, case in enumerate(self.cases)
@@ -139,32 +139,29 @@ class Run:
         self.follow(turns, "prefix hits")
 
     def fill_batch(self) -> None:
-        """Greedy requests alone, which have graphs of their own."""
+        """Send a full batch of only greedy requests, since such batches have their own graphs."""
         every = [(number, case.request(case.prompt_length)) for number, case in enumerate(self.cases)]
-        short = [(n, each) for n, each in every if len(each.prompt) < SHORT and each.wanted > FEWEST]
-        self.follow(
-            list(islice(cycle(short), max(self.engine.traits.max_num_seqs, len(short)))), "full batch"
-        )
+        short = [(n, each) for n, each in every if len(each.prompt) < SHORT and each.wanted > MIN_TOKENS]
+        batch_size = max(self.engine.traits.max_num_seqs, len(short))
+        self.follow(list(islice(cycle(short), batch_size)), "full batch")
 
-    def ask_replica(self, replica: int) -> str:
-        """The short cases again, on a replica that load balancing may have passed over. Gives the phase."""
+    def ask_dp_rank(self, dp_rank: int) -> str:
+        """Rerun the short cases on a DP rank that load balancing may have skipped. Returns the phase."""
+        phase = f"replica {dp_rank}"
         short = [(number, case) for number, case in enumerate(self.cases) if case.prompt_length < SHORT]
         batch = [(number, case.request(case.prompt_length, scores_prompt=True)) for number, case in short]
-        self.follow(
-            [(number, each._replace(replica=replica)) for number, each in batch],
-            phase := f"replica {replica}",
-        )
+        self.follow([(number, each._replace(replica=dp_rank)) for number, each in batch], phase)
         return phase
 
     def follow(self, batch: list[tuple[int, Request]], phase: str) -> None:
-        """Each request continues the case of its number. An answer that leaves its case is put back on it.
+        """Send (case index, request) pairs. If an answer diverges from its case, resend from the next token.
 
-        A sound engine leaves at a near tie. One that always leaves still yields enough tokens to fail.
+        A correct engine diverges only at near ties. One that always does still yields enough tokens to fail.
         """
-        for _ in range(1 + FEWEST):
+        for _ in range(1 + MIN_TOKENS):
             answers, asked, batch = self.ask([request for _, request in batch]), batch, []
             for (number, request), answer in zip(asked, answers, strict=True):
-                shared = self.note(number, request, answer, phase)
+                shared = self.record(number, request, answer, phase)
                 if len(request.prompt) + request.wanted - shared > 6:
                     rest = self.cases[number].request(shared + 1)
                     batch.append((number, rest._replace(replica=request.replica)))
@@ -180,8 +177,8 @@ class Run:
                 )
         return answers
 
-    def note(self, number: int, request: Request, answer: Answer, phase: str) -> int:
-        """Keep the rows whose context is the case's. Returns how many tokens the two share."""
+    def record(self, number: int, request: Request, answer: Answer, phase: str) -> int:
+        """Record an answer's rows until it diverges from its case. Returns how many tokens the two share."""
         start, case = len(request.prompt), self.cases[number]
         shared, self.requests = case.shared_with(answer, start), self.requests + 1
         for position, row in enumerate(answer.rows, start + request.wanted - 1 - len(answer.rows)):

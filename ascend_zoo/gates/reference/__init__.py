@@ -1,1 +1,1 @@
-"""transformers' reading of a checkpoint, which the server is held to."""
+"""Runs a checkpoint in transformers, as the reference that the server is compared with."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Indexer
 
-from ascend_zoo.gates.reference.cache import round_sparse_caches, round_through_int8
+from ascend_zoo.gates.reference.cache import Int8Cache, give_cache, round_sparse_caches
 from ascend_zoo.gates.reference.linear import UNREAD, Linear, integer_linear, unpack_int4
 from ascend_zoo.gates.reference.stored import Stored
 from ascend_zoo.overrides import DERIVED
@@ -31,35 +31,35 @@ class Expert(nn.Module):
 
 
 class Experts(nn.ModuleList):
-    """transformers' stacked experts as checkpoints hold them, so that each projection has its own type."""
+    """Replaces transformers' stacked experts, so that each projection can have its own quantization."""
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """x [tokens, hidden]; chosen and weights [tokens, k]."""
+    def forward(self, x: Tensor, topk_ids: Tensor, weights: Tensor) -> Tensor:
+        """x [tokens, hidden]; topk_ids and weights [tokens, k]."""
         y = torch.zeros_like(x)
-        for index in chosen.unique().tolist():
-            token, rank = torch.where(chosen == index)
+        for index in topk_ids.unique().tolist():
+            token, rank = torch.where(topk_ids == index)
             y.index_add_(0, token, (self[index](x[token]) * weights[token, rank, None]).to(x.dtype))
         return y
 
 
 def config_class(config: dict[str, Any]) -> Any:
-    """Not through AutoConfig, in which vLLM may have put another class, such as V3's for V3.2."""
+    """Bypasses AutoConfig, in which vLLM may have registered another class, such as V3's for V3.2."""
     if (kind := config.get("model_type")) not in CONFIG_MAPPING_NAMES:
         raise ValueError(f"transformers has no model_type {kind!r}: check config.json, or upgrade it")
     return getattr(transformers, CONFIG_MAPPING_NAMES[kind])
 
 
 def sparse_model(config: Any) -> Any:
-    """transformers' V3.2 cannot share indexers between layers, and each of its two indexers knows one rotary
-    order. Otherwise V3.2 and GLM-5 are one model there, so these settings take GLM-5's class."""
+    """Build V3.2 or GLM-5, which differ in transformers only in their indexers.
+
+    Only GLM-5's class can share an indexer between layers, and only V3.2's indexer is not interleaved.
+    """
     is_glm = config.model_type == "glm_moe_dsa"
     interleaved = getattr(config, "indexer_rope_interleave", is_glm)
-    if not is_glm and (
-        interleaved or DERIVED["indexer_types"] & vars(config).keys() or "indexer_types" in vars(config)
-    ):
-        config = transformers.GlmMoeDsaConfig(
-            **{k: v for k, v in config.to_dict().items() if k != "model_type"}
-        )
+    shares_indexers = vars(config).keys() & {"indexer_types", *DERIVED["indexer_types"]}
+    if not is_glm and (interleaved or shares_indexers):
+        settings = {key: value for key, value in config.to_dict().items() if key != "model_type"}
+        config = transformers.GlmMoeDsaConfig(**settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for number, layer in enumerate(model.model.layers):
         if layer.self_attn.indexer is not None and not interleaved:
@@ -81,7 +81,7 @@ def skeleton(config: dict[str, Any]) -> Any:
                 model.set_submodule(name, Experts(Expert(hidden, width, module.act_fn) for _ in range(count)))
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # computed, not stored
     model.config.use_cache = False
-    round_sparse_caches(model, config.get("int8_caches", ()))  # the gate's own key
+    round_sparse_caches(model, config.get("int8_caches", ()))  # a key that the gate adds to the config
     return model.eval()
 
 
@@ -90,9 +90,8 @@ def fill(model: Any, stored: Stored, dtype: torch.dtype, part: str = "") -> Any:
     tensors, within, prefix = dict(stored.tensors), model.get_submodule(part), part and f"{part}."
     shapes = {name: tensor.shape for name, tensor in within.state_dict(prefix=prefix).items()}
     if model.config.tie_word_embeddings and "lm_head.weight" in shapes and EMBEDDING in tensors:
-        tensors.setdefault(
-            "lm_head.weight", tensors[EMBEDDING] if EMBEDDING in shapes else tensors.pop(EMBEDDING)
-        )
+        tied = tensors[EMBEDDING] if EMBEDDING in shapes else tensors.pop(EMBEDDING)
+        tensors.setdefault("lm_head.weight", tied)
     refuse("lacks", shapes.keys() - tensors.keys())
     float32 = tuple(model._keep_in_fp32_modules_strict or ())
 
@@ -121,7 +120,7 @@ def fill(model: Any, stored: Stored, dtype: torch.dtype, part: str = "") -> Any:
         return integer_linear(kind, weight(f"{path}.weight", True), bias, lambda part: take(f"{path}.{part}"))
 
     def bias(path: str) -> Tensor | None:
-        # Smoothing adds biases that the architecture lacks, and only the description tells of them.
+        # Smoothing adds biases that the architecture lacks, which only ModelSlim's description lists.
         name = f"{path}.bias"
         return take(name).to(dtype) if name in shapes or name in stored.kinds else None
 
@@ -130,14 +129,14 @@ def fill(model: Any, stored: Stored, dtype: torch.dtype, part: str = "") -> Any:
             model.set_submodule(path, linear(path, bias(path)))
         elif type(module).__name__.endswith("RMSNorm") and (shift := bias(path)) is not None:
             module.register_forward_hook(lambda _module, _inputs, y, shift=shift: y + shift)
-        elif getattr(module, "indexer", True) is None:  # the layer shares one, and its own may be stored
+        elif getattr(module, "indexer", True) is None:  # it reuses an earlier indexer, so drop its own
             for name in [name for name in tensors if name.startswith(f"{path}.indexer.")]:
                 del tensors[name]
         elif f"{path}.k_proj.kv_cache_scale" in stored.kinds:
-            round_through_int8(
-                module, *(take(f"{path}.{p}_proj.kv_cache_{s}") for p in "kv" for s in ("scale", "offset"))
-            )
-    within = model.get_submodule(part)  # a linear layer has been replaced
+            keys = take(f"{path}.k_proj.kv_cache_scale"), take(f"{path}.k_proj.kv_cache_offset")
+            values = take(f"{path}.v_proj.kv_cache_scale"), take(f"{path}.v_proj.kv_cache_offset")
+            give_cache(module, Int8Cache(keys, values))
+    within = model.get_submodule(part)  # `part` may itself be a linear layer that was just replaced
     rest = {name: weight(prefix + name) for name, tensor in within.state_dict().items() if tensor.is_meta}
     within.load_state_dict(rest, strict=False, assign=True)
     refuse("has no use for", tensors)

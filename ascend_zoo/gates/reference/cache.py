@@ -1,6 +1,7 @@
-"""int8 caches. ModelSlim's (C8) rounds every key, after its norm and rotation, and every value.
+"""Makes the reference round what it would cache, as int8 caches do.
 
-Sparse attention's round each 128 values of a latent, or an indexer's key, by their own largest magnitude.
+ModelSlim's C8 cache rounds every value, and every key after its norm and rotation, with stored scales. Sparse
+attention's caches round each 128 channels of a latent or an indexer key by their own largest magnitude.
 """
 
 from collections.abc import Collection
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 
 class Int8Cache:
-    """Stands where transformers' attention expects its cache. It keeps nothing."""
+    """Takes the place of transformers' cache, but only rounds. `keys` and `values` are (scale, offset)."""
 
     def __init__(self, keys: tuple[Tensor, Tensor], values: tuple[Tensor, Tensor]) -> None:
         self.keys, self.values = keys, values
@@ -24,11 +25,6 @@ def rounded(x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
     """x [1, heads, tokens, size]; scale and offset [heads · size]."""
     scale, offset = (each.float().view(x.shape[1], 1, -1) for each in (scale, offset))
     return (((x / scale + offset).round().clamp(-128, 127) - offset) * scale).to(x.dtype)
-
-
-def round_through_int8(attention: nn.Module, *scales: Tensor) -> None:
-    """`scales` are the keys' scale and offset, then the values'."""
-    give_cache(attention, Int8Cache((scales[0], scales[1]), (scales[2], scales[3])))
 
 
 def give_cache(attention: nn.Module, cache: object) -> None:
@@ -46,7 +42,7 @@ def rounded_by_tile(x: Tensor) -> Tensor:
 
 
 class Int8Keys:
-    """Rounds an indexer's keys in the Hadamard basis. transformers offers no hold on its queries."""
+    """Rounds an indexer's keys in the Hadamard basis. transformers has no hook to round the queries."""
 
     def update_indexer(self, k: Tensor, *_: Any) -> Tensor:
         signs = [[(-1) ** (row & column).bit_count() for column in range(128)] for row in range(128)]

@@ -1,4 +1,4 @@
-"""What the reference says of each case, and the file that keeps it."""
+"""The reference's outputs for each case, and the file format of a saved reference."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ from ascend_zoo.gates.parity.workload import PAGE, Case
 
 KEY = "ascend_zoo.gate_reference"
 FORMAT = "1"
-KEPT = 64  # of the reference's likeliest tokens, at each position
+KEPT = 64  # the number of top logprobs that the reference keeps at each position
 WINDOW = 48  # the last positions of a case, for which the residual stream is kept
-CHANNELS = 256  # and about how many of its channels
-EDGE_POSITIONS = 3 * PAGE  # further on, one key among so many matters too little to show
+CHANNELS = 256  # roughly how many channels of the residual stream are kept
+EDGE_POSITIONS = 3 * PAGE  # beyond this position, masking one key in each block changes too little to measure
 
 
 class Truth(NamedTuple):
@@ -84,7 +84,6 @@ class Expected:
                     parts[int(number)][name] = opened.get_tensor(key).clone()
                 truths = [Truth(**tensors) for tensors in parts]
         except (SafetensorError, ValueError, LookupError, TypeError) as error:
-            raise ValueError(
-                f"{file} is not a saved reference ({error}): make one with --save-reference"
-            ) from None
+            cause = f"{file} is not a saved reference ({error})"
+            raise ValueError(f"{cause}: make one with --save-reference") from None
         return cls(header.origin, header.cases, truths)

@@ -1,7 +1,7 @@
 """Runs the reference with one layer's weights in memory at a time, in float32 and in bfloat16.
 
-transformers' own forward pass runs once for each layer and sequence. In it every other layer repeats the
-sequence's latest result, so masks, rotations and what one layer hands the next are still transformers'.
+transformers' whole forward pass runs once for each layer and sequence, with every other layer replaced by a
+`Repeat` of the latest result. So transformers still computes the masks, rotations and inputs of each layer.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,8 @@ from ascend_zoo.gates.reference.assembly import EMBEDDING, fill, refuse, skeleto
 from ascend_zoo.gates.reference.expected import EDGE_POSITIONS, KEPT, WINDOW, Truth, stride
 from ascend_zoo.gates.reference.stored import Stored, draft_prefixes, tensor_names
 
-HEAD_ROWS = 256  # logits are made for so many positions at once
+HEAD_ROWS = 256  # the number of positions whose logits are computed at once
+Sequences = Sequence[Sequence[int]]
 
 
 class Repeat(nn.Module):
@@ -33,17 +34,13 @@ def without_mask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, 
 
 
 class Pass:
-    """The sequences on their way through the model, in one type.
+    """Runs all sequences through the model in one dtype, a layer at a time.
 
-    Without `edges`, attention cannot see the first key of each block after the first.
+    With `edges=False`, the first key of every block but the first is masked.
     """
 
     def __init__(
-        self,
-        config: dict[str, Any],
-        dtype: torch.dtype,
-        sequences: Sequence[Sequence[int]],
-        edges: bool = True,
+        self, config: dict[str, Any], dtype: torch.dtype, sequences: Sequences, edges: bool = True
     ) -> None:
         self.config, self.dtype, self.edges = config, dtype, edges
         self.model, self.stride = skeleton(config), stride(config)
@@ -51,7 +48,7 @@ class Pass:
         self.results: list[Any] = [None] * len(sequences)  # of the latest layer
         self.streams: list[list[Tensor]] = [[] for _ in sequences]
         self.experts: list[list[Tensor]] = [[] for _ in sequences]
-        self.final: list[Tensor] = []  # the latest results under the final norm
+        self.final: list[Tensor] = []  # the latest results after the final norm
         self.repeat, self.waiting = Repeat(), list(self.model.model.layers)
         self.model.model.layers = nn.ModuleList([self.repeat] * len(self.waiting))
 
@@ -68,13 +65,13 @@ class Pass:
         def keep(stream: Tensor) -> None:
             taken.append(stream[0, -WINDOW:, :: self.stride].to(torch.float32, copy=True))
 
-        def hand_on(_: nn.Module, __: Any, result: Any) -> None:
+        def keep_result(_: nn.Module, __: Any, result: Any) -> None:
             keep(result[0] if isinstance(result, tuple) else result)
             self.repeat.result = result
 
         layer.post_attention_layernorm.register_forward_pre_hook(lambda _, inputs: keep(inputs[0]))
-        layer.register_forward_hook(hand_on)
-        if not hasattr(layer, "self_attn"):  # a recurrent layer has no keys, and would drop the whole token
+        layer.register_forward_hook(keep_result)
+        if not hasattr(layer, "self_attn"):  # a recurrent layer would zero the masked token altogether
             layer.register_forward_pre_hook(without_mask, with_kwargs=True)
         routed: list[Tensor] = []
         if hasattr(layer.mlp, "experts"):
@@ -84,9 +81,8 @@ class Pass:
             self.repeat.result = self.results[index]
             positions = torch.arange(embedded.shape[1])[None]
             mask = None if self.edges else (positions % PAGE > 0) | (positions == 0)
-            self.final.append(
-                self.model.model(inputs_embeds=embedded, attention_mask=mask).last_hidden_state[0]
-            )
+            output = self.model.model(inputs_embeds=embedded, attention_mask=mask)
+            self.final.append(output.last_hidden_state[0])
             self.results[index] = self.repeat.result
             self.streams[index] += taken[-2:]
             self.experts[index] += routed[-1:]
@@ -97,7 +93,7 @@ class Pass:
 
 
 @torch.inference_mode()
-def run_reference(folder: Path, config: dict[str, Any], sequences: Sequence[Sequence[int]]) -> list[Truth]:
+def run_reference(folder: Path, config: dict[str, Any], sequences: Sequences) -> list[Truth]:
     layers = [f"model.layers.{number}." for number in range(config["num_hidden_layers"])]
     names = {name for own in tensor_names(folder).values() for name in own}
     known = ("model.embed_tokens.", "model.norm.", "lm_head.", *layers, *draft_prefixes(config))
@@ -106,12 +102,12 @@ def run_reference(folder: Path, config: dict[str, Any], sequences: Sequence[Sequ
     def read(prefix: str, run: Pass) -> Stored:
         return Stored.read(folder, run.config, (prefix,))
 
-    passes = [Pass(config, dtype, sequences) for dtype in (torch.float32, torch.bfloat16)]
+    exact, rounded = Pass(config, torch.float32, sequences), Pass(config, torch.bfloat16, sequences)
     starts = [sequence[:EDGE_POSITIONS] for sequence in sequences]
     others = {"without_edges": Pass(config, torch.float32, starts, edges=False)}
     if config.get("fp8_as_int8"):
         others["unconverted"] = Pass(config | {"fp8_as_int8": False}, torch.float32, sequences)
-    passes += others.values()
+    passes = [exact, rounded, *others.values()]
     for each in passes:
         each.embed(read("model.embed_tokens.", each))
         fill(each.model, read("model.norm.", each), each.dtype, "model.norm")
@@ -119,28 +115,27 @@ def run_reference(folder: Path, config: dict[str, Any], sequences: Sequence[Sequ
         for each in passes:
             each.advance(number, read(prefix, each))
     head = "lm_head." if "lm_head.weight" in names else EMBEDDING
-    for each in passes[:2]:
+    for each in (exact, rounded):
         fill(each.model, read(head, each), each.dtype, "lm_head")
-    truths = [_truth(passes[0], passes[1], others, index) for index in range(len(sequences))]
+    truths = [_truth(exact, rounded, others, index) for index in range(len(sequences))]
     if not all(truth.floor.isfinite().all() for truth in truths):
         raise ValueError(f"The reference's own log-probabilities are not finite: check {folder}")
     return truths
 
 
 def _truth(exact: Pass, rounded: Pass, others: dict[str, Pass], index: int) -> Truth:
-    """The bf16 run is measured as an engine is: over its own likeliest tokens."""
+    """One sequence's outputs. The bf16 run's error is measured like an engine's, over its own top tokens."""
     parts = []
-    for hidden in zip(
-        exact.final[index].split(HEAD_ROWS), rounded.final[index].split(HEAD_ROWS), strict=True
-    ):
-        true, own = exact.logprobs(hidden[0]), rounded.logprobs(hidden[1]).topk(TOP)
+    chunks = zip(exact.final[index].split(HEAD_ROWS), rounded.final[index].split(HEAD_ROWS), strict=True)
+    for exact_hidden, rounded_hidden in chunks:
+        true, own = exact.logprobs(exact_hidden), rounded.logprobs(rounded_hidden).topk(TOP)
         likeliest, floor = true.topk(KEPT), (own.values - true.gather(1, own.indices)).abs().mean(1)
         parts.append((likeliest.indices.int(), likeliest.values, floor))
     tokens, logprobs, floor = (torch.cat(column) for column in zip(*parts, strict=True))
     streams, own_streams = (torch.stack(each.streams[index]) for each in (exact, rounded))
 
     def of_likeliest(run: Pass) -> Tensor:
-        """Every float32 run has the same head."""
+        """The logprobs of `tokens` in another float32 run, which borrows `exact`'s head."""
         hidden = run.final[index]
         rows = zip(hidden.split(HEAD_ROWS), tokens[: len(hidden)].long().split(HEAD_ROWS), strict=True)
         return torch.cat([exact.logprobs(states).gather(1, wanted) for states, wanted in rows])

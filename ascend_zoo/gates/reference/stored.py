@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, read the plain way: each whole."""
+"""Reads a checkpoint's tensors for the reference, whole and without the server's loader."""
 
 import json
 import re
@@ -42,9 +42,8 @@ class Stored:
         if method == "compressed-tensors" and quantization.get("format") == "int-quantized":
             return cls(tensors, as_modelslim(tensors))
         if method != "fp8" or not quantization.get("weight_block_size"):
-            raise ValueError(
-                f"The reference reads block FP8, ModelSlim and int8 compressed-tensors, not {quantization}"
-            )
+            supported = "block FP8, ModelSlim and int8 compressed-tensors"
+            raise ValueError(f"The reference reads {supported}, not {quantization}")
         rows, columns = quantization["weight_block_size"]
         for name in [name for name in tensors if name.endswith(".weight_scale_inv")]:
             scale = tensors.pop(name).repeat_interleave(rows, 0).repeat_interleave(columns, 1)
@@ -72,7 +71,7 @@ def draft_prefixes(config: dict[str, Any]) -> list[str]:
 
 
 def shards(folder: Path) -> list[Path]:
-    """Those of the index. Converters also copy their source's index, whose files are not there."""
+    """The files of the first index whose files all exist. Converters may leave their source's index too."""
     for index in sorted(folder.glob("[!.]*.safetensors.index.json"), reverse=True):
         try:
             files = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
@@ -117,7 +116,7 @@ def scheme_of(folder: Path, config: dict[str, Any]) -> str:
 
 
 def as_modelslim(tensors: dict[str, Tensor]) -> dict[str, str]:
-    """The types of compressed-tensors' W8A8 layers, told from their tensors. Absent zero points are added."""
+    """Infer ModelSlim's types for compressed-tensors' W8A8 layers, and add any absent zero points."""
     kinds = {}
     for layer in [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]:
         tensors[f"{layer}.weight_offset"] = tensors.pop(f"{layer}.weight_zero_point", torch.zeros(1))

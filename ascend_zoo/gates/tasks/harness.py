@@ -17,7 +17,7 @@ class Scored(NamedTuple):
 
 
 def load_task(task: Task, data: Path | None) -> Any:
-    """lm-eval's task with its data set read, so that what is missing shows before an engine starts."""
+    """Load an lm-eval task and its data set, so that missing data is found before an engine starts."""
     from lm_eval.tasks._yaml_loader import load_yaml
 
     manager = task_manager(task.task)
@@ -64,11 +64,8 @@ def from_folder(task: Task, config: dict[str, Any], data: Path) -> dict[str, Any
     draws = task.shots and "samples" not in config.get("fewshot_config", {})
     examples = examples if draws else None
     data_set = Path(config.get("dataset_path") or task.task).name
-    splits = {
-        split: datasets.Dataset.from_list(read_items(find_split(data, task.task, data_set, split)))
-        for split in {scored, examples}
-        if split
-    }
+    files = {split: find_split(data, task.task, data_set, split) for split in {scored, examples} if split}
+    splits = {split: datasets.Dataset.from_list(read_items(file)) for split, file in files.items()}
     return {
         "custom_dataset": lambda **_: datasets.DatasetDict(splits),
         "test_split": scored,
@@ -104,12 +101,12 @@ def read_items(file: Path) -> list[dict[str, Any]]:
 
 
 def fields(row: dict[str, Any]) -> dict[str, str]:
-    """A field that one item lacks would reach its prompt as "None"."""
+    """An item's fields and types. All items must agree, or a missing field would be prompted as "None"."""
     return {name: type(value).__name__ for name, value in row.items()}
 
 
 def evaluate(task: Task, loaded: Any, backend: Any, arguments: Any, limit: int | None) -> Scored:
-    """lm-eval keeps its own default seeds, so that its command line draws the same examples."""
+    """Uses lm-eval's default seeds, so that its own command line draws the same few-shot examples."""
     from lm_eval import simple_evaluate
 
     results = simple_evaluate(

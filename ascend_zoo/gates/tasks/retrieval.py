@@ -1,6 +1,6 @@
-"""Retrieval from a long context: a register of numbered codes, and a question about one of them.
+"""Tests long-context retrieval: the model sees a list of numbered codes, and is asked for one of them.
 
-No score is published for it. The model sets its own, on registers too short for any key to be dropped.
+No score is published, so the baseline is the model's own accuracy on lists too short for any key to be lost.
 """
 
 import random
@@ -11,13 +11,13 @@ from ascend_zoo.gates.spec import Retrieval
 from ascend_zoo.gates.tasks.scores import judge_share
 
 NAME = "retrieval"
-SHORT = 8  # entries
-ABLE = 0.8  # the share of short registers below which a model cannot do the task at all
+SHORT = 8  # the number of entries in a baseline list
+MIN_BASELINE = 0.8  # below this baseline accuracy, the model cannot do the task at all
 COLOURS = ("red", "blue", "green", "grey", "black", "white", "brown", "pink")
 THINGS = ("locker", "gate", "safe", "door", "cabinet", "drawer", "crate", "vault")
 
 
-def register(entries: int, depth: float, generator: random.Random) -> tuple[str, str]:
+def make_prompt(entries: int, depth: float, generator: random.Random) -> tuple[str, str]:
     """A prompt and its answer, which lies `depth` of the way through."""
     numbers = generator.sample(range(100, 1000 + 10 * entries), entries)
     keys = [f"The code of {generator.choice(COLOURS)} {generator.choice(THINGS)} {n} is" for n in numbers]
@@ -27,13 +27,14 @@ def register(entries: int, depth: float, generator: random.Random) -> tuple[str,
     return f"Register:\n{lines}\nOne line of the register, copied exactly:\n{keys[asked]}", codes[asked]
 
 
-def share_found(client: Client, entries: int, items: int, generator: random.Random) -> float:
+def accuracy(client: Client, entries: int, items: int, generator: random.Random) -> float:
     def finds(item: tuple[str, str]) -> bool:
-        answer = client.post("/v1/completions", prompt=item[0], max_tokens=10, temperature=0, **NEUTRAL)
-        return item[1] in answer["choices"][0]["text"]
+        prompt, code = item
+        answer = client.post("/v1/completions", prompt=prompt, max_tokens=10, temperature=0, **NEUTRAL)
+        return code in answer["choices"][0]["text"]
 
-    registers = [register(entries, number / items, generator) for number in range(items)]
-    return sum(client.together(finds, registers, NAME)) / items
+    prompts = [make_prompt(entries, number / items, generator) for number in range(items)]
+    return sum(client.together(finds, prompts, NAME)) / items
 
 
 def check_retrieval(
@@ -42,13 +43,13 @@ def check_retrieval(
     if spec.tokens > client.max_length:
         return Check("tasks", NAME, "not checked", note=f"it needs a --max-model-len of {spec.tokens}")
     items, generator = min(spec.items, limit or spec.items), random.Random(seed)
-    short = share_found(client, SHORT, items, generator)
-    if short < ABLE:
+    short = accuracy(client, SHORT, items, generator)
+    if short < MIN_BASELINE:
         return Check("tasks", NAME, "not checked", note=f"the model finds only {short:.0%} in short texts")
-    most = spec.tokens // 8  # no tokenizer is so thrifty, and numbers are as long as they will be
-    per_entry = client.post("/tokenize", prompt=register(most, 0, generator)[0])["count"] / most
+    most = spec.tokens // 8  # an upper bound on the entries, since each takes over 8 tokens
+    per_entry = client.post("/tokenize", prompt=make_prompt(most, 0, generator)[0])["count"] / most
     entries = int(0.97 * (spec.tokens - 64) / per_entry)
-    found = share_found(client, entries, items, generator)
+    found = accuracy(client, entries, items, generator)
     details = {"short": short, "control": items, "entries": entries}
     name = f"{NAME} in {spec.tokens} tokens"
     return judge_share(name, found, items, short * spec.score, 0, false_alarm, **details)

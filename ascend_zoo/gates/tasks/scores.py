@@ -12,9 +12,9 @@ FLOAT_PERPLEXITY_RISE = 0.005
 def judge_share(
     name: str, share: float, items: int, expected: float, allowance: float, false_alarm: float, **details: Any
 ) -> Check:
-    """An exact one-sided test. A sound model answers each item at `expected` less `allowance`.
+    """An exact one-sided test of whether the accuracy `share` is below `expected` - `allowance`.
 
-    It is binomial, or Fisher's if `expected` is itself a share of as many `control` items.
+    It is a binomial test, or Fisher's if `expected` was itself measured on as many `control` items.
     """
     from scipy.stats import beta, binom, hypergeom
 
@@ -48,5 +48,5 @@ def judge_task(
         return Check("tasks", name, "not checked", value, count=items, note=note, details=details)
     rise = task.slack + (scheme.perplexity_rise if scheme else FLOAT_PERPLEXITY_RISE)
     note = f"expected {task.score:.4g}; detects a rise of {rise:.1%}"
-    bounds = task.score * (1 - rise), task.score * (1 + rise)  # one far lower has seen the future
+    bounds = task.score * (1 - rise), task.score * (1 + rise)  # a much lower value means a causal-mask leak
     return Check.of("tasks", name, value, *bounds, count=items, note=note, details=details)

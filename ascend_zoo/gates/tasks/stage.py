@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ascend_zoo.gates.engine.client import PATIENCE, Client
+from ascend_zoo.gates.engine.client import TIMEOUT_SECONDS, Client
 from ascend_zoo.gates.engine.protocol import EngineFailure
 from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.spec import Checkpoint, Gate, Scheme, Task
@@ -18,7 +18,7 @@ from ascend_zoo.gates.tasks.scores import judge_task
 
 @dataclass
 class TaskStage:
-    """Making one reads the data sets, so do that before an engine starts."""
+    """The constructor reads the data sets, so call it before the slow start of an engine."""
 
     gate: Gate
     checkpoint: Checkpoint | None
@@ -54,7 +54,7 @@ class TaskStage:
             yield check_retrieval(client, self.gate.retrieval, self.limit, self.seed, false_alarm)
 
     def allowed(self, task: Task) -> Scheme | None:
-        """A model that is no coarser than the one that set the score gets no allowance."""
+        """The allowance for quantization, or None unless this model is coarser than the one that scored."""
         order = ["float", "w8a16", "w8a8", "w4a8"]
         coarser = order.index(self.scheme.replace("fp8", "w8a8")) > order.index(task.source_scheme)
         return self.gate.scheme(self.scheme) if coarser else None
@@ -67,10 +67,8 @@ def through_server(task: Task, loaded: Any, client: Client, tokenizer: str, limi
     backend = "local-chat-completions" if task.chat else "local-completions"
     path = "/v1/chat/completions" if task.chat else "/v1/completions"
     arguments = {"base_url": client.url + path, "model": client.model, "max_length": task.context}
-    arguments |= {
-        "num_concurrent": max(client.traits.max_num_seqs, 2),
-        "timeout": 48 * PATIENCE,
-    }  # queueing counts
+    arguments["num_concurrent"] = max(client.traits.max_num_seqs, 2)
+    arguments["timeout"] = 48 * TIMEOUT_SECONDS  # it includes the time that a request waits in the queue
     arguments |= {} if task.chat else {"tokenizer": tokenizer, "tokenizer_backend": "huggingface"}
     try:
         return evaluate(task, loaded, backend, arguments, limit)
