@@ -5,25 +5,9 @@ from ascend_zoo.kernels.host.attention import cache, dense, mla, qkv, rotary, sp
 from ascend_zoo.kernels.host.checks import LimitError
 from ascend_zoo.kernels.host.twin import Twin
 
+_MODULES = (dense, cache, collective, delta, matmul, mla, moe, narrow, norm, qkv, quantize, rotary, sparse)
 TWINS: dict[str, Twin] = {
-    value.name: value
-    for module in (
-        dense,
-        cache,
-        collective,
-        delta,
-        matmul,
-        mla,
-        moe,
-        narrow,
-        norm,
-        qkv,
-        quantize,
-        rotary,
-        sparse,
-    )
-    for value in vars(module).values()
-    if isinstance(value, Twin)
+    value.name: value for module in _MODULES for value in vars(module).values() if isinstance(value, Twin)
 }
 
 __all__ = ["TWINS", "LimitError", "Twin"]

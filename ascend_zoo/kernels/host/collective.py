@@ -1,4 +1,4 @@
-"""Twins of the operators that communicate. A communicator's name is that of a gloo group."""
+"""Twins of the operators that communicate. They take a gloo group's name for the HCCL communicator's."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -11,8 +11,8 @@ from ascend_zoo.kernels.host.maths import quantize_rows, scaled_product
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
 MATMUL_RANKS = (2, 4, 8)
-MATMUL_DEPTHS = range(256, 65535)
-MAX_EXPERTS, MAX_CHOSEN = 1024, 16
+MATMUL_K_SIZES = range(256, 65535)
+MAX_EXPERTS, MAX_TOPK = 1024, 16
 
 
 class DispatchLimits(NamedTuple):
@@ -34,16 +34,16 @@ def _group(name: Any, size: int) -> dist.ProcessGroup:
     return group
 
 
-def _gathered(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    whole = x.new_empty(group.size() * len(x), *x.shape[1:])
-    dist.all_gather_single(whole, x.contiguous(), group)
-    return whole
+def _all_gather(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    gathered = x.new_empty(group.size() * len(x), *x.shape[1:])
+    dist.all_gather_single(gathered, x.contiguous(), group)
+    return gathered
 
 
-def _scattered_sum(x: Tensor, group: dist.ProcessGroup) -> Tensor:
-    mine = x.new_empty(len(x) // group.size(), *x.shape[1:])
-    dist.reduce_scatter_single(mine, x, group=group)
-    return mine
+def _reduce_scatter(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    own = x.new_empty(len(x) // group.size(), *x.shape[1:])
+    dist.reduce_scatter_single(own, x, group=group)
+    return own
 
 
 def _check_exchange(
@@ -59,7 +59,7 @@ def _check_exchange(
     documented(ranks in limits.ranks and 0 <= rank < ranks, f"ep_world_size must be in {limits.ranks}")
     documented(hidden in limits.hidden, f"the hidden size must be in {limits.hidden}")
     documented(tokens <= limits.tokens, f"a rank must have at most {limits.tokens} tokens")
-    documented(k <= min(MAX_CHOSEN, experts), "a token must have at most 16 experts")
+    documented(k <= min(MAX_TOPK, experts), "a token must have at most 16 experts")
     documented(experts <= MAX_EXPERTS and experts % ranks == 0, "ranks must divide at most 1024 experts")
     return tokens * ranks * min(experts // ranks, k)
 
@@ -77,16 +77,17 @@ def _dispatch(
     group, local, k = _group(group_ep, ep_world_size), moe_expert_num // ep_world_size, expert_ids.shape[1]
     documented(group.rank() == ep_rank_id, "ep_rank_id must be the rank in the group")
     documented((x_active_mask[:-1] >= x_active_mask[1:]).all(), "active tokens must come first")
-    x, ids, active = (_gathered(each, group) for each in (x, expert_ids, x_active_mask))
+    x, ids, active = (_all_gather(each, group) for each in (x, expert_ids, x_active_mask))
     documented(ids.min() >= 0 and ids.max() < moe_expert_num, "expert ids must be below moe_expert_num")
     documented(ids.sort().values.diff().all(), "a token's experts must be distinct")
     experts, pairs = ids.flatten().sort(stable=True)
-    mine = (experts // local == ep_rank_id) & active[pairs // k]
-    experts, pairs = experts[mine] % local, pairs[mine]
+    own = (experts // local == ep_rank_id) & active[pairs // k]
+    experts, pairs = experts[own] % local, pairs[own]
 
     rows = x.new_full((len(x) * min(local, k), x.shape[1]), torch.nan)
     rows[: len(pairs)] = x[pairs // k]
     rows, scale = quantize_rows(rows) if quant_mode else (rows, None)
+    # The vendor's assist_info is opaque. This one lists each row's index among all ranks' (token, k) pairs.
     assist = torch.full((len(rows) * 128,), -1)
     assist[: len(pairs)] = pairs
     senders = (experts * ep_world_size + pairs // expert_ids.numel()).bincount(minlength=moe_expert_num)
@@ -152,8 +153,8 @@ def _combine(
     count = int(ep_send_counts[-1])
     pairs = torch.zeros(ep_world_size * expert_scales.numel(), expand_x.shape[1])
     pairs[assist_info_for_combine[:count]] = expand_x[:count].float()
-    mine = _scattered_sum(pairs, _group(group_ep, ep_world_size))
-    sums = (expert_scales[:, None] @ mine.unflatten(0, expert_scales.shape))[:, 0]
+    own = _reduce_scatter(pairs, _group(group_ep, ep_world_size))
+    sums = (expert_scales[:, None] @ own.unflatten(0, expert_scales.shape))[:, 0]
     return sums.where(x_active_mask[:, None], torch.nan)
 
 
@@ -169,7 +170,7 @@ def npu_moe_distribute_combine_v2(
     ep_rank_id: int,
     moe_expert_num: int,
     *,
-    tp_send_counts: Tensor | None = None,
+    tp_send_counts: Unused = None,
     x_active_mask: Tensor | None = None,
     expand_scales: Unused = None,
     shared_expert_x: Unused = None,
@@ -200,23 +201,17 @@ def npu_moe_distribute_combine_v2(
     operand("assist_info_for_combine", assist_info_for_combine, (rows * 128,), torch.int32)
     operand("ep_send_counts", ep_send_counts, (moe_expert_num,), torch.int32)
     operand("expert_scales", expert_scales, expert_ids.shape, torch.float32)
-    implemented(tp_send_counts is None, "tp_send_counts must be left out")
     return Result((len(expert_ids), hidden), expand_x.dtype)
 
 
 def _check_matmul(
-    x: Tensor,
-    w: Tensor,
-    ranks: int,
-    scales: tuple[Tensor | None, Tensor | None],
-    dtype: Any,
-    mode: str | None,
+    x: Tensor, w: Tensor, ranks: int, scales: tuple[Tensor | None, ...], dtype: Any, mode: str | None
 ) -> torch.dtype:
-    """Returns the product's type."""
+    """Returns the output's type."""
     m, k = operand("input", x, (None, None), *HALF, torch.int8).shape
     n = operand("x2", w, (k, None), x.dtype, strided=True).shape[1]
     proven(ranks in MATMUL_RANKS, "world_size must be 2, 4 or 8")
-    documented(k in MATMUL_DEPTHS, "k must be from 256 to 65534")
+    documented(k in MATMUL_K_SIZES, "k must be from 256 to 65534")
     implemented(mode == "aiv", "comm_mode must be 'aiv'")
     if x.dtype != torch.int8:
         documented(all(scale is None for scale in scales), "a float product must have no scales")
@@ -230,10 +225,9 @@ def _gather_matmul(
     input: Tensor, x2: Tensor, hcom: str, world_size: int, x1_scale: Tensor | None, x2_scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     group = _group(hcom, world_size)
-    whole = _gathered(input, group)
-    return scaled_product(
-        whole, x2, None if x1_scale is None else _gathered(x1_scale, group), x2_scale
-    ), whole
+    gathered = _all_gather(input, group)
+    token_scale = None if x1_scale is None else _all_gather(x1_scale, group)
+    return scaled_product(gathered, x2, token_scale, x2_scale), gathered
 
 
 @twin(_gather_matmul)
@@ -260,7 +254,7 @@ def npu_all_gather_base_mm(
 def _matmul_scatter(
     input: Tensor, x2: Tensor, hcom: str, world_size: int, x1_scale: Tensor | None, x2_scale: Tensor | None
 ) -> Tensor:
-    return _scattered_sum(scaled_product(input, x2, x1_scale, x2_scale), _group(hcom, world_size))
+    return _reduce_scatter(scaled_product(input, x2, x1_scale, x2_scale), _group(hcom, world_size))
 
 
 @twin(_matmul_scatter)

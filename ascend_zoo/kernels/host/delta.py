@@ -6,10 +6,10 @@ from torch import Tensor
 from ascend_zoo.kernels.host.checks import documented, implemented, on_host, operand
 from ascend_zoo.kernels.host.twin import Results, Unused, like, twin
 
-MOST_TOKENS = 8
+MAX_TOKENS = 8  # in one sequence
 
 
-def _recur(
+def _delta_rule(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -21,35 +21,36 @@ def _recur(
     num_accepted_tokens: Tensor,
     g: Tensor,
 ) -> Tensor:
-    lengths, accepted, slots = actual_seq_lengths.long(), num_accepted_tokens.long(), ssm_state_indices.long()
+    lengths, accepted = actual_seq_lengths.long(), num_accepted_tokens.long()
+    indices = ssm_state_indices.long()
     if on_host(lengths):
-        _check_values(lengths, accepted, slots, g, len(state))
-    longest = int(lengths.max()) if on_host(lengths) else min(len(query) - len(lengths) + 1, MOST_TOKENS)
+        _check_values(lengths, accepted, indices, g, len(state))
+    longest = int(lengths.max()) if on_host(lengths) else min(len(query) - len(lengths) + 1, MAX_TOKENS)
     q, k = (x.float().repeat_interleave(value.shape[1] // x.shape[1], 1)[..., None] for x in (query, key))
     first, out = lengths.cumsum(0) - lengths, torch.empty(value.shape)
-    s = state[slots[first + accepted - 1]].float()  # unrounded from token to token
-    for place in range(longest):
+    s = state[indices[first + accepted - 1]].float()  # stays in float32 between tokens
+    for step in range(longest):
         # A sequence that has ended keeps its state, and writes its last token's results again.
-        t = first + (lengths - 1).clamp(max=place)
+        t = first + (lengths - 1).clamp(max=step)
         decayed = s * g[t][..., None, None].exp()
         written = beta[t][..., None, None] * (value[t][..., None] - decayed @ k[t]) * k[t].mT
-        s = torch.where((lengths > place)[:, None, None, None], decayed + written, s)
-        state[slots[t]], out[t] = s.to(state.dtype), scale * (s @ q[t])[..., 0]
+        s = torch.where((lengths > step)[:, None, None, None], decayed + written, s)
+        state[indices[t]], out[t] = s.to(state.dtype), scale * (s @ q[t])[..., 0]
     return out
 
 
-def _check_values(lengths: Tensor, accepted: Tensor, slots: Tensor, g: Tensor, states: int) -> None:
-    documented(((lengths >= 1) & (lengths <= MOST_TOKENS)).all(), "a sequence must have 1 to 8 tokens")
+def _check_values(lengths: Tensor, accepted: Tensor, indices: Tensor, g: Tensor, states: int) -> None:
+    documented(((lengths >= 1) & (lengths <= MAX_TOKENS)).all(), "a sequence must have 1 to 8 tokens")
     documented(lengths.sum() == len(g), "actual_seq_lengths must add up to the tokens")
     documented(((accepted >= 1) & (accepted <= lengths)).all(), "num_accepted_tokens must be 1 to the length")
-    documented(slots.min() >= 0 and slots.max() < states, "ssm_state_indices must be rows of state")
+    documented(indices.min() >= 0 and indices.max() < states, "ssm_state_indices must be rows of state")
     documented(not (g > 0).any(), "g must not be positive")
-    # One core runs a sequence's tokens in order, but sequences run side by side.
-    owned = torch.stack([slots, torch.repeat_interleave(lengths, output_size=len(slots))]).unique(dim=1)
-    implemented(owned.shape[1] == len(slots.unique()), "two sequences must not share a state")
+    # The device runs sequences in parallel, so two that share a state would race.
+    pairs = torch.stack([indices, torch.repeat_interleave(lengths, output_size=len(indices))]).unique(dim=1)
+    implemented(pairs.shape[1] == len(indices.unique()), "two sequences must not share a state")
 
 
-@twin(_recur)
+@twin(_delta_rule)
 def npu_recurrent_gated_delta_rule(
     query: Tensor,
     key: Tensor,

@@ -1,4 +1,4 @@
-"""Twins of the matrix products and of the weight format cast."""
+"""Twins of the matmuls and of the weight format cast."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from ascend_zoo.kernels.host.maths import product
 from ascend_zoo.kernels.host.tuned.matmul import linear
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
-FRACTAL_NZ = 29
+FRACTAL_NZ = 29  # CANN's code for the NZ layout
 MAX_INNER_SIZE = 65535
 # The matrix unit reads only the sign, the exponent and ten fraction bits of a scale packed in int64.
 IGNORED_SCALE_BITS = 13
@@ -22,13 +22,10 @@ def npu_format_cast(
     input: Tensor, acl_format: int, *, customize_dtype: Unused = None, input_dtype: Unused = None
 ) -> Results:
     implemented(acl_format == FRACTAL_NZ, "acl_format must be 29, FRACTAL_NZ")
-    proven(
-        input.ndim in (2, 3) and min(input.shape[-2:]) > 1, "input must be [k, n] or [e, k, n], k and n > 1"
-    )
-    proven(
-        input.dtype in (*HALF, torch.int8) and input.is_contiguous(), "input must be contiguous half or int8"
-    )
-    return Result(input.shape, input.dtype, nz=True)
+    shape, dtype = input.shape, input.dtype
+    proven(len(shape) in (2, 3) and min(shape[-2:]) > 1, "input must be [k, n] or [e, k, n], k and n > 1")
+    proven(dtype in (*HALF, torch.int8) and input.is_contiguous(), "input must be contiguous half or int8")
+    return Result(shape, dtype, nz=True)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -89,11 +86,11 @@ def npu_quant_matmul(
     documented(max(k, n) <= MAX_INNER_SIZE, "k and n must be at most 65535")
     if pertoken_scale is not None:
         operand("pertoken_scale", pertoken_scale, (m,), torch.float32)
-    packs = dtype == torch.float16 and pertoken_scale is None
-    other_scale = torch.int64 if packs else torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-    operand("scale", scale, (n,), torch.float32, other_scale)
+    packs_scale = dtype == torch.float16 and pertoken_scale is None
+    other_type = torch.int64 if packs_scale else torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+    operand("scale", scale, (n,), torch.float32, other_type)
     if bias is not None:
-        operand("bias", bias, (n,), torch.int32, *(() if packs else (dtype, torch.float32)))
+        operand("bias", bias, (n,), torch.int32, *(() if packs_scale else (dtype, torch.float32)))
     return Result((m, n), dtype)
 
 

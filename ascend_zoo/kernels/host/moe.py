@@ -1,4 +1,4 @@
-"""Twins of the mixture-of-experts operators: gating, routing, grouped products and the weighted sum."""
+"""Twins of the mixture-of-experts operators: gating, routing, grouped matmuls and the weighted sum."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,7 @@ from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE, unpack_scale
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 from ascend_zoo.kernels.limits import INT4_ALIGNMENT
 
-GROUPED_SWIGLU_WIDTH = 10240
+GROUPED_SWIGLU_WIDTH = 10240  # the largest n that the fused grouped matmul and SwiGLU takes
 
 
 def _gating(
@@ -64,9 +64,8 @@ def npu_moe_gating_top_k(
     documented(experts % group_count == 0, "group_count must divide the experts")
     size = experts // group_count
     documented(size > group_select_mode, "ranking groups by their top two needs two experts a group")
-    documented(
-        -(-size // 32) * 32 * group_count <= 2048, "groups padded to 32 must hold at most 2048 experts"
-    )
+    padded_size = -(-size // 32) * 32
+    documented(padded_size * group_count <= 2048, "groups padded to 32 must hold at most 2048 experts")
     documented(1 <= k <= k_group * size, "the kept groups must hold k experts")
     return Result((tokens, k), x.dtype), Result((tokens, k), torch.int32), Result(x.shape, torch.float32)
 
@@ -78,7 +77,7 @@ def _routing(
     if on_host(experts):
         documented(experts.min() >= 0 and experts.max() < expert_num, "expert ids must be below expert_num")
     held = (experts >= first) & (experts < last)
-    pairs = torch.where(held, experts, expert_num).float().argsort(stable=True)  # the others' come last
+    pairs = torch.where(held, experts, expert_num).float().argsort(stable=True)  # pairs not held sort last
     rows = torch.where(held[pairs, None], x[pairs // expert_idx.shape[1]], torch.nan)
     order = torch.where(held, torch.empty_like(pairs).scatter_(0, pairs, torch.arange(len(pairs))), -1)
     rows, scale = quantize_rows(rows) if quant_mode == 1 else (rows, None)
@@ -129,25 +128,26 @@ def _only(name: str, tensors: Sequence[Tensor] | None) -> Tensor:
 
 
 def _check_groups(x: Tensor, weight: Tensor, counts: Tensor | None, list_type: int) -> tuple[int, int, int]:
-    """Hold x [m, k], weight [e, k, n] and counts [e] together, and return m, e and n."""
+    """Check x [m, k], weight [e, k, n] and counts [e] against each other, and return m, e and n."""
     implemented(list_type == 1, "group_list_type must be 1, for plain counts")
     m, k = operand("x", x, (None, None), *HALF, torch.int8).shape
     narrower = torch.int32 if x.dtype == torch.int8 else torch.int8
-    experts, n = len(operand("weight", weight, (None, k, None), x.dtype, narrower)), narrow.outputs(weight)
+    operand("weight", weight, (None, k, None), x.dtype, narrower)
+    experts, n = len(weight), narrow.out_features(weight)
     operand("group_list", counts, (experts,), torch.int64)
     documented(experts <= 1024, "there must be at most 1024 groups")
     documented(max(k, n) <= MAX_INNER_SIZE, "k and n must be at most 65535")
     if weight.dtype == torch.int32:
         aligned = k % INT4_ALIGNMENT == 0 and n % INT4_ALIGNMENT == 0
         documented(aligned, "an int4 weight's k and n must be multiples of 64")
-        documented(k <= narrow.INT4_MAX_DEPTH, "an int4 weight's k must be at most 18432")
+        documented(k <= narrow.INT4_MAX_K, "an int4 weight's k must be at most 18432")
     elif x.dtype == torch.int8:
         documented(k % 16 == 0 and n % 32 == 0, "an int8 weight must be whole NZ tiles of 16 by 32")
     return m, experts, n
 
 
 def _by_group(x: Tensor, counts: Tensor, multiply: Callable[[Tensor, int], Tensor]) -> Tensor:
-    """Rows that belong to no group are left undefined."""
+    """Call multiply(rows, expert) on each expert's rows. Rows past sum(counts) become NaN."""
     sizes = counts.tolist()
     documented(min(sizes) >= 0 and sum(sizes) <= len(x), "the counts must add up to at most the rows of x")
     *groups, rest = x.split([*sizes, len(x) - sum(sizes)])
@@ -168,8 +168,8 @@ def _grouped_matmul(
     def multiply(rows: Tensor, e: int) -> Tensor:
         w = weight[0][e]
         if antiquant_scale:
-            return narrow.widened_product(rows, w, antiquant_scale[0][e], antiquant_offset[0][e])
-        if w.dtype == torch.int32:  # the kernel multiplies x - 8, and leaves the difference to the bias
+            return narrow.dequant_matmul(rows, w, antiquant_scale[0][e], antiquant_offset[0][e])
+        if w.dtype == torch.int32:  # the vendor multiplies x - 8, and the bias must make up the difference
             w = narrow.unpack(w)
             return (product(rows, w) - 8 * w.sum(0)) * unpack_scale(scale[0][e]) + bias[0][e]
         y = product(rows, w) + bias[0][e] if bias else product(rows, w)
@@ -216,9 +216,8 @@ def npu_grouped_matmul(
         operand("scale", _only("scale", scale), (experts, 1, n), torch.int64)
         operand("bias", _only("bias", bias), (experts, n), torch.float32)
     else:
-        operand(
-            "scale", _only("scale", scale), (experts, n), dtype if dtype == torch.bfloat16 else torch.float32
-        )
+        expected = dtype if dtype == torch.bfloat16 else torch.float32
+        operand("scale", _only("scale", scale), (experts, n), expected)
         if bias:
             operand("bias", _only("bias", bias), (experts, n), torch.int32)
     implemented(dtype in HALF, "output_dtype must be bfloat16 or float16")

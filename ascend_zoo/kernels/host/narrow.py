@@ -1,4 +1,4 @@
-"""The twin of the product of half activations and integer weights, and the reading of such weights."""
+"""The twin of the matmul of half activations by int8 or int4 weights, and the unpacking of int4."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from ascend_zoo.kernels.host.maths import product
 from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
-INT4_MAX_DEPTH = 18432  # there, a row of x must fit a vector core's buffer
+INT4_MAX_K = 18432  # an int4 grouped matmul must fit a row of x in a vector core's buffer
 
 
 def unpack(weight: Tensor) -> Tensor:
@@ -19,12 +19,12 @@ def unpack(weight: Tensor) -> Tensor:
     return torch.stack([pairs << 4 >> 4, pairs >> 4], -1).flatten(1)
 
 
-def outputs(weight: Tensor) -> int:
+def out_features(weight: Tensor) -> int:
     return weight.shape[-1] * (8 if weight.dtype == torch.int32 else 1)
 
 
-def widened_product(x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:
-    """The kernel widens the weight to x's type, a tile at a time, and multiplies in that type."""
+def dequant_matmul(x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:
+    """Dequantize the weight and round it to x's type before the matmul, as the vendor's kernel does."""
     weight = unpack(weight).float()
     return product(x, (weight if offset is None else weight.add_(offset)).mul_(scale).to(x.dtype))
 
@@ -32,7 +32,7 @@ def widened_product(x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor | N
 def _weight_quant_matmul(
     x: Tensor, weight: Tensor, antiquant_scale: Tensor, antiquant_offset: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    y = widened_product(x, weight, antiquant_scale, antiquant_offset)
+    y = dequant_matmul(x, weight, antiquant_scale, antiquant_offset)
     return y if bias is None else y.add_(bias)
 
 
@@ -50,7 +50,7 @@ def npu_weight_quant_batchmatmul(
     weight_dtype: Unused = None,
 ) -> Results:
     m, k = operand("x", x, (None, None), *HALF).shape
-    n = outputs(operand("weight", weight, (k, None), torch.int8, torch.int32, strided=True))
+    n = out_features(operand("weight", weight, (k, None), torch.int8, torch.int32, strided=True))
     transposed = weight.dtype == torch.int8 and weight.T.is_contiguous()
     documented(weight.is_contiguous() or transposed, "weight must be contiguous, or a transposed int8 one")
     documented(max(k, n) <= MAX_INNER_SIZE, "k and n must be at most 65535")

@@ -10,7 +10,7 @@ from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
 
 def check_static_scale(x: Tensor, scales: Tensor, zero_points: Tensor | None) -> None:
-    """The operands of round(x / scales + zero_points), whose types follow from that of x."""
+    """Check the operands of round(x / scales + zero_points). Their types depend on x's."""
     bf16 = x.dtype == torch.bfloat16
     implemented(zero_points is not None, "zero points must be given")
     operand("scales", scales, x.shape[-1:], x.dtype if bf16 else torch.float32, strided=True)

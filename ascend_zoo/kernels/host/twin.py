@@ -1,4 +1,4 @@
-"""A twin: one function that checks a call, and one that computes it."""
+"""A host twin pairs a function that checks a vendor operator's call with one that computes it."""
 
 import inspect
 import weakref
@@ -18,8 +18,8 @@ Unused = Annotated[Any, "unused"]
 _nz_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 _CPU = torch.device("cpu")
-_PLAIN = {int, float, str, bool, type(None)}
-_REMEMBERED = 256  # forms of call, for each operator
+_SCALAR_TYPES = {int, float, str, bool, type(None)}
+_MAX_CACHED_CHECKS = 256  # for each operator
 
 
 class Result(NamedTuple):
@@ -31,6 +31,9 @@ class Result(NamedTuple):
 
 
 Results = Result | tuple[Result | None, ...] | list[Result] | None
+Check = Callable[..., Results]
+Compute = Callable[..., Any]
+Tuned = Callable[..., Prepared | None] | None
 
 
 def like(x: Tensor) -> Result:
@@ -40,23 +43,18 @@ def like(x: Tensor) -> Result:
 class Twin:
     """A vendor operator on the host.
 
-    `check` has the vendor's name and signature. It asserts the limits that shapes and types decide,
-    and describes the results. `compute` takes, by name, only the arguments that it needs. It asserts
-    the limits on values, performs the writes, and returns the results in any precision: each is
-    rounded once to its type, and a None, which the vendor leaves undefined, becomes poison.
-    `tuned`, if there is one, gets the same values sooner on a CPU.
+    `check` has the vendor's name and signature. It asserts the limits on shapes and types, and describes the
+    results. `compute` names the arguments that it needs; any that the operator lacks keeps its default, so
+    two operators can share one. It asserts the limits on values, writes to the caches, and returns results
+    in any precision. Each is rounded once to its type. A None marks a result that the vendor leaves
+    undefined, and becomes NaN or the lowest integer. `tuned` is an optional faster form for a CPU.
 
-    On an NPU `compute` can stand in for the vendor's operator. It `waits` if it reads a value on the host,
-    which a graph cannot do.
+    On an NPU `compute` can replace the vendor's operator. `waits` says that it reads a tensor's values on
+    the host, so that a graph cannot capture it.
     """
 
     def __init__(
-        self,
-        check: Callable[..., Results],
-        compute: Callable[..., Any],
-        nz: Sequence[str],
-        tuned: Callable[..., Any] | None = None,
-        waits: bool = False,
+        self, check: Check, compute: Compute, nz: Sequence[str], tuned: Tuned = None, waits: bool = False
     ) -> None:
         self.name = check.__name__
         self.check, self.compute, self.tuned, self.nz = check, compute, tuned, nz
@@ -66,19 +64,19 @@ class Twin:
         parameters = self.__signature__.parameters
         self._defaults = {name: parameter.default for name, parameter in parameters.items()}
         self._unused = {name for name, parameter in parameters.items() if parameter.annotation is Unused}
-        self._needed = tuple(inspect.signature(compute).parameters)
+        self._needed = [name for name in inspect.signature(compute).parameters if name in parameters]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Check and compute, on operands whose memory format is not known."""
-        return self._run(args, kwargs, formats=False, values=True)
+        """Check and compute, without checking that weights are NZ."""
+        return self._run(args, kwargs, check_nz=False, values=True)
 
     def host(self, *args: Any, **kwargs: Any) -> Any:
         """Check and compute, and require that weights which must be NZ came from `npu_format_cast`."""
-        return self._run(args, kwargs, formats=True, values=True)
+        return self._run(args, kwargs, check_nz=True, values=True)
 
     def shapes(self, *args: Any, **kwargs: Any) -> Any:
         """Check alone, and return uninitialised results."""
-        return self._run(args, kwargs, formats=True, values=False)
+        return self._run(args, kwargs, check_nz=True, values=False)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Prepared | None:
         """Check, and return the call's tuned form, if it has one, without running it."""
@@ -87,75 +85,69 @@ class Twin:
         self.shapes(*args, **kwargs)
         return self.tuned(*args, **kwargs)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, formats: bool, values: bool) -> Any:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, check_nz: bool, values: bool) -> Any:
         try:
             results, device = self._checked(args, kwargs)
-            for name in self.nz if formats else ():
+            for name in self.nz if check_nz else ():
                 weight = _first(self._named(args, kwargs)[name])
                 documented(weight.untyped_storage() in _nz_storages, f"{name} must be NZ")
             if not values:
-                return _each(
-                    lambda result: torch.empty(result.shape, dtype=result.dtype, device=device), results
-                )
+                return _map_results(lambda r: torch.empty(r.shape, dtype=r.dtype, device=device), results)
             if self.tuned and device == _CPU and (prepared := self.tuned(*args, **kwargs)):
                 prepared.run()
                 return prepared.results
             given = self._named(args, kwargs)
-            computed = self.compute(*(given.get(name, self._defaults[name]) for name in self._needed))
+            computed = self.compute(**{name: given.get(name, self._defaults[name]) for name in self._needed})
         except LimitError as error:
             given = self._named(args, kwargs)
             operands = ", ".join(f"{name}={_describe(value)}" for name, value in given.items())
             raise LimitError(f"{self.name}: {error}. Called with {operands}") from None
         stream = iter(computed if isinstance(computed, tuple | list) else [computed])
-        return _each(lambda result: _finish(next(stream), result, device), results)
+        return _map_results(lambda result: _finish(next(stream), result, device), results)
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._defaults, args, strict=False), **kwargs)
 
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Results, torch.device]:
-        """The results' description and their device. A call that looks like an earlier one has passed."""
-        key = _outline((*args, *kwargs.values())), *kwargs
+        """Run `check`, unless a call with the same shapes has passed. Returns its results and the device."""
+        key = _cache_key((*args, *kwargs.values())), *kwargs
         if known := self._passed.get(key):
             return known
         given = self._named(args, kwargs)
         for name in self._unused.intersection(given):
             implemented(given[name] == self._defaults[name], f"{name} must be left at its default")
         found = self.check(*args, **kwargs), _first(given[next(iter(self._defaults))]).device
-        if len(self._passed) >= _REMEMBERED:
+        if len(self._passed) >= _MAX_CACHED_CHECKS:
             self._passed.clear()
         self._passed[key] = found
         return found
 
 
 def twin(
-    compute: Callable[..., Any],
-    *,
-    nz: Sequence[str] = (),
-    tuned: Callable[..., Any] | None = None,
-    waits: bool = False,
-) -> Callable[[Callable[..., Results]], Twin]:
+    compute: Compute, *, nz: Sequence[str] = (), tuned: Tuned = None, waits: bool = False
+) -> Callable[[Check], Twin]:
     """Make a twin of the decorated check. `nz` names the operands that the vendor takes in NZ only."""
     return lambda check: Twin(check, compute, nz, tuned, waits)
 
 
-def _outline(values: Sequence[Any]) -> tuple[Any, ...]:
-    """All that a check may look at."""
-    outline = []
+def _cache_key(values: Sequence[Any]) -> tuple[Any, ...]:
+    """All that a check may depend on: Python values, and each tensor's shape, strides, type and device."""
+    key = []
     for value in values:
-        if type(value) in _PLAIN:
-            outline.append(value)
+        if type(value) in _SCALAR_TYPES:
+            key.append(value)
         elif isinstance(value, Tensor):
-            outline.append((value.shape, value.stride(), value.dtype, value.device))
+            key.append((value.shape, value.stride(), value.dtype, value.device))
         else:
-            outline.append(_outline(value) if isinstance(value, list | tuple) else value)
-    return tuple(outline)
+            key.append(_cache_key(value) if isinstance(value, list | tuple) else value)
+    return tuple(key)
 
 
-def _each(make: Callable[[Result], Tensor], results: Results) -> Any:
+def _map_results(make: Callable[[Result], Tensor], results: Results) -> Any:
     if results is None:
         return None
     if not isinstance(results, Result):
-        return type(results)(_each(make, result) for result in results)
+        return type(results)(_map_results(make, result) for result in results)
     tensor = make(results)
     if results.nz:
         _nz_storages.add(tensor.untyped_storage())
@@ -164,8 +156,8 @@ def _each(make: Callable[[Result], Tensor], results: Results) -> Any:
 
 def _finish(value: Tensor | None, result: Result, device: torch.device) -> Tensor:
     if value is None:
-        poison = torch.nan if result.dtype.is_floating_point else torch.iinfo(result.dtype).min
-        return torch.full(result.shape, poison, dtype=result.dtype, device=device)
+        undefined = torch.nan if result.dtype.is_floating_point else torch.iinfo(result.dtype).min
+        return torch.full(result.shape, undefined, dtype=result.dtype, device=device)
     assert value.shape == tuple(result.shape), f"computed {value.shape}, but check promised {result.shape}"
     return value.to(result.dtype).contiguous()
 

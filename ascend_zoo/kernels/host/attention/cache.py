@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels.host.checks import FLOAT, HALF, INDEX, check_slots, documented, implemented, operand
-from ascend_zoo.kernels.host.tuned.rows import store_both
+from ascend_zoo.kernels.host.tuned.rows import store_kv
 from ascend_zoo.kernels.host.twin import Results, Unused, like, twin
 
 
@@ -20,13 +20,13 @@ def store(cache: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
 
 def spans(
     tables: list[list[int]],
-    pages: Sequence[int],
+    cache_shape: Sequence[int],
     query_ends: Sequence[int],
     kv_lengths: Sequence[int],
     tokens: int,
 ) -> Iterator[tuple[range, int, list[int]]]:
     """For each sequence that has queries: its rows of the batch, its number of keys, and their blocks."""
-    blocks, size = pages
+    blocks, size = cache_shape
     documented(query_ends[-1] == tokens, "the last cumulative query length must be the number of tokens")
     for table, start, end, length in zip(tables, [0, *query_ends], query_ends, kv_lengths, strict=False):
         documented(start <= end <= tokens, "query lengths must be cumulative")
@@ -41,7 +41,7 @@ def spans(
 def sequences(
     cache: Tensor, block_table: Tensor, query_ends: Sequence[int], kv_lengths: Sequence[int], tokens: int
 ) -> Iterator[tuple[range, Tensor]]:
-    """The same, with the cache slot of each key."""
+    """For each sequence that has queries: its rows of the batch, and the cache slot of each of its keys."""
     size = cache.shape[1]
     offsets = torch.arange(size, device=cache.device)
     for rows, length, used in spans(block_table.tolist(), cache.shape[:2], query_ends, kv_lengths, tokens):
@@ -51,7 +51,7 @@ def sequences(
 def causal_chunks(
     rows: range, length: int, heads: int, device: torch.device
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Split a sequence's queries so that their scores stay small: rows, and which keys each may see.
+    """Split a sequence's queries into chunks whose scores take little memory. Yields rows and causal masks.
 
     The last query sees all `length` keys. A chunk's mask ends at the last key that the chunk sees.
     """
@@ -69,14 +69,14 @@ def load(cache: Tensor, slots: Tensor) -> Tensor:
     return cache.view(cache.shape[0] * cache.shape[1], -1).index_select(0, slots).float()
 
 
-def _store_both(
+def _store_kv(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
 ) -> None:
     store(key_cache, slot_mapping, key)
     store(value_cache, slot_mapping, value)
 
 
-@twin(_store_both, tuned=store_both)
+@twin(_store_kv, tuned=store_kv)
 def npu_scatter_pa_kv_cache(
     key: Tensor,
     value: Tensor,

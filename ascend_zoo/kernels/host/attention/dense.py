@@ -1,4 +1,4 @@
-"""The twin of dense attention, in its token-major forms. Those of latent attention are in dense_mla.py."""
+"""The twin of dense attention. Its MLA forms are in dense_mla.py, and its int8 form in int8_cache.py."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,7 @@ from torch import Tensor
 
 from ascend_zoo.kernels.host.attention import dense_mla, int8_cache
 from ascend_zoo.kernels.host.attention.cache import causal_chunks, load, sequences
-from ascend_zoo.kernels.host.checks import (
-    HALF,
-    check_causal_mask,
-    documented,
-    implemented,
-    operand,
-    paged,
-    proven,
-)
+from ascend_zoo.kernels.host.checks import HALF, check_mask, documented, implemented, operand, paged, proven
 from ascend_zoo.kernels.host.tuned.attention import attend
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
 from ascend_zoo.kernels.limits import HEAD_SIZES
@@ -47,20 +39,13 @@ def _attend(
         pages = (key, value), antiquant, block_table, actual_seq_lengths_kv
         return int8_cache.attend(query, *pages, num_key_value_heads or num_heads, scale), None
     if atten_mask is not None:
-        check_causal_mask(atten_mask)
+        check_mask(atten_mask)
     if query_rope is not None:
         query, causal = torch.cat([query, query_rope], -1), atten_mask is not None
-        out, lse = dense_mla.attend(
-            query,
-            (key, key_rope, value),
-            block_table,
-            actual_seq_lengths,
-            actual_seq_lengths_kv,
-            causal,
-            scale,
-        )
+        batch = block_table, actual_seq_lengths, actual_seq_lengths_kv
+        out, lse = dense_mla.attend(query, (key, key_rope, value), *batch, causal, scale)
         return out, lse if softmax_lse_flag else None
-    if key.ndim == 5:  # NZ
+    if key.ndim == 5:  # NZ: move the tokens to the second dimension
         key, value = key.movedim(3, 1), value.movedim(3, 1)
     tokens, heads, size = query.shape
     out = torch.empty_like(query)
@@ -129,7 +114,7 @@ def npu_fused_infer_attention_score(
         return like(query), Result((0,), torch.float32)
     documented(all(given is None for given in antiquant), "a half cache must have no antiquant operands")
     implemented(input_layout == "TND", "input_layout must be 'TND'")
-    size = operand("query", query, (None, num_heads, None), *HALF).shape[2]
+    operand("query", query, (None, num_heads, None), *HALF)
     kv_heads, query_ends = num_key_value_heads or num_heads, actual_seq_lengths or ()
     documented(num_heads <= 256, "there must be at most 256 heads")
     documented(1 <= len(query_ends) <= 4096, "there must be 1 to 4096 sequences")
@@ -139,7 +124,7 @@ def npu_fused_infer_attention_score(
             sparse_mode == 3 and not softmax_lse_flag, "sparse_mode must be 3, without softmax_lse_flag"
         )
         implemented(block_table is not None and key.ndim in (3, 5), "the caches must be paged, in 3-D or NZ")
-        _check_grouped(query, key, size, kv_heads, block_size)
+        _check_gqa(query, key, kv_heads, block_size)
     else:
         dense_mla.check_rotary(query, key, query_rope, key_rope)
         if block_table is None:
@@ -157,8 +142,8 @@ def npu_fused_infer_attention_score(
     return like(query), Result((len(query), num_heads, 1) if softmax_lse_flag else (0,), torch.float32)
 
 
-def _check_grouped(query: Tensor, key: Tensor, size: int, kv_heads: int, block_size: int) -> None:
-    heads = query.shape[1]
+def _check_gqa(query: Tensor, key: Tensor, kv_heads: int, block_size: int) -> None:
+    _, heads, size = query.shape
     proven(size in HEAD_SIZES, "the head size must be 64, 128 or 256")
     documented(heads % kv_heads == 0 and heads <= 64 * kv_heads, "a key head must serve 1 to 64 heads")
     if key.ndim == 5:

@@ -1,4 +1,4 @@
-"""The two forms of fused attention that take rotary operands: paged and absorbed, or packed and expanded."""
+"""The dense attention twin's MLA forms: absorbed over a paged cache, or over unpaged, expanded keys."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -16,12 +16,11 @@ def check_absorbed(
 ) -> None:
     heads = operand("query", query, (None, None, LATENT_SIZE), *HALF).shape[1]
     documented(heads in MLA_HEADS and kv_heads == 1, "one key head must serve 1, 2, 4 … 128 heads")
-    documented(
-        paged("key", key, (LATENT_SIZE,), query.dtype).shape[1] == block_size, "block_size must be key's"
-    )
-    most = max(end - start for start, end in pairwise([0, *query_ends]))
-    implemented(most <= 16, "a sequence must have at most 16 queries")
-    documented(causal == (most > 1), "sparse_mode must be 0 for one query a sequence, and 3 for more")
+    paged("key", key, (LATENT_SIZE,), query.dtype)
+    documented(key.shape[1] == block_size, "block_size must be key's")
+    longest = max(end - start for start, end in pairwise([0, *query_ends]))
+    implemented(longest <= 16, "a sequence must have at most 16 queries")
+    documented(causal == (longest > 1), "sparse_mode must be 0 for one query a sequence, and 3 for more")
 
 
 def check_packed(query: Tensor, key: Tensor, kv_heads: int) -> None:
@@ -50,7 +49,7 @@ def attend(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """The result and its log-sum-exp. `query` ends in its rotary part; `keys` is key, rotary key, value."""
+    """Returns the output and its log-sum-exp. `query` ends in its rotary part; `keys` is (k, k_rope, v)."""
     parts: Iterator[tuple[range, list[Tensor]]]
     if block_table is None:
         documented(

@@ -28,8 +28,8 @@ def check(
     documented(size * heads == width and size % 32 == 0 and size <= 512, "D must be 32, 64, ... 512")
     documented(block_size % 32 == 0 and block_size <= 512, "block_size must be 32, 64, ... 512")
     for cache in caches:
-        rows = paged("a cache", cache, (kv_heads * size,), torch.int8).shape[1]
-        documented(rows == block_size, "block_size must be the caches'")
+        paged("a cache", cache, (kv_heads * size,), torch.int8)
+        documented(cache.shape[1] == block_size, "block_size must be the caches'")
     for tensor in antiquant:
         operand("each antiquant scale and offset", tensor, (1, kv_heads * size), query.dtype)
     operand("block_table", block_table, (batch, None), torch.int32)

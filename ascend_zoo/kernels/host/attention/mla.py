@@ -21,7 +21,7 @@ def pack(latent: Tensor, rope: Tensor) -> Tensor:
 
 
 def unpack(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """Such rows as float32 [..., 576]. Their rotary keys have type `dtype`."""
+    """Dequantize rows from `pack` to float32 [..., 576]. `dtype` is the type of their rotary keys."""
     values, rope, scales = (part.contiguous() for part in rows.split_with_sizes(PACKED_PARTS, -1))
     latent = values.unflatten(-1, (-1, TILE_SIZE)).float() * scales.view(torch.float32)[..., None]
     return torch.cat([latent.flatten(-2), rope.view(dtype).float()], -1)
@@ -104,7 +104,7 @@ def _prolog(
     rmsnorm_epsilon_cq: float,
     rmsnorm_epsilon_ckv: float,
 ) -> tuple[Tensor, Tensor, None, Tensor, Tensor | None]:
-    # A tile is clipped to this share of its largest magnitude.
+    # The vendor clips each tile to k_nope_clip_alpha times its largest magnitude, so 1 clips nothing.
     implemented(k_nope_clip_alpha is None or k_nope_clip_alpha.item() == 1, "k_nope_clip_alpha must be 1")
     kv = scaled_product(token_x, weight_dkv_kr, dequant_scale_x, dequant_scale_w_dkv_kr).bfloat16()
     _write_latent(

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host.checks import HALF, documented, implemented, operand
+from ascend_zoo.kernels.host.checks import HALF, check_slots, documented, implemented, operand
+from ascend_zoo.kernels.host.maths import normalize
 from ascend_zoo.kernels.host.twin import Unused, twin
 
 HEAD_SIZE = 128
-TILE = 16  # an NZ cache keeps this many of a token's values together, then the next token's
+TILE = 16  # an NZ cache stores each head in tiles [block size, 16]
 
 
 def _prolog(
@@ -25,18 +26,16 @@ def _prolog(
     head_nums: Sequence[int],
     epsilon: float,
 ) -> None:
-    def normed_and_turned(x: Tensor, gamma: Tensor) -> Tensor:
-        x = x.float()
-        x = x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gamma
+    def norm_and_rotate(x: Tensor, gamma: Tensor) -> Tensor:
+        x, _ = normalize(x, gamma, epsilon)
         first, second = x.chunk(2, -1)
         return x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
 
-    slots, size = index.tolist(), k_cache.shape[2]
-    documented(min(slots) >= 0 and max(slots) < len(k_cache) * size, "slots must lie inside the cache")
-    documented(len(set(slots)) == len(slots), "slots must be distinct")
+    size = k_cache.shape[2]
+    check_slots(index, len(k_cache) * size)
     q, k, v = qkv.unflatten(1, (-1, HEAD_SIZE)).split(list(head_nums), 1)
-    q_out.copy_(normed_and_turned(q, q_gamma).flatten(1))
-    for cache, rows in ((k_cache, normed_and_turned(k, k_gamma)), (v_cache, v)):
+    q_out.copy_(norm_and_rotate(q, q_gamma).flatten(1))
+    for cache, rows in ((k_cache, norm_and_rotate(k, k_gamma)), (v_cache, v)):
         cache[index // size, :, index % size] = rows.reshape(len(index), -1, TILE).to(cache.dtype)
 
 

@@ -14,8 +14,8 @@ from ascend_zoo.kernels.limits import ROPE_SIZE
 ROPE_ALIGNMENT = 32
 
 
-def steps_by_row(x: Tensor) -> bool:
-    """Whether `npu_mrope` can read x in place: its kernel knows one stride, in units of 32 bytes."""
+def has_aligned_rows(x: Tensor) -> bool:
+    """Whether `npu_mrope` can read x in place: it takes only a row stride, in units of 32 bytes."""
     return x.is_contiguous() or (x.stride(1) == 1 and x.stride(0) % 16 == 0)
 
 
@@ -49,16 +49,13 @@ def npu_mrope(
     tokens = len(operand("positions", positions, (None,), torch.int64))
     operand("query", query, (tokens, None), *HALF, strided=True)
     operand("key", key, (tokens, None), query.dtype, strided=True)
-    documented(steps_by_row(query) and steps_by_row(key), "rows must be dense and 32 bytes aligned")
+    documented(has_aligned_rows(query) and has_aligned_rows(key), "rows must be dense and 32 bytes aligned")
     rotated = operand("cos_sin_cache", cos_sin_cache, (None, None), query.dtype).shape[1]
-    documented(
-        head_size % ROPE_ALIGNMENT == rotated % ROPE_ALIGNMENT == 0,
-        "head and rotary sizes must be multiples of 32",
-    )
+    aligned = head_size % ROPE_ALIGNMENT == rotated % ROPE_ALIGNMENT == 0
+    documented(aligned, "head and rotary sizes must be multiples of 32")
     documented(rotated <= head_size, "the rotary size must not exceed head_size")
-    documented(
-        query.shape[1] % head_size == key.shape[1] % head_size == 0, "query and key must be whole heads"
-    )
+    whole_heads = query.shape[1] % head_size == key.shape[1] % head_size == 0
+    documented(whole_heads, "query and key must be whole heads")
     return like(query), like(key)
 
 

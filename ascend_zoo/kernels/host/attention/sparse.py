@@ -11,7 +11,7 @@ from ascend_zoo.kernels.host.checks import HALF, documented, implemented, on_hos
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
 from ascend_zoo.kernels.limits import LATENT_SIZE, MLA_HEADS, MOST_INT8_POSITIONS, PACKED_SIZE, ROPE_SIZE
 
-_GATHERED_KEYS = 1 << 16  # at a time: 144 MiB in float32
+_GATHERED_KEYS = 1 << 16  # how many keys `_attend_gathered` reads at a time: 144 MiB in float32
 
 
 def _check_batch(
@@ -23,7 +23,7 @@ def _check_batch(
     operand("block_table", block_table, (batch, None), torch.int32)
 
 
-def _select(
+def _topk_indices(
     query: Tensor,
     key: Tensor,
     weights: Tensor,
@@ -31,35 +31,31 @@ def _select(
     actual_seq_lengths_key: Tensor,
     block_table: Tensor,
     sparse_count: int,
+    query_dequant_scale: Tensor | None = None,
+    key_dequant_scale: Tensor | None = None,
 ) -> tuple[Tensor, None]:
-    batch = block_table, actual_seq_lengths_query, actual_seq_lengths_key
-    return _best(query, key, None, weights, *batch, sparse_count), None
-
-
-def _best(
-    query: Tensor,
-    key: Tensor,
-    key_scale: Tensor | None,
-    weights: Tensor,
-    block_table: Tensor,
-    query_ends: Tensor,
-    kv_lengths: Tensor,
-    sparse_count: int,
-) -> Tensor:
+    """Both indexers. Only the int8 one has the two scales."""
+    if query_dequant_scale is not None:
+        weights = weights.float() * query_dequant_scale.float()
+        overflows = weights.isfinite() & (weights.abs() > torch.finfo(torch.float16).max)
+        documented(not overflows.any(), "weights times query_dequant_scale must fit float16")
     tokens, heads, _ = query.shape
     indices = query.new_full((tokens, 1, sparse_count), -1, dtype=torch.int32)
-    for rows, slots in sequences(key, block_table, query_ends.tolist(), kv_lengths.tolist(), tokens):
-        keys = load(key, slots) if key_scale is None else load(key, slots) * load(key_scale, slots)
+    lengths = actual_seq_lengths_query.tolist(), actual_seq_lengths_key.tolist()
+    for rows, slots in sequences(key, block_table, *lengths, tokens):
+        keys = load(key, slots)
+        if key_dequant_scale is not None:
+            keys = keys * load(key_dequant_scale, slots)
         for chunk, visible in causal_chunks(rows, len(slots), heads, query.device):
             by_head = (query[chunk].float() @ keys[: visible.shape[1]].T).relu_()
             scores = (weights[chunk, None].float() @ by_head)[:, 0].masked_fill_(~visible, -torch.inf)
             # Ties are common, since relu gives exact zeros. A stable sort breaks them alike in every batch.
             best = scores.argsort(descending=True, stable=True)[:, :sparse_count]
             indices[chunk, 0, : best.shape[1]] = best.where(visible.gather(1, best), -1)
-    return indices
+    return indices, None
 
 
-@twin(_select, waits=True)
+@twin(_topk_indices, waits=True)
 def npu_lightning_indexer(
     query: Tensor,
     key: Tensor,
@@ -88,25 +84,7 @@ def npu_lightning_indexer(
     return Result((tokens, 1, sparse_count), torch.int32), Result((0,), query.dtype)
 
 
-def _select_int8(
-    query: Tensor,
-    key: Tensor,
-    weights: Tensor,
-    query_dequant_scale: Tensor,
-    key_dequant_scale: Tensor,
-    actual_seq_lengths_query: Tensor,
-    actual_seq_lengths_key: Tensor,
-    block_table: Tensor,
-    sparse_count: int,
-) -> Tensor:
-    scaled = weights.float() * query_dequant_scale.float()
-    overflows = scaled.isfinite() & (scaled.abs() > torch.finfo(torch.float16).max)
-    documented(not overflows.any(), "weights times query_dequant_scale must fit float16")
-    batch = block_table, actual_seq_lengths_query, actual_seq_lengths_key
-    return _best(query, key, key_dequant_scale, scaled, *batch, sparse_count)
-
-
-@twin(_select_int8, waits=True)
+@twin(_topk_indices, waits=True)
 def npu_quant_lightning_indexer(
     query: Tensor,
     key: Tensor,
@@ -140,14 +118,14 @@ def npu_quant_lightning_indexer(
     return Result((tokens, 1, sparse_count), torch.int32)
 
 
-def _chosen(indices: Tensor, visible: Tensor) -> Tensor:
+def _topk_mask(indices: Tensor, visible: Tensor) -> Tensor:
     """Turn positions [rows, count], padded with -1, into a mask shaped as `visible`."""
     valid = indices >= 0
     documented(valid[:, 0].all() and (valid[:, :-1] >= valid[:, 1:]).all(), "valid indices must come first")
     implemented((indices < visible.sum(1, keepdim=True)).all(), "indices must not lie after their query")
-    chosen = torch.zeros_like(visible).scatter_(1, indices.where(valid, indices[:, :1]).long(), True)
-    implemented(chosen.sum() == valid.sum(), "a query's indices must be distinct")
-    return chosen
+    mask = torch.zeros_like(visible).scatter_(1, indices.where(valid, indices[:, :1]).long(), True)
+    implemented(mask.sum() == valid.sum(), "a query's indices must be distinct")
+    return mask
 
 
 def _attend(
@@ -159,49 +137,37 @@ def _attend(
     block_table: Tensor,
     actual_seq_lengths_query: Tensor,
     actual_seq_lengths_kv: Tensor,
-    query_rope: Tensor,
-    key_rope: Tensor,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
 ) -> tuple[Tensor, None, None]:
-    def read(slots: Tensor) -> tuple[Tensor, ...]:
-        return load(key, slots), load(key_rope, slots)
-
-    batch = block_table, actual_seq_lengths_query, actual_seq_lengths_kv
-    return _attended(query, query_rope, key, value, read, sparse_indices, scale_value, *batch), None, None
-
-
-def _attended(
-    query: Tensor,
-    query_rope: Tensor,
-    key: Tensor,
-    value: Tensor,
-    read: Callable[[Tensor], tuple[Tensor, ...]],
-    sparse_indices: Tensor,
-    scale_value: float,
-    block_table: Tensor,
-    query_ends: Tensor,
-    kv_lengths: Tensor,
-) -> Tensor:
-    """`read` gives the latents and the rotary keys at some slots."""
+    """Both sparse attentions. The int8 one has its rotary parts at the end of `query` and of `key`."""
     documented(value.data_ptr() == key.data_ptr(), "key and value must be the same cache")
+    if query_rope is None:
+        query, query_rope = query.split(LATENT_SIZE, -1)
+
+    def read(slots: Tensor) -> tuple[Tensor, ...]:
+        """The latents and the rotary keys at these slots, in float32."""
+        if key_rope is not None:
+            return load(key, slots), load(key_rope, slots)
+        return unpack(key.view(-1, PACKED_SIZE).index_select(0, slots), query.dtype).split(LATENT_SIZE, -1)
+
     if not on_host(query):
-        return _gathered(
-            query, query_rope, read, sparse_indices, scale_value, block_table, query_ends, key.shape[1]
-        )
+        batch = block_table, actual_seq_lengths_query, key.shape[1]
+        return _attend_gathered(query, query_rope, read, sparse_indices, scale_value, *batch), None, None
     tokens, heads, _ = query.shape
     out = query.new_empty(query.shape)
-    for rows, slots in sequences(key, block_table, query_ends.tolist(), kv_lengths.tolist(), tokens):
+    lengths = actual_seq_lengths_query.tolist(), actual_seq_lengths_kv.tolist()
+    for rows, slots in sequences(key, block_table, *lengths, tokens):
         latents, ropes = read(slots)
         for chunk, visible in causal_chunks(rows, len(slots), heads, query.device):
-            seen = visible.shape[1]
+            seen, mask = visible.shape[1], _topk_mask(sparse_indices[chunk, 0], visible)
             scores = query[chunk].float() @ latents[:seen].T + query_rope[chunk].float() @ ropes[:seen].T
-            scores.mul_(scale_value).masked_fill_(
-                ~_chosen(sparse_indices[chunk, 0], visible)[:, None], -torch.inf
-            )
+            scores.mul_(scale_value).masked_fill_(~mask[:, None], -torch.inf)
             out[chunk] = scores.softmax(-1) @ latents[:seen]
-    return out
+    return out, None, None
 
 
-def _gathered(
+def _attend_gathered(
     query: Tensor,
     query_rope: Tensor,
     read: Callable[[Tensor], tuple[Tensor, ...]],
@@ -211,14 +177,14 @@ def _gathered(
     query_ends: Tensor,
     block_size: int,
 ) -> Tensor:
-    """The same attention in fixed shapes, for a graph: each query gathers its own keys."""
-    request = (torch.arange(len(query), device=query.device)[:, None] >= query_ends).sum(1)
+    """`_attend` for a device. Each query gathers its own keys, so the shapes stay fixed for a graph."""
+    token_to_req = (torch.arange(len(query), device=query.device)[:, None] >= query_ends).sum(1)
     out, step = query.new_empty(query.shape), max(_GATHERED_KEYS // sparse_indices.shape[2], 1)
     for rows in (slice(start, start + step) for start in range(0, len(query), step)):
         positions = sparse_indices[rows, 0].long()
         is_padding = positions < 0
         positions = torch.where(is_padding, positions[:, :1], positions)
-        blocks = block_table.index_select(0, request[rows]).gather(1, positions // block_size)
+        blocks = block_table.index_select(0, token_to_req[rows]).gather(1, positions // block_size)
         slots = blocks.long() * block_size + positions % block_size
         latents, ropes = (x.unflatten(0, slots.shape) for x in read(slots.flatten()))
         scores = (query[rows].float() @ latents.mT + query_rope[rows].float() @ ropes.mT) * scale_value
@@ -261,25 +227,7 @@ def npu_sparse_flash_attention(
     return like(query), Result((0,), torch.float32), Result((0,), torch.float32)
 
 
-def _attend_int8(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sparse_indices: Tensor,
-    scale_value: float,
-    block_table: Tensor,
-    actual_seq_lengths_query: Tensor,
-    actual_seq_lengths_kv: Tensor,
-) -> Tensor:
-    def read(slots: Tensor) -> tuple[Tensor, ...]:
-        return unpack(key.view(-1, PACKED_SIZE).index_select(0, slots), query.dtype).split(LATENT_SIZE, -1)
-
-    q_latent, q_rope = query.split(LATENT_SIZE, -1)
-    batch = block_table, actual_seq_lengths_query, actual_seq_lengths_kv
-    return _attended(q_latent, q_rope, key, value, read, sparse_indices, scale_value, *batch)
-
-
-@twin(_attend_int8)
+@twin(_attend)
 def npu_kv_quant_sparse_flash_attention(
     query: Tensor,
     key: Tensor,

@@ -1,9 +1,9 @@
-"""Quicker ways to the twins' values on a CPU. The twins' own formulas remain the statement of each operator.
+"""Faster CPU forms of some host twins. Each twin's plain `compute` remains the operator's definition.
 
-A decode step is bound by the number of torch calls. So a function here does all that it can without reading
-a value: given its operator's arguments, it makes the results, buffers and views. It returns them with the
-function that fills them, which a replay calls again and again. It returns None for a form that it leaves to
-the formula. Like the formula, it works in float32, rounds once, and holds values to their limits.
+A decode step is bound by the number of torch calls. So a function here takes its operator's arguments and
+prepares all that does not depend on their values: the results, buffers and views. It returns the results
+with a `run` that fills them, and a replay calls only `run`. It returns None to leave a call to `compute`.
+Like `compute`, it works in float32, rounds once, and checks the limits on values.
 """
 
 import math
@@ -30,16 +30,16 @@ _arena = _Arena()
 
 
 def bits(x: Tensor) -> np.ndarray:
-    """The same memory, for moving values only. numpy starts a small copy several times sooner than torch."""
+    """View x as numpy integers, for copying only. Small copies are several times faster than in torch."""
     return x.view(getattr(torch, f"int{8 * x.itemsize}")).numpy()
 
 
 def scratch(*shapes: Sequence[int]) -> list[Tensor]:
-    """float32 buffers for the length of one run. All forms share the memory, so it stays in the cache."""
+    """float32 buffers, valid during one `run`. All operators share the memory, so it stays in CPU cache."""
     sizes = [math.prod(shape) for shape in shapes]
     starts = [0, *accumulate(-(-size // 16) * 16 for size in sizes)]
     if starts[-1] > _arena.floats.numel():
         with torch.inference_mode(False):
             _arena.floats = _arena.floats.new_empty(2 * starts[-1])
-    places = zip(starts, sizes, shapes, strict=False)
-    return [_arena.floats[start : start + size].view(shape) for start, size, shape in places]
+    spans = zip(starts, sizes, shapes, strict=False)
+    return [_arena.floats[start : start + size].view(shape) for start, size, shape in spans]

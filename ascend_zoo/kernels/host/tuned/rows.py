@@ -1,4 +1,4 @@
-"""The operators that treat each token alone: norms, the gate, the rotation and the cache write."""
+"""Faster CPU forms of the per-token operators: norms, SwiGLU, the rotary embedding and the cache write."""
 
 from typing import Any
 
@@ -9,23 +9,23 @@ from torch.nn import functional
 from ascend_zoo.kernels.host.checks import check_positions, check_slots
 from ascend_zoo.kernels.host.tuned import Prepared, bits, scratch
 
-_TILE = 1 << 18  # elements widened at a time: few enough for the processor's cache
+_TILE = 1 << 18  # elements converted to float32 at a time: few enough for the processor's cache
 
 
 def rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Prepared:
     x, weights = scratch(input.shape, gamma.shape)
     rstd, out = x.new_empty(*input.shape[:-1], 1), input.new_empty(input.shape)
-    # torch would wrap and convert a Python number on every call.
-    floor, share = x.new_full((), epsilon), 1 / input.shape[-1]
+    # eps is a tensor because torch would otherwise convert the Python number on every call.
+    eps, inv_size = x.new_full((), epsilon), 1 / input.shape[-1]
 
     def run() -> None:
         torch.linalg.vector_norm(x.copy_(input), 2, -1, True, out=rstd)
-        torch.addcmul(floor, rstd, rstd, value=share, out=rstd).rsqrt_()
+        torch.addcmul(eps, rstd, rstd, value=inv_size, out=rstd).rsqrt_()
         out.copy_(x.mul_(rstd).mul_(weights.copy_(gamma)))
 
     def run_on_one_row() -> None:
         x.copy_(input)
-        factor[0] = scale = (row.dot(row).item() * share + epsilon) ** -0.5
+        factor[0] = scale = (row.dot(row).item() * inv_size + epsilon) ** -0.5
         out.copy_(torch.addcmul(zero, x, weights.copy_(gamma), value=scale, out=x))
 
     if rstd.numel() > 1 or epsilon <= 0:
@@ -51,9 +51,8 @@ def swiglu(input: Tensor, dim: int = -1) -> Prepared | None:
     tokens, width = input.shape
     step = min(-(-_TILE // width), tokens)
     (x,), out, tiles = scratch((step, width)), input.new_empty(tokens, width // 2), []
-    for source, target in (
-        zip(input.split(step), out.split(step), strict=True) if step < tokens else [(input, out)]
-    ):
+    parts = zip(input.split(step), out.split(step), strict=True) if step < tokens else [(input, out)]
+    for source, target in parts:
         x = x[: source.shape[0]]
         tiles.append((source, x, *x.chunk(2, 1), target))
 
@@ -102,7 +101,7 @@ def mrope(
     return Prepared((new_query, new_key), run)
 
 
-def store_both(
+def store_kv(
     key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, **_: Any
 ) -> Prepared:
     keys, values = bits(key_cache.flatten(0, 1)), bits(value_cache.flatten(0, 1))
