@@ -1,7 +1,7 @@
 """One function for each operation, over the vendor's fused operators.
 
-A kernel never asks which device it is on and never waits for it. In shapes, T is tokens, H the hidden
-size, N heads, D the head size and E experts.
+A kernel never asks which device it is on and never waits for it. In shapes, T is tokens, H the hidden size,
+N heads, D the head size and E experts. "Half" means bfloat16 or float16, and NZ is Ascend's tiled layout.
 """
 
 # ruff: noqa: F401
@@ -44,7 +44,6 @@ from ascend_zoo.kernels.matmul import (
     to_nz,
 )
 from ascend_zoo.kernels.moe import (
-    Dispatched,
     combine,
     combine_held,
     dispatch,

@@ -27,9 +27,10 @@ def recurrent_delta_rule(
     slots: Tensor,
     resume: Tensor,
 ) -> Tensor:
-    """Sequences of 1 to 8 tokens. The state after token t is stored in `states[slots[t]]`.
+    """Decode sequences of 1 to 8 tokens. The state after token t is written to `states[slots[t]]`.
 
-    Sequence b starts from what the slot of its own token number `resume[b]`, counted from 1, holds.
+    Sequence b starts from the state at its `resume[b]`-th entry of `slots`, counted from 1. That is the
+    state after the last token that the previous step accepted.
     """
     return ops.npu_recurrent_gated_delta_rule(
         q.contiguous(),
@@ -46,84 +47,85 @@ def recurrent_delta_rule(
 
 
 class Chunks(NamedTuple):
-    """B sequences cut into C chunks: every first chunk, longest sequence first, then every second, ...
+    """The indices that cut B sequences into C chunks of CHUNK tokens, for `chunked_delta_rule`.
 
-    The sequences that go on are thus the leading ones of each round. States are numbered likewise:
-    B initial ones in that order, then one after each chunk.
+    Round r holds chunk r of each sequence that has one, longest sequence first, so the sequences of a round
+    are a prefix of those of the round before. States are numbered the same way: the B initial states, and
+    then the state after each chunk.
     """
 
-    rounds: list[int]  # the chunks in each
+    rounds: list[int]  # the number of chunks in each round
     order: Tensor  # [B]: the sequences, longest first
-    tokens: Tensor  # [C, CHUNK]: a short chunk repeats its last token
-    real: Tensor  # [C, CHUNK]: false for those repeats
-    entering: Tensor  # [C]: the state before each chunk
-    final: Tensor  # [B]: each sequence's last state
-    places: Tensor  # [T]: each token's place among the C * CHUNK
+    tokens: Tensor  # [C, CHUNK]: token indices. A short chunk is padded with its last token
+    is_real: Tensor  # [C, CHUNK]: false for padding
+    start_state: Tensor  # [C]: the index of the state before each chunk
+    final_state: Tensor  # [B]: the index of each sequence's last state
+    output_rows: Tensor  # [T]: each token's row among the C * CHUNK
 
     @classmethod
     def of(cls, counts: np.ndarray, upload: Callable[[np.ndarray], Tensor]) -> "Chunks":
-        order, needed = np.argsort(-counts, kind="stable"), -(-counts // CHUNK)
-        turn, rank = np.nonzero(np.arange(needed.max())[:, None] < needed[order])
-        rounds, owner = np.bincount(turn), order[rank]
-        offsets = turn[:, None] * CHUNK + np.arange(CHUNK)
-        real = offsets < counts[owner, None]
-        tokens = (counts.cumsum() - counts)[owner, None] + np.minimum(offsets, counts[owner, None] - 1)
+        order, num_chunks = np.argsort(-counts, kind="stable"), -(-counts // CHUNK)
+        round_index, index_in_round = np.nonzero(np.arange(num_chunks.max())[:, None] < num_chunks[order])
+        rounds, seq = np.bincount(round_index), order[index_in_round]
+        offsets = round_index[:, None] * CHUNK + np.arange(CHUNK)
+        is_real = offsets < counts[seq, None]
+        tokens = (counts.cumsum() - counts)[seq, None] + np.minimum(offsets, counts[seq, None] - 1)
         first_state = np.cumsum([0, len(counts), *rounds])
-        final = first_state[needed] + np.argsort(order)
-        places = np.flatnonzero(real)[np.argsort(tokens[real])]
-        return cls(
-            rounds.tolist(), *map(upload, (order, tokens, real, first_state[turn] + rank, final, places))
-        )
+        start, final = first_state[round_index] + index_in_round, first_state[num_chunks] + np.argsort(order)
+        output_rows = np.flatnonzero(is_real)[np.argsort(tokens[is_real])]
+        return cls(rounds.tolist(), *map(upload, (order, tokens, is_real, start, final, output_rows)))
 
 
 def invert_unit_lower(a: Tensor) -> Tensor:
     """(I + a)⁻¹ for the part of a [..., CHUNK, CHUNK] below its diagonal, by doubling diagonal blocks.
 
-    The shorter product (I - a)(I + a²)(I + a⁴)... cancels huge terms when keys repeat, as in padding.
+    The series (I - a)(I + a²)(I + a⁴)... takes fewer matmuls, but its terms grow huge and lose precision
+    when keys repeat, as they do in padding.
     """
-    place = torch.arange(CHUNK, device=a.device)
-    apart = (place[:, None] ^ place).tril()  # its top bit is the size of the blocks that an entry joins
-    inverse = torch.eye(CHUNK, device=a.device) - a * (apart == 1)
+    index = torch.arange(CHUNK, device=a.device)
+    # The top bit of i ^ j is the size of the two diagonal blocks that entry (i, j) connects.
+    xor = (index[:, None] ^ index).tril()
+    inverse = torch.eye(CHUNK, device=a.device) - a * (xor == 1)
     for size in (2**power for power in range(1, CHUNK.bit_length() - 1)):
-        inverse = inverse - inverse @ (a * (apart // size == 1)) @ inverse
+        inverse = inverse - inverse @ (a * (xor // size == 1)) @ inverse
     return inverse
 
 
 def chunked_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor, chunks: Chunks
 ) -> tuple[Tensor, Tensor]:
-    """Sequences of any length, from states `initial` [B, ...]: o, and the final states in float32.
+    """Prefill sequences of any length from states `initial` [B, ...]. Returns o and float32 final states.
 
-    It is made of float32 matrix products, since the stock chunked operator asks for g ≥ -1.
-    A chunk acts on the state as S ← S·carry + gain, so only that one product is sequential.
+    It is made of float32 matmuls, because the vendor's chunked operator requires g ≥ -1.
+    A chunk updates the state as S ← S·transition + update, so only that one matmul is sequential.
     """
 
-    def cut(x: Tensor) -> Tensor:
+    def chunked(x: Tensor) -> Tensor:
         """[T, heads, ...] to [C, heads, CHUNK, ...]."""
         return x.index_select(0, chunks.tokens.flatten()).unflatten(0, (-1, CHUNK)).transpose(1, 2).float()
 
     dtype, heads, size = v.dtype, v.shape[1], k.shape[-1]
-    q, k = (cut(x)[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2) for x in (q, k))
-    beta, g = (cut(x[..., None]) * chunks.real[:, None, :, None] for x in (beta, g))
+    q, k = (chunked(x)[:, :, None].expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2) for x in (q, k))
+    beta, g = (chunked(x[..., None]) * chunks.is_real[:, None, :, None] for x in (beta, g))
     g = g.cumsum(2)
-    decay, since_start = (g - g.mT).tril().exp().tril(), g.exp()
+    decay, cum_decay = (g - g.mT).tril().exp().tril(), g.exp()
 
-    # Token i writes βᵢ·(vᵢ - S·kᵢ), which given the entering state S₀ is uᵢ - S₀·wᵢ.
+    # Token i writes βᵢ·(vᵢ - S·kᵢ), which is uᵢ - S₀·wᵢ, where S₀ is the state before the chunk.
     solve = invert_unit_lower(k @ k.mT * decay * beta) * beta.mT
-    u, w = solve @ cut(v), solve @ (k * since_start)
-    lasting = k * decay[:, :, -1, :, None]
-    carry = torch.eye(size, device=k.device) * since_start[:, :, -1:] - w.mT @ lasting
-    states = torch.cat([initial.index_select(0, chunks.order).float(), u.mT @ lasting])
-    scan(states.flatten(0, 1), carry.flatten(0, 1), [count * heads for count in chunks.rounds])
+    u, w = solve @ chunked(v), solve @ (k * cum_decay)
+    decayed_k = k * decay[:, :, -1, :, None]
+    transition = torch.eye(size, device=k.device) * cum_decay[:, :, -1:] - w.mT @ decayed_k
+    states = torch.cat([initial.index_select(0, chunks.order).float(), u.mT @ decayed_k])
+    scan(states.flatten(0, 1), transition.flatten(0, 1), [count * heads for count in chunks.rounds])
 
-    entering = states.index_select(0, chunks.entering).mT
-    o = (q * since_start) @ entering + (q @ k.mT * decay) @ (u - w @ entering)
+    s0 = states.index_select(0, chunks.start_state).mT
+    o = (q * cum_decay) @ s0 + (q @ k.mT * decay) @ (u - w @ s0)
     o = (o * size**-0.5).to(dtype).transpose(1, 2).flatten(0, 1)
-    return o.index_select(0, chunks.places), states.index_select(0, chunks.final)
+    return o.index_select(0, chunks.output_rows), states.index_select(0, chunks.final_state)
 
 
-def scan(states: Tensor, carry: Tensor, rounds: Sequence[int]) -> None:
-    """Turn each chunk's gain into the state after it, in place, with one product a round."""
-    before, *gains = states.split([rounds[0], *rounds])
-    for gain, factor in zip(gains, carry.split(list(rounds)), strict=True):
-        before = gain.baddbmm_(before[: len(gain)], factor)
+def scan(states: Tensor, transition: Tensor, rounds: Sequence[int]) -> None:
+    """Turn each chunk's update into the state after that chunk, in place, with one matmul a round."""
+    before, *updates = states.split([rounds[0], *rounds])
+    for update, factor in zip(updates, transition.split(list(rounds)), strict=True):
+        before = update.baddbmm_(before[: len(update)], factor)

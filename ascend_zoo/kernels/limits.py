@@ -1,13 +1,13 @@
-"""Sizes that the device's operators fix. Layers choose their forms by these, and the twins check them."""
+"""Size limits of the vendor's operators. Layers choose kernels by them, and the host twins enforce them."""
 
 BLOCK_SIZE = 128  # tokens in a cache block: the one size that every attention operator accepts
-HEAD_SIZES = (64, 128, 256)  # of dense attention
-MLA_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)  # on one rank
-LATENT_SIZE = 512
-ROPE_SIZE = 64  # of MLA's rotary key
-TILE_SIZE = 128  # the latent values that share a scale in an int8 cache
-# The bytes of that cache's row: the int8 latent, the 16-bit rotary key, and the tiles' float32 scales.
+HEAD_SIZES = (64, 128, 256)  # the head sizes that dense attention takes
+MLA_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)  # the numbers of query heads that MLA takes on one rank
+LATENT_SIZE = 512  # MLA's kv_lora_rank
+ROPE_SIZE = 64  # MLA's qk_rope_head_dim
+TILE_SIZE = 128  # how many latent values share a scale in an int8 MLA cache
+# The bytes in a row of an int8 MLA cache: the int8 latent, the half rotary key and the tiles' float32 scales.
 PACKED_PARTS = (LATENT_SIZE, 2 * ROPE_SIZE, 4 * LATENT_SIZE // TILE_SIZE)
 PACKED_SIZE = sum(PACKED_PARTS)
-MOST_INT8_POSITIONS = 2048
-INT4_ALIGNMENT = 64  # of k and n in a grouped product: 32 bytes
+MOST_INT8_POSITIONS = 2048  # the largest index_topk that the int8 indexer takes
+INT4_ALIGNMENT = 64  # an int4 grouped matmul needs k and n to be multiples of this, which is 32 bytes

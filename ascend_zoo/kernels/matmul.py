@@ -1,4 +1,4 @@
-"""Matrix products, and the load-time encodings of their weights and scales."""
+"""Matmuls, and the load-time encodings of their weights and scales."""
 
 import torch
 from torch import Tensor
@@ -10,12 +10,12 @@ from ascend_zoo.kernels.table import ops
 
 
 def to_nz(w: Tensor) -> Tensor:
-    """Copy a weight [..., k, n] into the matrix unit's tiled layout. Do it last: a further copy loses it."""
+    """Copy a weight [..., k, n] into the NZ layout. Do this last, because any later copy loses the layout."""
     return ops.npu_format_cast(w.contiguous(), FRACTAL_NZ)
 
 
 def constant(weight: Tensor) -> Tensor:
-    """Let a CPU keep a rearranged copy of a weight of `linear`."""
+    """Mark a weight as changed only by `overwrite`, so that on a CPU `linear` may cache a packed copy."""
     constants[weight] = {}
     return weight
 
@@ -25,7 +25,7 @@ def overwrite(weight: Tensor, values: Tensor) -> None:
     weight.copy_(values)
     if constants.get(weight):
         constants[weight] = {}
-        Recording.discard_all()  # a CPU's graphs hold the rearranged copies
+        Recording.discard_all()  # a CPU's graphs still point at the old packed copies
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -37,7 +37,8 @@ def matmul_scale(scale: Tensor, dtype: torch.dtype, *, per_token: bool) -> Tenso
     """Encode float32 scales [n] for an `int8_matmul` whose result has type `dtype`."""
     if per_token or dtype != torch.float16:
         return scale
-    # As float32 they would cost every call a launch that packs them. The hardware truncates, so round here.
+    # This form takes scales packed in int64, and would pack float32 ones with an extra launch on every call.
+    # The hardware ignores their low bits, so they are rounded here.
     half_step = 1 << (IGNORED_SCALE_BITS - 1)
     bits = (scale.view(torch.int32).long() + half_step) & 0xFFFFFFFF
     return bits >> IGNORED_SCALE_BITS << IGNORED_SCALE_BITS
@@ -60,5 +61,5 @@ def int8_matmul(
 
 
 def head_matmul(x: Tensor, w: Tensor) -> Tensor:
-    """One product a head: x [T, N, k] and w [N, k, n] give [T, N, n]."""
+    """One matmul for each head: x [T, N, k] and w [N, k, n] give [T, N, n]."""
     return ops.npu_transpose_batchmatmul(x, w, perm_x1=(1, 0, 2), perm_y=(1, 0, 2))

@@ -1,4 +1,4 @@
-"""Mixture of experts: choose, sort by expert, multiply by group, and sum back."""
+"""Mixture of experts: top-k routing, sorting tokens by expert, grouped matmuls, and the weighted sum."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +15,7 @@ class Dispatched(NamedTuple):
 
     rows: Tensor  # [T·k, H]
     scale: Tensor | None  # float32 [T·k], if the rows are int8
-    counts: Tensor  # int64 [E], the rows of each expert
+    counts: Tensor  # int64 [E], the number of rows of each expert
     order: Tensor  # int32 [T·k], the row of each pair
 
 
@@ -58,7 +58,8 @@ def dispatch(
 ) -> Dispatched:
     """Copy each token of x [T, H] to its experts `ids` [T, k], as int8 if `quantize`.
 
-    With `held`, only those experts get rows and counts. Later rows are undefined; other pairs get -1.
+    With `held`, only the experts in that range get rows and counts. Rows past sum(counts) are then undefined,
+    and `order` is -1 for a pair whose expert is not held.
     """
     rows, order, counts, scale = ops.npu_moe_init_routing_v2(
         x.contiguous(),
@@ -93,7 +94,7 @@ def grouped_static_matmul(
 
 
 def group_of_rows(ends: Tensor, rows: int) -> Tensor:
-    """The group of each row, given where each group ends. Rows past the last end count as its."""
+    """The group of each row, from the groups' cumulative sizes. Rows past the end go to the last group."""
     return (torch.arange(rows, device=ends.device)[:, None] >= ends[:-1]).sum(1)
 
 
@@ -108,13 +109,14 @@ def grouped_int8_swiglu(
 
 
 def combine(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
-    """Sum each token's k rows under its weights [T, k], giving [T, H]."""
+    """Sum each token's k rows with its weights [T, k], giving [T, H]."""
     return ops.npu_moe_token_unpermute(rows, order, weights)
 
 
 def combine_held(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
-    """`combine` after a `dispatch` to some of the experts. It may overwrite the last row."""
-    # A zero weight would not cancel an undefined row. If any pair has no row then the last is spare.
+    """`combine` after a `dispatch` with `held`. It may overwrite the last row."""
+    # A pair without a row must read zeros, because a zero weight would not cancel a NaN. If there is such a
+    # pair then the last row is unused, so it is zeroed, and the pair's -1 wraps around to it.
     rows[-1:].masked_fill_(order.amin() < 0, 0)
     return combine(rows, order % len(rows), weights)
 

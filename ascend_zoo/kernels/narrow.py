@@ -1,7 +1,7 @@
-"""Products whose weights are narrower than their activations: int8 under half, and int4.
+"""Matmuls whose weights have fewer bits than their activations: W8A16, W4A16 and W4A8.
 
-An int4 weight [..., k, n] is held as int32 [..., k, n / 8]. Each byte has two outputs, the first in its
-low half.
+An int4 weight [..., k, n] is held as int32 [..., k, n / 8]. Each byte holds two adjacent columns, the first
+in its low four bits.
 """
 
 import torch
@@ -30,15 +30,15 @@ def grouped_narrow_matmul(rows: Tensor, w: Tensor, scale: Tensor, offset: Tensor
 
 
 def int4_to_nz(pairs: Tensor) -> Tensor:
-    """int8 [E, k, n / 2] as the weight of `grouped_int4_matmul`."""
+    """Lay out int4 weights, packed in pairs as int8 [E, k, n / 2], for `grouped_int4_matmul`."""
     return to_nz(pairs).view(torch.int32)
 
 
 def int4_operands(pairs: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """From int8 [n / 2, k] and float32 [n], on the host: `grouped_int4_matmul`'s scale and correction.
+    """`grouped_int4_matmul`'s w_scale and correction, from int4 pairs [n / 2, k] and float32 scales [n].
 
-    The matrix unit has no int8 by int4 product. The kernel splits x - 8 into two int4 halves and
-    multiplies each, so 8 · Σₖ w · scale is missing from its result.
+    The device cannot multiply int8 by int4. The operator splits x - 8 into two int4 parts and multiplies
+    each, so its result lacks 8 · Σₖ w · scale. That term is the correction, made on the host at load.
     """
     encoded = matmul_scale(scale, torch.float16, per_token=False)
     sums = [half.sum(1, dtype=torch.int32) for half in (pairs << 4 >> 4, pairs >> 4)]

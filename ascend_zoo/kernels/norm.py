@@ -12,7 +12,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm of x + residual, and that sum."""
+    """Returns norm(x + residual) and x + residual."""
     y, _, total = ops.npu_add_rms_norm(x, residual, weight, eps)
     return y, total
 
@@ -20,7 +20,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
 def add_rms_norm_quant(
     x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, s: StaticScale, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """norm(x + residual) + bias as int8 under a static scale, and the sum."""
+    """Returns norm(x + residual) + bias, quantized to int8 with a static scale, and x + residual."""
     y, _, total = ops.npu_add_rms_norm_quant(x, residual, weight, s.scales, s.offsets, bias, epsilon=eps)
     return y, total
 
@@ -28,7 +28,7 @@ def add_rms_norm_quant(
 def add_rms_norm_dynamic_quant(
     x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """norm(x + residual) + bias as int8, its float32 scales [T], and the sum."""
+    """Returns norm(x + residual) + bias as int8, its float32 scales [T], and x + residual."""
     y, _, total, scale, _ = ops.npu_add_rms_norm_dynamic_quant(
         x, residual, weight, beta=bias, epsilon=eps, output_mask=[True, False]
     )

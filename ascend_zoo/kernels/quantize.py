@@ -1,4 +1,4 @@
-"""Activations to int8, and SwiGLU."""
+"""Quantization of activations to int8, and SwiGLU."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -11,7 +11,7 @@ from ascend_zoo.kernels.table import ops
 
 @dataclass(frozen=True)
 class StaticScale:
-    """The calibrated rule round(x / scale + offset), and its [width] operands on the device."""
+    """A calibrated quantizer, round(x / scale + offset). The tensors repeat both numbers `width` times."""
 
     scale: float
     offset: float
@@ -23,7 +23,7 @@ class StaticScale:
     def of(
         cls, scale: float, offset: float, width: int, dtype: torch.dtype, device: torch.device | str
     ) -> Self:
-        """For activations of type `dtype`, which decides the types that the operators accept."""
+        """`dtype` is that of the activations, and decides the types in which the operators take the rest."""
         if not 0 < scale < torch.inf or offset % 1:
             raise ValueError(
                 f"a static quantizer needs a positive scale and a whole offset, not {scale} and {offset}: "
@@ -46,9 +46,9 @@ def quantize_by_row(x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
 
 
 def keep_nan(x: Tensor, y: Tensor) -> Tensor:
-    """y [T, n], with NaN in each row in which x [T, ...] is not finite. A static scale to int8 loses that.
+    """Return y [T, n] with NaN in each row where x [T, ...] is not finite, which static int8 would hide.
 
-    Only float16 pays these launches. Finite weights do not overflow bfloat16, which has float32's range.
+    Only float16 needs the extra operators: bfloat16 has float32's range, so it does not overflow.
     """
     return y + x.flatten(1).mean(1, keepdim=True) * 0 if x.dtype == torch.float16 else y
 

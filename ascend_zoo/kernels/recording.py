@@ -1,7 +1,7 @@
-"""A step on a CPU, written down as a flat list of calls on fixed tensors, as an NPU's graph is.
+"""The CPU's equivalent of an NPU graph: a step recorded as a flat list of calls on fixed tensors.
 
-Repeating the list skips the layers' Python, every view and the operators' checks of shapes. As on an NPU,
-what Python decided stays decided: a replay sees neither a replaced tensor nor a changed number.
+A replay skips the layers' Python, every view and the operators' shape checks. As on an NPU, it reuses the
+recorded tensors and Python numbers, so it sees only values that are changed in place.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,18 +20,18 @@ from ascend_zoo.kernels.host import TWINS, Twin
 from ascend_zoo.kernels.table import ops
 
 aten = torch.ops.aten
-# A recording keeps every result. A step that makes more than this is bound by arithmetic, not by calls.
+# A recording keeps every result alive. A step that makes more than this is compute-bound and is not recorded.
 MOST_BYTES = 32 << 20
 
 
 class Recording(TorchDispatchMode):
-    """Run the step once inside `watch`. If the recording is then `whole`, `replay` does the same again."""
+    """Run a step once inside `watch`. If `whole` is still true, all was recorded and `replay` repeats it."""
 
     alive: ClassVar[WeakSet["Recording"]] = WeakSet()
 
     @classmethod
     def discard_all(cls) -> None:
-        """Each step is then recorded anew at its next use."""
+        """Empty every recording, so that each step is recorded again at its next use."""
         for recording in cls.alive:
             recording.calls.clear()
 
@@ -39,7 +39,7 @@ class Recording(TorchDispatchMode):
         super().__init__()
         self.alive.add(self)
         self.calls: list[Callable[[], object]] = []
-        self.kv_lengths: list[list[int]] = []  # what each dense attention call reads
+        self.kv_lengths: list[list[int]] = []  # one for each dense attention call, updated in place
         self.whole, self.bytes = True, 0
 
     @contextmanager
@@ -53,16 +53,16 @@ class Recording(TorchDispatchMode):
             vars(ops).update(earlier)
 
     def replay(self, kv_lengths: list[list[int]]) -> None:
-        for own, lengths in zip(self.kv_lengths, kv_lengths, strict=True):
-            own[:] = lengths
+        for recorded, lengths in zip(self.kv_lengths, kv_lengths, strict=True):
+            recorded[:] = lengths
         for call in self.calls:
             call()
 
     def operator(self, twin: Twin, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A twin reads values, so it is one call and not the torch calls inside it."""
+        """Record a host twin as one call, because the torch calls inside it depend on the values."""
         if isinstance(lengths := kwargs.get("actual_seq_lengths_kv"), list):
-            kwargs["actual_seq_lengths_kv"] = own = list(lengths)
-            self.kv_lengths.append(own)
+            kwargs["actual_seq_lengths_kv"] = recorded = list(lengths)
+            self.kv_lengths.append(recorded)
         with _disable_current_modes():
             if function != twin.host or not (prepared := twin.prepare(*args, **kwargs)):
                 return self.call(function, args, kwargs, writes=True)
@@ -80,17 +80,18 @@ class Recording(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Otherwise torch imports its compiler, which takes seconds."""
+        """Returning True would make torch import its compiler, which takes seconds."""
         return False
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, writes: bool) -> Any:
+        """Run a call, and record it unless it only makes views of its inputs."""
         results = function(*args, **kwargs)
-        given = {_memory(tensor) for tensor in _tensors((args, kwargs))}
-        new = {place: each for place, each in enumerate(_tensors(results)) if _memory(each) not in given}
-        if new and function in _QUICKER and (call := _QUICKER[function](results, *args, **kwargs)):
+        inputs = {_storage_address(x) for x in _tensors((args, kwargs))}
+        new = {index: x for index, x in enumerate(_tensors(results)) if _storage_address(x) not in inputs}
+        if new and function in _FAST_REPLAYS and (call := _FAST_REPLAYS[function](results, *args, **kwargs)):
             self.keep(call, [results])
         elif new or writes:
-            self.keep(partial(_refill, partial(function, *args, **kwargs), new), list(new.values()))
+            self.keep(partial(_rerun_into, partial(function, *args, **kwargs), new), list(new.values()))
         return results
 
     def keep(self, call: Callable[[], object], results: list[Tensor]) -> None:
@@ -112,28 +113,29 @@ def _copy(result: Tensor, source: Tensor, *_: Any, **__: Any) -> Callable[[], ob
 def _argmax(
     result: Tensor, x: Tensor, dim: int | None = None, keepdim: bool = False
 ) -> Callable[[], object] | None:
-    """`max` finds the same places four times sooner."""
-    return (
-        None if dim is None else partial(torch.max, x, dim, keepdim, out=(x.new_empty(result.shape), result))
-    )
+    """On a CPU, `max` finds the same indices four times faster."""
+    if dim is None:
+        return None
+    return partial(torch.max, x, dim, keepdim, out=(x.new_empty(result.shape), result))
 
 
-_QUICKER: dict[Any, Any] = {
+# These write straight into the recorded result. Other calls make a new result, which is then copied.
+_FAST_REPLAYS: dict[Any, Any] = {
     aten.contiguous.default: _copy,
     aten.to.dtype: _copy,
     aten.argmax.default: _argmax,
 }
 
 
-def _refill(call: Callable[[], Any], kept: dict[int, Tensor]) -> None:
+def _rerun_into(call: Callable[[], Any], kept: dict[int, Tensor]) -> None:
     results = call()
-    for place, tensor in kept.items():
-        tensor.copy_(results if isinstance(results, Tensor) else _tensors(results)[place])
+    for index, tensor in kept.items():
+        tensor.copy_(results if isinstance(results, Tensor) else _tensors(results)[index])
 
 
 def _tensors(values: Any) -> list[Tensor]:
     return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
 
 
-def _memory(tensor: Tensor) -> int:
+def _storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()

@@ -1,4 +1,4 @@
-"""The one table through which kernels reach operators, and what it is bound to."""
+"""`ops`, the table through which kernels call operators, and the functions that bind it."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -15,7 +15,7 @@ Binding = Literal["npu", "host", "shapes"]
 
 CANN_WITH_NZ_CACHES = (9, 2, 1)
 CAST = "npu_format_cast"
-# Their callers can make the same values with other operators, and do so when these are in `ops.plain`.
+# Fused operators whose callers fall back to separate operators when the name is in `ops.plain`.
 SEPARABLE = frozenset(
     {
         "npu_all_gather_base_mm",
@@ -27,12 +27,12 @@ SEPARABLE = frozenset(
         "npu_qkv_rms_norm_rope_cache",
     }
 )
-# Plain torch cannot read the NZ layout, so without one of these the weights or the caches do not take it.
+# Plain torch cannot read the NZ layout, so if any of these is replaced, weights or caches stay out of NZ.
 FOR_NZ_WEIGHTS = frozenset({CAST, "npu_grouped_matmul", "npu_quant_matmul"})
 FOR_NZ_CACHES = frozenset({"npu_fused_infer_attention_score", "npu_qkv_rms_norm_rope_cache"})
 
-# Beside the operators it holds two facts that layers read at load, and that a run on shapes keeps:
-# `nz_caches`, whether Qwen3's fused prolog may be used, and `plain`, the operators that are replaced.
+# `ops` has an attribute for each operator, and two that layers read at load and bind("shapes") leaves alone:
+# `nz_caches`, whether Qwen3's fused prolog may be used, and `plain`, the operators replaced by `use_plain`.
 ops = SimpleNamespace()
 
 
@@ -55,7 +55,7 @@ def bind(kind: Binding) -> None:
 
 
 def vendor_operator(name: str) -> Callable[..., Any]:
-    """One that torch_npu lacks fails only when it is called, so that the trial can replace it."""
+    """An operator that torch_npu lacks fails only when called, so that the start-up trial can replace it."""
 
     def missing(*args: Any, **kwargs: Any) -> None:
         raise RuntimeError(f"torch_npu has no {name}")
@@ -70,9 +70,9 @@ def has_nz_caches(cann: str) -> bool:
 
 
 def use_plain(names: Collection[str]) -> None:
-    """After `bind` and before loading: replace these operators by their composed forms.
+    """Replace these vendor operators by fallbacks. Call it after `bind` and before loading the model.
 
-    That is separate operators for those in SEPARABLE, and for the others their twins' torch, on the device.
+    Those in SEPARABLE fall back to separate operators. The others run their host twins on the device.
     """
     ops.plain |= frozenset(names)
     if ops.plain & FOR_NZ_CACHES:
@@ -84,11 +84,12 @@ def use_plain(names: Collection[str]) -> None:
 
 
 def can_capture(plain: Collection[str]) -> bool:
-    """Whether a graph can hold the composed forms of these operators."""
+    """Whether the fallbacks of these operators can be captured in a graph."""
     return not any(TWINS[name].waits for name in plain)
 
 
 def on_device(twin: Twin, first: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a twin with its first operand's device as torch's default, for the tensors that it creates."""
     with (first if isinstance(first, torch.Tensor) else first[0]).device:
         return twin(first, *args, **kwargs)
 

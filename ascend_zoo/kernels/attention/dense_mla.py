@@ -1,4 +1,4 @@
-"""Latent attention over every earlier token: absorbed for decodes, and with expanded keys for prefills."""
+"""MLA over every earlier token: with absorbed weights for decodes, and with expanded keys for prefills."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ def absorbed_attention(
     scale: float,
 ) -> Tensor:
     """Causal softmax(scale · (q_latent · latent + q_rope · rope)) @ latent, 1 to 16 queries a sequence."""
-    # A lone query sees every key, and the operator then refuses a mask.
+    # With one query a sequence, each query sees every key, and the operator refuses a mask.
     causal = len(q_latent) > len(query_ends)
     latents = latent_cache.flatten(2)
     return ops.npu_fused_infer_attention_score(
@@ -55,9 +55,9 @@ def packed_attention(
     key_ends: list[int],
     scale: float,
 ) -> Partial:
-    """Attention of q [T, N, 128] over k and v [S, N, 128], sequence after sequence; causal if given the mask.
+    """Attention of q [T, N, 128] over unpaged k and v [S, N, 128], with the sequences concatenated.
 
-    q_rope is [T, N, 64] and k_rope [S, 1, 64].
+    q_rope is [T, N, 64] and k_rope [S, 1, 64]. It is causal if the mask is given.
     """
     k_rope = k_rope.expand(-1, q.shape[1], -1)
     q, q_rope, k, k_rope, v = (x.contiguous() for x in (q, q_rope, k, k_rope, v))
@@ -80,7 +80,7 @@ def packed_attention(
 
 
 def merge_attention(total: Partial, part: Partial) -> None:
-    """Add attention over further keys to a float32 total, in place. A part at -inf adds nothing."""
+    """Merge attention over more keys into a float32 total, in place. A log-sum-exp of -inf adds nothing."""
     (out, lse), (more, more_lse) = total, part
     out.lerp_(more.float(), torch.sigmoid(more_lse - lse))
     lse.copy_(torch.logaddexp(lse, more_lse))

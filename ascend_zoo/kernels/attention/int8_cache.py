@@ -18,7 +18,7 @@ class CacheScale(NamedTuple):
 
     @classmethod
     def of(cls, scale: Tensor, offset: Tensor, dtype: torch.dtype) -> "CacheScale":
-        """In the types that the operators take. Both directions use the scale as `dtype` rounds it."""
+        """Cast to the operators' types. Writes and reads use the same scale, rounded to `dtype`."""
         step, shift = scale.to(dtype), -offset.to(dtype)
         if dtype == torch.bfloat16:
             return cls(step, -shift, step, shift)
@@ -30,12 +30,12 @@ def quantize_heads(x: Tensor, s: CacheScale) -> Tensor:
     return ops.npu_quantize(x.flatten(1), s.scale, s.offset, torch.qint8, -1).view(x.shape)
 
 
-def widen_blocks(cache: Tensor, blocks: Tensor, s: CacheScale, room: int) -> Tensor:
-    """A half cache of `room` blocks, of which the first hold the int8 cache's `blocks`.
+def widen_blocks(cache: Tensor, blocks: Tensor, s: CacheScale, capacity: int) -> Tensor:
+    """Dequantize `blocks` of an int8 cache into the start of a new half cache of `capacity` blocks.
 
-    It takes the same memory however few those are, so any step that is measured shows the worst case.
+    Its memory use does not depend on len(blocks), so memory profiling sees the worst case in any step.
     """
-    shape, used = (room, *cache.shape[1:]), slice(len(blocks))
+    shape, used = (capacity, *cache.shape[1:]), slice(len(blocks))
     picked = torch.index_select(cache, 0, blocks, out=cache.new_empty(shape)[used])
     wide = cache.new_empty(shape, dtype=s.step.dtype)
     wide[used].copy_(picked).flatten(2).add_(s.shift).mul_(s.step)
@@ -53,7 +53,7 @@ def int8_attention(
     kv_lengths: list[int],
     scale: float,
 ) -> Tensor:
-    """Attention of q [T, N, D] over int8 caches. Each query has its own row of the table and length."""
+    """Attention of q [T, N, D] over int8 caches. Each query has its own block table row and length."""
     return ops.npu_fused_infer_attention_score(
         q.contiguous().view(len(q), 1, -1),
         k_cache.flatten(2),

@@ -1,10 +1,11 @@
 """Multi-head latent attention: queries and cache rows, the indexer, and sparse attention.
 
-cos and sin are [T, 64], each frequency twice as cat(f, f). KVCache are [blocks, 128, 1, 512] for latents
-and [blocks, 128, 1, 64] for rotary keys. Rotary values arrive interleaved, as checkpoints store them,
-and every kernel here leaves them de-interleaved, which a dot product of two of them cannot tell.
+cos and sin are [T, 64], each frequency twice as cat(f, f). The caches are [blocks, 128, 1, 512] for latents
+and [blocks, 128, 1, 64] for rotary keys. Rotary values arrive interleaved, as checkpoints store them.
+Every kernel here returns them de-interleaved, in both queries and keys, so their dot products are unchanged.
 
-An int8 latent cache is [blocks, 128, 1, 656], with rows of `PACKED_PARTS`, and its rotary cache is empty.
+An int8 latent cache is [blocks, 128, 1, 656]. Its rows also hold the rotary keys and the scales (see
+`PACKED_PARTS`), so its rotary cache is empty.
 """
 
 import torch
@@ -38,7 +39,7 @@ def write_latent(
     eps: float,
 ) -> None:
     """Normalise the first 512 values of kv [T, 576], rotate the last 64, and store both."""
-    if latent_cache.dtype == torch.int8:  # the fused operator has no scales by tile
+    if latent_cache.dtype == torch.int8:  # the fused operator cannot write a scale for each tile
         latent = rms_norm(kv[:, :LATENT_SIZE], norm_weight, eps)
         values, scales = quantize_dynamic(latent.unflatten(1, (-1, TILE_SIZE)))
         parts = values, rope_interleaved(kv[:, None, LATENT_SIZE:], cos, sin), scales
@@ -85,12 +86,12 @@ def mla_prolog(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From x [T, H] to the absorbed query [T, N, 512], its rotary part [T, N, 64] and c_q [T, rank].
 
-    c_q = norm(x @ w_dq), the query is c_q @ w_uq with its first part taken through w_uk [N, D, 512], and
-    x @ w_dkv is stored as by `write_latent`. The three weights are NZ [in, out]: all bf16, or w_uq alone
-    int8, or all int8 along with x. An int8 weight has float32 scales [out], and an int8 x has [T].
-    An int8 cache needs an int8 w_uq, and `clip`, a float32 [1] that holds 1.
+    c_q = norm(x @ w_dq), the query is c_q @ w_uq with its non-rotary part multiplied by w_uk [N, D, 512], and
+    x @ w_dkv is stored as by `write_latent`. w_dq, w_uq and w_dkv are NZ [in, out]: all bf16, or w_uq alone
+    int8, or all int8 along with x. An int8 weight has float32 scales [out], and an int8 x has scales [T].
+    An int8 cache needs an int8 w_uq, and the clipping factor `clip`, a float32 [1] that holds 1.
     """
-    tiled = int(latent_cache.dtype == torch.int8)
+    int8_cache = int(latent_cache.dtype == torch.int8)
     q_latent, q_rope, _, c_q, c_q_scale = ops.npu_mla_prolog_v3(
         x.contiguous(),
         w_dq,
@@ -113,9 +114,9 @@ def mla_prolog(
         rmsnorm_epsilon_ckv=eps,
         query_norm_flag=True,
         weight_quant_mode=2 if x.dtype == torch.int8 else 1 if w_uq.dtype == torch.int8 else 0,
-        kv_cache_quant_mode=3 * tiled,
-        ckvkr_repo_mode=tiled,
-        quant_scale_repo_mode=tiled,
+        kv_cache_quant_mode=3 * int8_cache,
+        ckvkr_repo_mode=int8_cache,
+        quant_scale_repo_mode=int8_cache,
     )
     if c_q.dtype == torch.int8:
         c_q = (c_q * c_q_scale).bfloat16()
@@ -133,19 +134,24 @@ def select_positions(
     count: int,
     key_scales: Tensor | None = None,
 ) -> Tensor:
-    """The `count` positions up to its own that each query scores highest: int32 [T, 1, count], then -1.
+    """The lightning indexer's causal top-k key positions: int32 [T, 1, count], padded with -1.
 
     The score of key k is Σₕ weights[t, h] · relu(q[t, h] · k), for q [T, N, 128] and weights [T, N].
     int8 keys have float16 `key_scales` [blocks, 128, 1, 1], and then each head of q is quantized too.
     """
     lengths = {"actual_seq_lengths_query": query_ends, "actual_seq_lengths_key": kv_lengths}
-    form = {"block_table": block_table, "layout_query": "TND", "layout_key": "PA_BSND", "sparse_count": count}
+    layout = {
+        "block_table": block_table,
+        "layout_query": "TND",
+        "layout_key": "PA_BSND",
+        "sparse_count": count,
+    }
     if key_scales is None:
         q, weights = q.contiguous(), weights.contiguous()
-        return ops.npu_lightning_indexer(q, key_cache, weights, **lengths, **form)[0]
+        return ops.npu_lightning_indexer(q, key_cache, weights, **lengths, **layout)[0]
     q, q_scales = quantize_dynamic(q)
     factors = weights.half().contiguous(), q_scales.half(), key_scales[..., 0]
-    return ops.npu_quant_lightning_indexer(q, key_cache, *factors, 0, 0, **lengths, **form)
+    return ops.npu_quant_lightning_indexer(q, key_cache, *factors, 0, 0, **lengths, **layout)
 
 
 def sparse_attention(
@@ -162,10 +168,10 @@ def sparse_attention(
 ) -> Tensor:
     """softmax(scale · (q_latent · latent + q_rope · rope)) @ latent at `indices`: [T, N, 512]."""
     lengths = {"actual_seq_lengths_query": query_ends, "actual_seq_lengths_kv": kv_lengths}
-    form = {"block_table": block_table, "layout_query": "TND", "layout_kv": "PA_BSND", "attention_mode": 2}
-    read = latent_cache, latent_cache, indices, scale
+    layout = {"block_table": block_table, "layout_query": "TND", "layout_kv": "PA_BSND", "attention_mode": 2}
+    args = latent_cache, latent_cache, indices, scale
     if latent_cache.dtype == torch.int8:
         q = torch.cat([q_latent, q_rope], -1)
-        return ops.npu_kv_quant_sparse_flash_attention(q, *read, 2, 2, **lengths, **form)
+        return ops.npu_kv_quant_sparse_flash_attention(q, *args, 2, 2, **lengths, **layout)
     rotary = {"query_rope": q_rope.contiguous(), "key_rope": rope_cache}
-    return ops.npu_sparse_flash_attention(q_latent.contiguous(), *read, **rotary, **lengths, **form)[0]
+    return ops.npu_sparse_flash_attention(q_latent.contiguous(), *args, **rotary, **lengths, **layout)[0]

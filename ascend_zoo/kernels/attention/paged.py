@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels.host.attention.dense import MASK_SIZE
-from ascend_zoo.kernels.host.attention.rotary import ROPE_ALIGNMENT, steps_by_row
+from ascend_zoo.kernels.host.attention.rotary import ROPE_ALIGNMENT, has_aligned_rows
 from ascend_zoo.kernels.limits import HEAD_SIZES
 from ascend_zoo.kernels.table import ops
 
@@ -20,7 +20,7 @@ def rope(
         cos, sin = table.index_select(0, positions)[:, None].float().chunk(2, -1)
         return _rotate(q, cos, sin, interleaved), _rotate(k, cos, sin, interleaved)
     mode = "interleave" if interleaved else "half"
-    rows = (x if steps_by_row(x) else x.contiguous() for x in (q.flatten(1), k.flatten(1)))
+    rows = (x if has_aligned_rows(x) else x.contiguous() for x in (q.flatten(1), k.flatten(1)))
     new_q, new_k = ops.npu_mrope(positions, *rows, table, q.shape[2], rotary_mode=mode)
     return new_q.view(q.shape), new_k.view(k.shape)
 
@@ -28,15 +28,15 @@ def rope(
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """`rope` in plain torch, for the sizes that its operator does not take."""
     pairs = cos.shape[-1]
-    turned, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
+    rotated, rest = x[..., : 2 * pairs], x[..., 2 * pairs :]
     axis = -1 if interleaved else -2
-    a, b = turned.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
-    return torch.cat([turned.to(x.dtype), rest], -1)
+    a, b = rotated.unflatten(-1, (pairs, 2) if interleaved else (2, pairs)).unbind(axis)
+    rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    return torch.cat([rotated.to(x.dtype), rest], -1)
 
 
 def padded_head_size(size: int) -> int:
-    """The smallest head that `paged_attention` takes and that holds `size` values."""
+    """The smallest head size that `paged_attention` takes and that is at least `size`."""
     if size > HEAD_SIZES[-1]:
         raise ValueError(f"head_dim is {size}, and attention takes at most {HEAD_SIZES[-1]}")
     return next(padded for padded in HEAD_SIZES if padded >= size)
@@ -53,7 +53,7 @@ def write_rows(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
 
 
 def causal_mask(device: torch.device | str) -> Tensor:
-    """The one mask that `paged_attention` takes, whatever the lengths."""
+    """The fixed-size causal mask that the attention operator takes for sequences of any length."""
     return torch.ones(MASK_SIZE, MASK_SIZE, dtype=torch.int8, device=device).triu(1)
 
 
@@ -70,10 +70,10 @@ def paged_attention(
 ) -> Tensor:
     """Causal attention of q [T, N, D] over caches [blocks, 128, key heads, D], or their NZ form.
 
-    Sequence b owns the rows of q up to `query_ends[b]`, which are the last of its `kv_lengths[b]` tokens.
+    `query_ends` are cumulative query lengths. Sequence b's queries are the last of its `kv_lengths[b]` keys.
     """
     is_nz = k_cache.ndim == 5
-    # Only three-dimensional caches reach the kernel that takes every head size.
+    # The operator takes head sizes up to 256 only if the caches are three-dimensional.
     caches = (k_cache, v_cache) if is_nz else (k_cache.flatten(2), v_cache.flatten(2))
     return ops.npu_fused_infer_attention_score(
         q.contiguous(),

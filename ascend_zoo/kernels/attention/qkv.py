@@ -1,4 +1,4 @@
-"""Qwen3's attention prolog in one launch. It writes the NZ cache layout only."""
+"""Qwen3's QK norm, rotary embedding and cache write as one operator, which writes only NZ caches."""
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ def qkv_prolog_fits(size: int) -> bool:
 
 
 def as_nz(cache: Tensor) -> Tensor:
-    """The memory of a cache [blocks, 128, N, D], as [blocks, N, D / 16, 128, 16]. Blocks stay in place."""
+    """View a cache [blocks, 128, N, D] as NZ [blocks, N, D / 16, 128, 16]. Each block keeps its memory."""
     blocks, tokens, heads, _ = cache.shape
     return cache.view(blocks, heads, -1, tokens, TILE)
 
