@@ -13,29 +13,29 @@ Kind = TypeVar("Kind", bound="Layer")
 class Layer(Module):
     """The constructor takes sizes. `load` makes the tensors, for one rank, format and device."""
 
-    # The children that read this layer's input, if nothing else does. The norm before may quantize for them.
+    # Names the children that alone read this layer's input, so that the preceding norm can quantize for them.
     readers: ClassVar[tuple[str, ...]] = ()
-    inline: ClassVar[tuple[str, ...]] = ()  # children whose own name is no part of the checkpoint's names
+    inline: ClassVar[tuple[str, ...]] = ()  # children whose attribute name the checkpoint's names leave out
     reads_host_lengths: ClassVar[bool] = False  # it calls `Batch.host_lengths`
     peak_context: ClassVar[int] = 0  # the number of cached tokens at which a prefill takes the most memory
     follows_earlier_layer = False  # it reads what an earlier layer left in `Batch.scratch`
 
     def __init_subclass__(cls) -> None:
-        """`readers` describes one `forward`, so a class that brings another does not inherit it."""
+        """`readers` describes one `forward`, so a class that overrides `forward` does not inherit it."""
         super().__init_subclass__()
         nearest = next(base for base in cls.__mro__ if {"readers", "forward"} & vars(base).keys())
         cls.readers = vars(nearest).get("readers", ())
 
     def load(self, weights: Weights) -> None:
-        """Attributes carry the checkpoint's names, so by default each child loads from its own."""
+        """Attributes carry the checkpoint's names, so by default each child loads under its own name."""
         for name, child in self.named_children():
             if isinstance(child, Layer):
                 child.load(weights if name in self.inline else weights / name)
 
     def quantizer(self) -> Quantizer | None:
-        """Once loaded: how the norm before this layer may quantize for it, or None to leave floats."""
-        wishes = [getattr(self, name).quantizer() for name in self.readers]
-        return wishes[0] if wishes and all(wish == wishes[0] for wish in wishes) else None
+        """How the preceding norm may quantize this layer's input, or None for floats. Call after `load`."""
+        quantizers = [getattr(self, name).quantizer() for name in self.readers]
+        return quantizers[0] if quantizers and all(each == quantizers[0] for each in quantizers) else None
 
     def find(self, kind: type[Kind]) -> dict[str, Kind]:
         return {name: layer for name, layer in self.named_modules() if isinstance(layer, kind)}
@@ -56,7 +56,7 @@ class Layers(Layer, Generic[Kind]):
             weights.on_loaded(child)
 
     def keep(self, numbers: Container[int], weights: Weights) -> None:
-        """Drop the others, whose tensors another rank reads."""
+        """Drop every layer but `numbers`. Another pipeline stage loads the dropped layers' tensors."""
         self.dropped |= {name for name in self._modules if int(name) not in numbers}
         for name in self.dropped:
             self._modules.pop(name, None)

@@ -17,8 +17,8 @@ class HostLengths(NamedTuple):
 
 
 class Window(NamedTuple):
-    """After the first draft, the host does not know how many tokens were accepted, so it knows a query's
-    position only to within `width`. Attention then computes all `width` candidates, and one is kept."""
+    """For draft passes after the first. The host does not know how many tokens were accepted, so a query has
+    `width` possible positions. Attention computes all of them, and the device keeps the true one."""
 
     width: int
     rows: Tensor  # [B]: the true position's row among the B * width
@@ -30,11 +30,11 @@ class StateMetadata(NamedTuple):
     read_indices: Tensor  # [G, B]: the state that each request starts from. A prefill also writes it
     stored_tokens: Tensor  # the tokens after which a state is stored: all of a decode's, and a prefill's last
     write_indices: Tensor  # [G, stored tokens]: where those states go
-    conv_indices: Tensor  # [T, kernel]: each convolution's inputs, among the T tokens and the stored ones
+    conv_indices: Tensor  # [T, kernel]: each token's convolution inputs, as rows of [T tokens; cached tails]
     decode_lengths: Tensor  # [D] int32. This and the next two are operands of kernels.recurrent_delta_rule
     decode_indices: Tensor  # [G, Td] int32
     num_accepted_tokens: Tensor  # [D] int32
-    chunks: Chunks | None  # of the prefills
+    chunks: Chunks | None  # how the prefills are cut into chunks, or None without prefills
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class Batch:
     query_ends: Tensor  # [B] int32: the running total of tokens
     kv_lengths: Tensor  # [B] int32: cached tokens, this step's included
     causal_mask: Tensor
-    # Call this once for each fused attention call: a graph counts the calls, to refresh their lists.
+    # Call this once for each fused attention call: a graph counts the calls, to update their lengths.
     # With `by_query=True` it lists the decodes alone, each of their queries as a sequence of its own.
     host_lengths: Callable[..., HostLengths]
-    num_decodes: int  # the leading requests, which bring no more tokens than a decode does
+    num_decodes: int  # decodes come first, and a request counts as one if it has at most a decode's tokens
     _: KW_ONLY
     max_tokens_across_dp: int  # the most that any DP rank has in this pass; T without DP
     window: Window | None = None
@@ -57,11 +57,11 @@ class Batch:
     scratch: dict[object, Any] = field(default_factory=dict)  # what one layer leaves for the later ones
 
     def widen(self, queries: Tensor) -> Tensor:
-        """Queries as the host's lengths count them. Each fills its window, so one copy is in place."""
+        """Repeat each query at every position of its `window`, as the host's lengths expect."""
         if self.window is None:
             return queries
         return queries[:, None].expand(-1, self.window.width, *queries.shape[1:]).flatten(0, 1)
 
     def narrow(self, attended: Tensor) -> Tensor:
-        """The inverse of `widen`, for attention's result."""
+        """The inverse of `widen`: keep attention's result at each query's true position."""
         return attended if self.window is None else attended.index_select(0, self.window.rows)

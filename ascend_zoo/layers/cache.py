@@ -12,7 +12,7 @@ from ascend_zoo.layers.base import Layer
 
 
 class CacheSpec(NamedTuple):
-    """Caches of one kind page alike. A "full" one has a row a token, and a "state" one a row a request."""
+    """One cache's layout. A "full" cache has a row for each token, a "state" cache one for each request."""
 
     kind: Literal["full", "state"]
     row_shape: tuple[int, ...]
@@ -25,7 +25,7 @@ class CacheSpec(NamedTuple):
 
 
 class PagedCache(Layer):
-    """`heads` rows of `size` values for each token. Several heads are split over the ranks."""
+    """`heads` rows of `size` values for each token. TP ranks split the heads."""
 
     spec: CacheSpec
     pages: Tensor  # [blocks, BLOCK_SIZE, this rank's heads, size]
@@ -40,16 +40,15 @@ class PagedCache(Layer):
         self.spec = CacheSpec("full", row, self.dtype or weights.dtype, replicated=self.heads == 1)
 
     def bind(self, memory: Tensor) -> None:
-        pages = len(memory.flatten()) * memory.itemsize // (BLOCK_SIZE * self.spec.row_bytes)
-        self.register_runtime_tensors(
-            pages=memory.view(self.spec.dtype).view(pages, BLOCK_SIZE, *self.spec.row_shape)
-        )
+        blocks = memory.nbytes // (BLOCK_SIZE * self.spec.row_bytes)
+        pages = memory.view(self.spec.dtype).view(blocks, BLOCK_SIZE, *self.spec.row_shape)
+        self.register_runtime_tensors(pages=pages)
 
 
 class StateCache(Layer):
-    """A recurrent state: a matrix for each head, and the last inputs of a convolution.
+    """A recurrent state: a matrix for each head, and a tail, which holds a convolution's last inputs.
 
-    A subclass sets the two shapes and the convolution's type in `load`. All states of a model must be alike.
+    A subclass sets the two shapes and the tail's dtype in `load`. They must be the same in every layer.
     """
 
     matrix_shape: tuple[int, ...]
@@ -59,9 +58,8 @@ class StateCache(Layer):
     tails: Tensor  # [states, *tail_shape]
 
     def specs(self, matrix_dtype: torch.dtype) -> tuple[CacheSpec, CacheSpec]:
-        return CacheSpec("state", self.matrix_shape, matrix_dtype), CacheSpec(
-            "state", self.tail_shape, self.dtype
-        )
+        matrix = CacheSpec("state", self.matrix_shape, matrix_dtype)
+        return matrix, CacheSpec("state", self.tail_shape, self.dtype)
 
     def bind(self, group: int, matrices: Tensor, tails: Tensor) -> None:
         """`group` is this layer's row in the tensors of `Batch.states`."""

@@ -21,26 +21,22 @@ from ascend_zoo.layers.rope import Rope, Rotation
 from ascend_zoo.layers.sequence import Scattered
 from ascend_zoo.quantization import Activation
 
+ALWAYS_FIXED = {"hidden_act": "silu", "is_causal": True, "rope_dim": None, "use_fope": False}
+
 
 def require_settings(
     config: Mapping[str, Any], fixed: Mapping[str, object], file: str = "config.json"
 ) -> None:
-    """Refuse a setting at any value but the one that is implemented. Rotary settings count as top-level."""
+    """Refuse a config in which a `fixed` key has another value, at top level or in rope_parameters."""
     config = {**config, **(config.get("rope_parameters") or {})}
-    for key, value in {
-        "hidden_act": "silu",
-        "is_causal": True,
-        "rope_dim": None,
-        "use_fope": False,
-        **fixed,
-    }.items():
+    for key, value in {**ALWAYS_FIXED, **fixed}.items():
         if (found := config.get(key, value)) != value:
             raise CheckpointError(f"{file} has {key} = {found!r}; only {value!r} is supported")
 
 
 class ModelOutput(NamedTuple):
-    hidden: Tensor  # [T, hidden], after the final norm. On an earlier pipeline stage, the next one's input
-    aux_hidden: Tensor  # what a draft reads: the aux hidden states side by side, or else `hidden`
+    hidden: Tensor  # [T, hidden], after the final norm. Before the last stage, the next stage's input
+    aux_hidden: Tensor  # what a draft reads: the concatenated aux hidden states, or else `hidden`
 
 
 class Block(Layer):
@@ -58,13 +54,13 @@ class Block(Layer):
     def load(self, weights: Weights) -> None:
         super().load(weights)
         weights.skip("self_attn.rotary_emb")  # older exports store the frequencies
-        if type(self).forward is Block.forward:  # another may hand a norm's result to other layers
+        if type(self).forward is Block.forward:  # an override may pass a norm's result to other layers
             self.input_layernorm.quantize_for(self.self_attn)
             self.post_attention_layernorm.quantize_for(self.mlp)
         self.sequence = weights.mesh.sequence
 
-    def all_rows(self, normed: Activation, layer: Layer, batch: Batch) -> Activation | Scattered:
-        """A layer's input. If one linear layer alone reads it, that one gathers it as it multiplies."""
+    def gather_input(self, normed: Activation, layer: Layer, batch: Batch) -> Activation | Scattered:
+        """Gather a sequence-parallel input, unless its only reader can fuse the gather with its matmul."""
         if self.sequence.size == 1:
             return normed
         scattered = Scattered(normed, len(batch.slot_mapping), self.sequence)
@@ -74,11 +70,11 @@ class Block(Layer):
         self, x: Tensor, residual: Tensor | None, rope: Rotation, batch: Batch
     ) -> tuple[Tensor, Tensor]:
         normed, residual = self.input_layernorm(x, residual)
-        attended = self.self_attn(self.all_rows(normed, self.self_attn, batch), rope, batch)
+        attended = self.self_attn(self.gather_input(normed, self.self_attn, batch), rope, batch)
         normed, stream = self.post_attention_layernorm(attended, residual)
         if isinstance(self.mlp, MoE):
             return self.mlp(normed, batch), stream
-        return self.mlp(self.all_rows(normed, self.mlp, batch)), stream
+        return self.mlp(self.gather_input(normed, self.mlp, batch)), stream
 
 
 class Decoder(Layer):
@@ -114,7 +110,7 @@ class Decoder(Layer):
                 weights.skip(name)
 
     def forward(self, x: Tensor, positions: Tensor, batch: Batch) -> ModelOutput:
-        """Between pipeline stages, x is the residual stream and beside it the earlier stages' aux states."""
+        """After the first pipeline stage, x is the residual stream ‖ earlier stages' aux hidden states."""
         x, *earlier = x.split(self.norm.size, -1)
         gather = partial(self.sequence.all_gather, tokens=len(x))
         x, rope, residual = self.sequence.take(x).contiguous(), self.rope(positions), None
@@ -125,8 +121,8 @@ class Decoder(Layer):
             x, residual = block(x, residual, rope, batch)
         if not self.is_last:
             assert residual is not None
-            onward = torch.cat([gather(x + residual), *aux.values()], -1)
-            return ModelOutput(onward, onward)
+            intermediate = torch.cat([gather(x + residual), *aux.values()], -1)
+            return ModelOutput(intermediate, intermediate)
         hidden = gather(self.norm(x, residual)[0])
         return ModelOutput(hidden, torch.cat([aux[n] for n in self.aux_layers], -1) if aux else hidden)
 
@@ -156,19 +152,19 @@ class CausalLM(Layer):
         raise NotImplementedError
 
     def draft_modules(self) -> list[str]:
-        """Where the checkpoint keeps multi-token prediction layers, which are not part of this model."""
+        """The checkpoint's prefixes for multi-token prediction layers, which this model does not load."""
         count = getattr(self.config, "num_nextn_predict_layers", None) or 0
         return [f"model.layers.{self.model.depth + number}" for number in range(count)]
 
     def mtp(self) -> Draft | None:
-        """The draft that those layers make, if the family has one."""
+        """The multi-token prediction draft, if the family has one."""
         return None
 
     def load(self, weights: Weights) -> None:
         self.lora, mesh = weights.lora, weights.mesh
         self.is_first_stage, self.is_last_stage = mesh.is_first_stage, mesh.is_last_stage
         self.model.load(weights / "model")
-        # These are not the tables' own: tied ones are adapted apart, and drafts borrow them unadapted.
+        # LoRA stays outside `Vocabulary`: a tied table needs two, and drafts share the table without LoRA.
         tokens, hidden = self.vocab_size, self.hidden_size
         self.embedding_lora = self.head_lora = None
         if self.lora and mesh.is_first_stage:
@@ -191,7 +187,7 @@ class CausalLM(Layer):
     def make_empty_intermediate_tensors(
         self, tokens: int, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
-        """A buffer for what the stage before this one sends."""
+        """A buffer for what the previous pipeline stage sends."""
         earlier = {number for number in self.model.aux_layers if number < self.model.stage[0]}
         return torch.zeros(tokens, self.hidden_size * (1 + len(earlier)), dtype=dtype, device=device)
 
@@ -206,18 +202,18 @@ class CausalLM(Layer):
     def compute_logits(
         self, hidden: Tensor, rows: Tensor | slice | None = None, captured: bool = False
     ) -> Tensor:
-        """Given the `rows` that these states have among the step's tokens, their adapters apply."""
+        """The head's LoRA applies only if `rows` gives these states' indices among the step's tokens."""
         logits = (self.lm_head or self.model.embed_tokens).logits(hidden, captured)
         return self.head_lora(hidden, logits, rows) if self.head_lora and rows is not None else logits
 
     def table_differs(self, name: str, stored: Tensor) -> bool:
-        """Whether a whole "embed_tokens" or "lm_head" from an adapter's file is not this model's."""
+        """Whether a whole "embed_tokens" or "lm_head" in an adapter's file differs from this model's."""
         own = (name == "lm_head" and self.lm_head) or self.model.embed_tokens
         # Another pipeline stage may hold the table, and `doctor` has read no weights.
         return hasattr(own, "weight") and not own.weight.is_meta and not own.equals(stored)
 
     def watch_residual_stream(self, see: Callable[[int, Tensor], None]) -> list[RemovableHandle]:
-        """Call `see` with 2i after layer i's attention and 2i + 1 after its MLP, and with all rows."""
+        """Call `see(2i, residual stream)` after layer i's attention, and with 2i + 1 after its MLP."""
 
         def after(point: int, _layer: Any, _inputs: Any, result: Any) -> None:
             stream = result[0] + result[1] if point % 2 else result[1]

@@ -10,16 +10,16 @@ from ascend_zoo.layers.batch import Batch
 
 class Draft(Layer):
     head: Callable[..., Tensor]  # a `Vocabulary.logits`, or the target's `compute_logits`
-    aux_hidden_state_layers: tuple[int, ...] = ()  # the target's layers that it reads, in place of the last
+    aux_hidden_state_layers: tuple[int, ...] = ()  # target layers to read instead of the final hidden state
 
     def adapt(self, features: Tensor) -> Tensor:
-        """The target's features as this draft's first states."""
+        """Convert the target's hidden states to the `states` of the first draft pass."""
         return features
 
     def forward(
         self, tokens: Tensor, states: Tensor, positions: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        """The head's input, and the states that the next depth takes. Both [T, hidden]."""
+        """The head's input, and the `states` for the next draft pass. Both are [T, hidden]."""
         raise NotImplementedError
 
     def compute_logits(self, hidden: Tensor, captured: bool = False) -> Tensor:

@@ -8,7 +8,7 @@ from ascend_zoo import kernels
 from ascend_zoo.checkpoint.weights import Weights, fill
 from ascend_zoo.layers.base import Layer
 
-SPLIT_ROWS = 64  # with more, the product soon hides the reading of the head, and the logits' journey shows
+SPLIT_ROWS = 64  # for more rows, exchanging the logits costs more than `split_matmul` saves
 
 
 class Vocabulary(Layer):
@@ -19,8 +19,8 @@ class Vocabulary(Layer):
         self.tokens, self.hidden = tokens, hidden
 
     def load(self, weights: Weights) -> None:
-        self.ranks, self.replicas = weights.mesh.tp, weights.mesh.head
-        count = self.replicas.size * self.replicas.rows_each(self.ranks.rows_each(self.tokens))
+        self.ranks, self.dp_ranks = weights.mesh.tp, weights.mesh.head
+        count = self.dp_ranks.size * self.dp_ranks.rows_each(self.ranks.rows_each(self.tokens))
         self.first = self.ranks.rank * count
         mine = slice(self.first, min(self.first + count, self.tokens))
         rows = weights.read("weight", self.tokens, self.hidden, index=(mine, slice(0, self.hidden)))
@@ -28,7 +28,7 @@ class Vocabulary(Layer):
         fill(self.weight[: len(rows)], rows)
 
     def stored_copy(self, weights: Weights, *, guess: bool) -> "Vocabulary | None":
-        """For a draft: a table of this size from the checkpoint, if that stores one under this name."""
+        """Load a draft's own table of this size, or return None if the checkpoint stores none."""
         if not weights.holds("weight", guess=guess):
             return None
         own = Vocabulary(self.tokens, self.hidden)
@@ -36,7 +36,7 @@ class Vocabulary(Layer):
         return own
 
     def equals(self, table: Tensor) -> bool:
-        """Whether a whole table on the host has this rank's rows, but for rounding to another 16-bit type."""
+        """Whether this rank's rows match those of a whole table on the host, up to 16-bit rounding."""
         if table.shape != (self.tokens, self.hidden):
             return False
         theirs = table[self.first : self.first + len(self.weight)].to(self.weight.dtype)
@@ -52,16 +52,16 @@ class Vocabulary(Layer):
         return self.ranks.all_reduce(torch.where(mine, F.embedding(rows, self.weight), 0))
 
     def logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
-        """[T, hidden] to [T, tokens]. In a `captured` pass every replica is here, with as many rows."""
-        splits = captured and self.replicas.size > 1 and len(hidden) <= SPLIT_ROWS
+        """[T, hidden] to [T, tokens]. In a `captured` pass, all DP ranks call this with the same T."""
+        splits = captured and self.dp_ranks.size > 1 and len(hidden) <= SPLIT_ROWS
         mine = self.split_matmul(hidden) if splits else kernels.linear(hidden, self.weight)
         return self.ranks.gather_columns(mine, self.tokens)
 
     def split_matmul(self, hidden: Tensor) -> Tensor:
-        """Each replica reads only its part of the head, for the rows of all, and hands each its own.
+        """To read less memory, each DP rank multiplies all DP ranks' rows by only its own part of the head.
 
-        It still holds the whole, for prompts, which one replica may have to score alone.
+        An all-to-all returns the logits. A rank still holds every part, as it may score a prompt alone.
         """
-        replicas = self.replicas
-        part = kernels.linear(replicas.all_gather(hidden), replicas.own_rows(self.weight))
-        return replicas.all_to_all(part).unflatten(0, (replicas.size, -1)).transpose(0, 1).flatten(1)
+        dp = self.dp_ranks
+        part = kernels.linear(dp.all_gather(hidden), dp.own_rows(self.weight))
+        return dp.all_to_all(part).unflatten(0, (dp.size, -1)).transpose(0, 1).flatten(1)

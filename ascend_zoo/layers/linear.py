@@ -15,14 +15,14 @@ from ascend_zoo.quantization import Activation, Quantizer, Shard, load_linear
 
 
 class Linear(Layer):
-    """Whole on every rank. Given a mapping of names to widths, it fuses those sibling layers into one."""
+    """Replicated on every rank. If `outputs` maps names to widths, those sibling layers are fused."""
 
     def __init__(self, inputs: int, outputs: int | Mapping[str, int], *, bias: bool = False) -> None:
         super().__init__()
         self.inputs, self.outputs, self.biased = inputs, outputs, bias
 
     def split(self, ranks: Group, outputs: int) -> tuple[slice, slice]:
-        """This rank's rows and columns."""
+        """This rank's rows and columns of the weight [outputs, inputs]."""
         return slice(0, outputs), slice(0, self.inputs)
 
     def shards(self, weights: Weights) -> list[Shard]:
@@ -38,36 +38,34 @@ class Linear(Layer):
     def load(self, weights: Weights) -> None:
         shards = self.shards(weights)
         self.method, self.widths = load_linear(shards), [shard.height for shard in shards]
+        self.inputs_per_rank = shards[0].width
         self.ranks, self.sequence = weights.mesh.tp, weights.mesh.sequence
-        self.lora = LowRank(shards, sums=isinstance(self, RowLinear)) if weights.lora else None
+        self.lora = LowRank(shards, row_parallel=isinstance(self, RowLinear)) if weights.lora else None
         fuses = not self.lora and self.splits_evenly(shards)
         self.fused = FusedMatmul.of(self.method, self.sequence) if fuses else None
 
     def splits_evenly(self, shards: list[Shard]) -> bool:
-        """Ranks of a fused product must have one shape, and must all choose it."""
+        """Whether all ranks' shards have the same shapes, which a `FusedMatmul` needs."""
         ranks = [replace(self.sequence, rank=rank) for rank in range(self.sequence.size)]
-        return all(
-            len({tuple(cut.stop - cut.start for cut in self.split(each, shard.outputs)) for each in ranks})
-            == 1
-            for shard in shards
-        )
+        cuts = [[cut for shard in shards for cut in self.split(each, shard.outputs)] for each in ranks]
+        return len({tuple(cut.stop - cut.start for cut in own) for own in cuts}) == 1
 
     def quantizer(self) -> Quantizer | None:
-        """Adapters need the float input, here and in `swiglu`."""
+        """LoRA needs a float input, so with LoRA neither the preceding norm nor `swiglu` quantizes."""
         return None if self.lora else self.method.quantizer
 
     def swiglu(self, gate_up: Tensor) -> Activation:
         """silu(gate) * up, as this layer's input."""
         return kernels.swiglu(gate_up) if self.lora else self.method.swiglu(gate_up)
 
-    def product(self, x: Activation) -> Tensor:
-        """This rank's shard times all T rows, before any sum over ranks. Only `fused` bypasses it."""
+    def matmul(self, x: Activation) -> Tensor:
+        """All T rows times this rank's shard, with LoRA, before any sum over ranks."""
         return self.lora(x, self.method(x)) if self.lora else self.method(x)
 
     def forward(self, x: Activation | Scattered) -> Tensor:
         if isinstance(x, Scattered):
-            return self.fused.after_gather(x) if self.fused else self.product(x.gather())
-        return self.product(x)
+            return self.fused.after_gather(x) if self.fused else self.matmul(x.gather())
+        return self.matmul(x)
 
     def parts(self, x: Activation) -> tuple[Tensor, ...]:
         """The result of each fused layer."""
@@ -75,7 +73,10 @@ class Linear(Layer):
 
 
 class ColumnLinear(Linear):
-    """Ranks split the outputs, in whole heads if given their `unit`. Queries follow `grouped`'s key heads."""
+    """Ranks split the outputs, in whole heads if `unit` is the head size.
+
+    Given `grouped`, a rank gets the query heads that belong to its key heads.
+    """
 
     def __init__(
         self,
@@ -102,7 +103,7 @@ class ColumnLinear(Linear):
 
 
 class RowLinear(Linear):
-    """Ranks split the inputs, by `heads` if given, and sum their results, unless the caller will.
+    """Ranks split the inputs, by `heads` if given, and sum their results unless `reduce` is false.
 
     Under sequence parallelism each rank gets only its own rows of the sum.
     """
@@ -124,18 +125,14 @@ class RowLinear(Linear):
             return slice(0, outputs), ranks.part(self.inputs)
         return slice(0, outputs), channels(self.heads.split(ranks)[1], self.inputs // self.heads.queries)
 
-    def load(self, weights: Weights) -> None:
-        super().load(weights)
-        self.width = self.shards(weights)[0].width
-
     def forward(self, x: Activation) -> Tensor:  # type: ignore[override]
-        if self.heads and isinstance(x, Tensor) and x.shape[1] > self.width:
-            x = x[:, : self.width].contiguous()  # the other heads are padding
+        if self.heads and isinstance(x, Tensor) and x.shape[1] > self.inputs_per_rank:
+            x = x[:, : self.inputs_per_rank].contiguous()  # the other heads are padding
         if not self.reduce:
-            return self.product(x)
+            return self.matmul(x)
         if self.sequence.size == 1:
-            return self.ranks.all_reduce(self.product(x))
-        return self.fused.then_scatter(x) if self.fused else self.sequence.reduce_scatter(self.product(x))
+            return self.ranks.all_reduce(self.matmul(x))
+        return self.fused.then_scatter(x) if self.fused else self.sequence.reduce_scatter(self.matmul(x))
 
 
 def channels(heads: range, size: int) -> slice:

@@ -1,8 +1,8 @@
 """LoRA for S adapters at once: y += B·A·x, with each token's own A and B.
 
-Every token meets every slot's A in one product. Zeroing what the other slots gave leaves one more product,
-with every slot's B. So shapes and launches are the same whichever adapters a step holds, and nothing is
-gathered or sorted. Fused layers put their factors side by side: a slot has R = parts * rank rows.
+One matmul applies every adapter's A to every token. The results of all but the token's own adapter are
+zeroed, and a second matmul applies every B. So shapes and launches do not depend on a step's adapters, and
+nothing is gathered or sorted. A fused layer stacks its parts' factors, so A has R = parts * rank rows.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,29 +19,29 @@ from ascend_zoo.quantization import Shard
 
 
 class LowRank(Layer):
-    """The slots of one layer: A [S, R, inputs] and Bᵀ [S, R, outputs], cut as the layer's own weight is.
+    """One layer's A [S, R, inputs] and Bᵀ [S, R, outputs], sharded like the layer's own weight.
 
-    That leaves one factor whole on every rank. Fully sharded, ranks split it too, for one more collective.
+    That leaves one factor replicated. --fully-sharded-loras splits it too, and costs one more collective.
     """
 
     a: Tensor
     b: Tensor
     all_a: Tensor
     all_b: Tensor
-    unused: Tensor  # [most tokens, S, 1]: the slots that are not a token's. All layers share the runtime's
+    unused: Tensor  # [max tokens, S, 1]: false only at a token's lora_index. The runtime owns and fills it
 
-    def __init__(self, parts: Sequence[Shard], *, sums: bool = False) -> None:
-        """`sums` tells that ranks split the inputs, and will sum their results."""
+    def __init__(self, parts: Sequence[Shard], *, row_parallel: bool = False) -> None:
+        """`row_parallel` means that ranks split the inputs, and will sum their results."""
         super().__init__()
         weights = parts[0].weights
         assert weights.lora
-        self.parts, self.rank, slots = parts, weights.lora.rank, weights.lora.slots
+        self.parts, self.rank, max_loras = parts, weights.lora.rank, weights.lora.slots
         ranks = weights.mesh.tp if weights.lora.fully_sharded else ALONE
-        self.splits_a, self.splits_b = (ALONE, ranks) if sums else (ranks, ALONE)
-        self.depth, self.outputs = len(parts) * self.rank, sum(part.height for part in parts)
-        rows, columns = self.splits_a.rows_each(self.depth), self.splits_b.rows_each(self.outputs)
-        a = weights.empty(slots, rows, parts[0].width, dtype=weights.dtype).zero_()
-        b = weights.empty(slots, self.depth, columns, dtype=weights.dtype).zero_()
+        self.splits_a, self.splits_b = (ALONE, ranks) if row_parallel else (ranks, ALONE)
+        self.fused_rank, self.outputs = len(parts) * self.rank, sum(part.height for part in parts)
+        rows, columns = self.splits_a.rows_each(self.fused_rank), self.splits_b.rows_each(self.outputs)
+        a = weights.empty(max_loras, rows, parts[0].width, dtype=weights.dtype).zero_()
+        b = weights.empty(max_loras, self.fused_rank, columns, dtype=weights.dtype).zero_()
         self.register_runtime_tensors(a=a, b=b, all_a=a.flatten(0, 1), all_b=b.flatten(0, 1).T)
 
     @classmethod
@@ -49,7 +49,7 @@ class LowRank(Layer):
         return cls([Shard(weights, outputs, inputs, slice(0, outputs), slice(0, inputs))])
 
     def arrange(self, adapter: Mapping[str, Factors]) -> tuple[Tensor, Tensor] | None:
-        """What a slot of `a` and of `b` must hold, on the host. None if the adapter leaves this layer be."""
+        """An adapter's entries of `a` and `b`, on the host, or None if it has no factors for this layer."""
         if not any(part.weights.name in adapter for part in self.parts):
             return None
         a = torch.zeros(len(self.parts), self.rank, self.parts[0].width)
@@ -68,11 +68,12 @@ class LowRank(Layer):
         return self.splits_a.take(a.flatten(0, 1)), self.splits_b.take(torch.block_diag(*b).T).T
 
     def expand(self, low: Tensor, rows: Tensor | slice | None = None) -> Tensor:
-        """B·low, for low [T, S * R]. `rows` places those among the step's tokens, if they are not all."""
+        """B·low, for low = A·x [T, S * R]. `rows` selects among the step's tokens, if low has only some."""
         unused = self.unused[: len(low)] if rows is None else self.unused[rows]
         low = low.reshape(len(low), len(self.a), -1)
         if self.splits_a.size > 1:
-            low = self.splits_a.gather_columns(low.flatten(0, 1), self.depth).unflatten(0, (len(low), -1))
+            low = self.splits_a.gather_columns(low.flatten(0, 1), self.fused_rank)
+            low = low.unflatten(0, (-1, len(self.a)))
         # Multiplying by a mask would let one adapter's overflow reach another's tokens as NaN.
         low = self.splits_b.all_reduce(low.masked_fill(unused, 0))
         return kernels.linear(low.flatten(1), self.all_b)
@@ -87,5 +88,5 @@ class LowRank(Layer):
         return y
 
     def look_up(self, tokens: Tensor, y: Tensor) -> Tensor:
-        """The same for an embedding, whose x is one-hot."""
+        """`forward` for an embedding, whose x is the one-hot form of `tokens`."""
         return y.add_(self.expand(self.all_a.index_select(1, tokens).T.contiguous()))

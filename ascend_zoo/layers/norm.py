@@ -18,14 +18,14 @@ class Norm(Layer):
         self.weight = weights.load("weight", self.size)
         self.bias = weights.load("bias", self.size) if weights.adds("bias") else None
 
-    def shift(self, normed: Tensor) -> Tensor:
+    def add_bias(self, normed: Tensor) -> Tensor:
         return normed if self.bias is None else normed + self.bias
 
 
 class RMSNorm(Norm):
     def forward(self, x: Tensor) -> Tensor:
         """x / sqrt(mean(x²) + eps) * weight"""
-        return self.shift(kernels.rms_norm(x, self.weight, self.eps))
+        return self.add_bias(kernels.rms_norm(x, self.weight, self.eps))
 
 
 class AddRMSNorm(Norm):
@@ -39,11 +39,11 @@ class AddRMSNorm(Norm):
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Activation, Tensor]:
         """norm(x + residual), and x + residual. The first layer has no residual yet."""
         if residual is None:
-            return self.shift(kernels.rms_norm(x, self.weight, self.eps)), x
+            return self.add_bias(kernels.rms_norm(x, self.weight, self.eps)), x
         if self.fused_quantizer is not None:
             return self.fused_quantizer.add_norm(x, residual, self.weight, self.bias, self.eps)
         normed, residual = kernels.add_rms_norm(x, residual, self.weight, self.eps)
-        return self.shift(normed), residual
+        return self.add_bias(normed), residual
 
 
 class LayerNorm(Norm):

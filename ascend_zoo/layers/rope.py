@@ -17,7 +17,7 @@ Parameters = Mapping[str, Any]  # config.json's rope_parameters
 
 
 def blend(frequencies: Tensor, kept: Tensor, factor: float) -> Tensor:
-    """Fast pairs (kept ≥ 1) keep their frequency, and slow ones (kept ≤ 0) are slowed by `factor`."""
+    """Interpolate between frequencies / factor (where kept ≤ 0) and frequencies (where kept ≥ 1)."""
     return torch.lerp(frequencies / factor, frequencies, kept.clamp(0, 1))
 
 
@@ -30,10 +30,10 @@ def llama3(frequencies: Tensor, p: Parameters) -> Tensor:
 def yarn(frequencies: Tensor, p: Parameters) -> Tensor:
     pairs = len(frequencies)
 
-    def pair_making(turns: float) -> float:
+    def correction_dim(turns: float) -> float:
         return pairs * math.log(p["original_max_position_embeddings"] / turns / math.tau, p["rope_theta"])
 
-    low, high = pair_making(p.get("beta_fast") or 32), pair_making(p.get("beta_slow") or 1)
+    low, high = correction_dim(p.get("beta_fast") or 32), correction_dim(p.get("beta_slow") or 1)
     if p.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
@@ -69,7 +69,7 @@ class Rotation:
     positions: Tensor
 
     def __call__(self, q: Tensor, k: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
-        """Turn the leading channels of [T, heads, size]: pairs (i, i + half), or else (2i, 2i + 1)."""
+        """Rotate [T, heads, size]'s leading channel pairs: (i, i + half), or (2i, 2i + 1) if interleaved."""
         return kernels.rope(q, k, self.positions, self.table, interleaved=interleaved)
 
     @cached_property
@@ -82,15 +82,13 @@ class Rotation:
 class Rope(Layer):
     def __init__(self, size: int, parameters: Parameters) -> None:
         super().__init__()
-        if parameters["rope_type"] not in SCALINGS:
-            raise CheckpointError(
-                f"rope_type {parameters['rope_type']!r} is not supported; use one of {', '.join(SCALINGS)}"
-            )
-        for key in ("rope_theta", "factor") if parameters["rope_type"] != "default" else ("rope_theta",):
+        if (kind := parameters["rope_type"]) not in SCALINGS:
+            raise CheckpointError(f"rope_type {kind!r} is not supported; use one of {', '.join(SCALINGS)}")
+        for key in ("rope_theta",) if kind == "default" else ("rope_theta", "factor"):
             if not (isinstance(value := parameters.get(key), int | float) and 0 < value < math.inf):
                 raise CheckpointError(f"config.json has rotary {key} = {value!r}; make it a positive number")
         plain = parameters["rope_theta"] ** -(torch.arange(0, size, 2) / size)
-        self.frequencies = SCALINGS[parameters["rope_type"]](plain, parameters).tolist()
+        self.frequencies = SCALINGS[kind](plain, parameters).tolist()
         self.amplitude = amplitude(parameters)
 
     def load(self, weights: Weights) -> None:

@@ -1,4 +1,4 @@
-"""Sequence parallelism: between a block's products, each rank has only its own rows of the stream."""
+"""Sequence parallelism: between a block's matmuls, a rank has only its own rows of the residual stream."""
 
 from typing import NamedTuple
 
@@ -27,14 +27,14 @@ class Scattered(NamedTuple):
 
 
 class FusedMatmul(NamedTuple):
-    """A linear layer's product in one launch with the collective before or after it."""
+    """A matmul in one launch with the all-gather before it or the reduce-scatter after it."""
 
     matrix: kernels.Matrix
     ranks: Group
 
     @classmethod
     def of(cls, method: LinearMethod, ranks: Group) -> "FusedMatmul | None":
-        """The operators take float and dynamic int8 weights, and no bias."""
+        """None if the layer cannot be fused. The operators take float or dynamic int8, and no bias."""
         if not isinstance(method, FloatLinear | DynamicLinear) or method.bias is not None:
             return None
         if isinstance(method, FloatLinear):

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Item = TypeVar("Item")
-TILE = 16  # int8 products take whole tiles of channels
+TILE = 16  # int8 matmuls take channels in multiples of this
 
-# The table through which groups reach their peers. Each entry takes the group, the result and the operand.
+# Every tensor collective goes through this table, so that a dry run can intercept it.
 collectives = SimpleNamespace(
     all_reduce=lambda ranks, result, x: dist.all_reduce(x, group=ranks.handle),
     all_gather=lambda ranks, result, x: dist.all_gather_single(result, x, group=ranks.handle),
@@ -26,16 +26,16 @@ class Group:
     rank: int = 0
     size: int = 1
     handle: dist.ProcessGroup | None = None
-    name: str = ""  # the communicator's, if fused operators use it
+    name: str = ""  # of the communicator, by which fused operators find it
 
     def share(self, length: int, unit: int = 1) -> slice:
-        """This rank's run of whole units, such as heads. Runs are equally long, so they may overlap."""
+        """This rank's slice of whole units, such as heads. All slices are equally long, and may overlap."""
         units = length // unit
         first = self.rank * units // self.size
         return slice(first * unit, (first + math.ceil(units / self.size)) * unit)
 
     def part(self, length: int, unit: int = TILE, what: str = "channels") -> slice:
-        """This rank's run of channels, which no other has. No run is longer than the first rank's."""
+        """This rank's slice of channels. Slices never overlap, and none is longer than the first rank's."""
         unit = math.gcd(length, unit)
         units = length // unit
         if units < self.size:
@@ -46,7 +46,7 @@ class Group:
         return slice(*(math.ceil(rank * units / self.size) * unit for rank in (self.rank, self.rank + 1)))
 
     def rows_each(self, tokens: int) -> int:
-        """How many rows each rank has of a pass's tokens. All padding for ranks follows from this."""
+        """How many rows each rank gets, with padding, when the ranks split `tokens` rows."""
         return math.ceil(tokens / self.size)
 
     def own_rows(self, x: Tensor) -> Tensor:
@@ -55,11 +55,11 @@ class Group:
         return x[self.rank * each : (self.rank + 1) * each]
 
     def take(self, x: Tensor) -> Tensor:
-        """`own_rows`, padded."""
+        """`own_rows`, zero-padded to `rows_each`."""
         return x if self.size == 1 else pad(self.own_rows(x), self.rows_each(len(x)))
 
     def padded(self, x: Tensor) -> Tensor:
-        """x [T, ...] with as many rows for each rank."""
+        """x [T, ...], zero-padded to a multiple of the group's size."""
         return pad(x, self.size * self.rows_each(len(x)))
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -76,11 +76,11 @@ class Group:
         return gathered[:tokens]
 
     def gather_columns(self, x: Tensor, columns: int) -> Tensor:
-        """The ranks' x [T, n] side by side, and of that the first `columns`."""
+        """Concatenate the ranks' x [T, n] along the columns, and keep the first `columns`."""
         return self.all_gather(x).unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1)[:, :columns]
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """`take` of the ranks' sum."""
+        """Sum x [T, ...] over the ranks, and return this rank's rows, padded as by `take`."""
         if self.size == 1:
             return x
         mine = x.new_empty(self.rows_each(len(x)), *x.shape[1:])
@@ -96,14 +96,14 @@ class Group:
         return arrived
 
     def gather_objects(self, mine: Item) -> list[Item]:
-        """Every rank's, over a group on the host."""
+        """All-gather a Python object. The group must have a host backend, such as gloo."""
         everyone = [mine] * self.size
         if self.size > 1:
             dist.all_gather_object(everyone, mine, self.handle)
         return everyone
 
     def read_totals(self, counts: Tensor, rows: int) -> list[list[int]]:
-        """Wait for counts [n, ranks, m], and sum each rank's. Shape-only ones spread `rows` evenly."""
+        """Read counts [n, ranks, m] on the host, summed over m. Meta tensors give `rows` spread evenly."""
         totals = counts.sum(2)
         if totals.is_meta:
             return [[(rows + rank) // self.size for rank in range(self.size)]] * len(totals)
@@ -114,22 +114,22 @@ ALONE = Group()
 
 
 def pad(x: Tensor, rows: int) -> Tensor:
-    """x with zeros below it."""
+    """x, zero-padded to `rows` rows."""
     if len(x) == rows:
         return x
     return F.pad(x, (0, 0) * (x.ndim - 1) + (0, rows - len(x))) if len(x) else x.new_zeros(rows, *x.shape[1:])
 
 
 class Heads(NamedTuple):
-    """Query heads, in equal groups for the key heads. A rank has its `share` of the key heads."""
+    """The head counts of grouped-query attention. A rank holds its `Group.share` of the key heads."""
 
     queries: int
     keys: int
 
     def split(self, ranks: Group) -> tuple[range, range]:
-        """The query heads that a rank computes, and the leading ones of those that count in the sum.
+        """The query heads that a rank computes, and the leading ones among them that its o_proj reads.
 
-        The others are padding, which keeps every rank's cache the same size; the next rank counts them.
+        The rest are padding that keeps every rank's cache the same size. The next rank's o_proj reads them.
         """
         group, keys = self.queries // self.keys, ranks.share(self.keys)
         if ranks.size <= self.keys:

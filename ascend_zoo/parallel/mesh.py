@@ -22,10 +22,10 @@ NODE = 8  # the devices that have fast links to each other, on any hardware
 
 @dataclass(frozen=True)
 class Layout:
-    """How a model is spread over ranks, which are numbered by replica, then stage, then TP rank."""
+    """How a model is spread over ranks, which are numbered by DP rank, then PP rank, then TP rank."""
 
     tp: int = 1
-    dp: int = 1  # replicas that share their experts, and so step together
+    dp: int = 1  # counts only DP ranks that share their experts, and so step together
     pp: int = 1
     expert_parallel: bool = False
     sequence_parallel: bool = False
@@ -38,8 +38,8 @@ class Layout:
         return self.dp * self.pp * self.tp
 
     @property
-    def head_replicas(self) -> int:
-        """How many neighbouring replicas split the work of the output head: as many as a node holds."""
+    def head_dp_size(self) -> int:
+        """How many neighbouring DP ranks split the output head's matmul: as many as a node holds."""
         span = self.pp * self.tp
         return math.gcd(self.dp, NODE // span) if NODE % span == 0 else 1
 
@@ -53,9 +53,9 @@ class Mesh:
     dp: Group = ALONE
     ep: Group = ALONE  # all ranks of this stage, DP x TP: they hold one copy of the experts
     pp: Group = ALONE
-    head: Group = ALONE  # a run of `dp`; see `Layout.head_replicas`
-    dispatch: Group = ALONE  # `ep` again, for the fused exchange, whose group may carry nothing else
-    buffer_mib: int = BUFFER_MIB  # of that group
+    head: Group = ALONE  # neighbouring DP ranks; see `Layout.head_dp_size`
+    dispatch: Group = ALONE  # the ranks of `ep`, in a communicator that only the fused exchange may use
+    buffer_mib: int = BUFFER_MIB  # the HCCL buffer size of `dispatch`
     sequence: Group = ALONE  # the ranks that split the residual stream's rows; see `in_sequence`
 
     @classmethod
@@ -65,16 +65,16 @@ class Mesh:
         """Every rank must call this together. Without a backend it gives one rank's view, for planning."""
         group = partial(join, layout, rank=rank, backend=backend, timeout=timeout)
         tp, dp, ep, pp = map(group, ("tp", "dp", "ep", "pp"))
-        mesh = cls(layout, tp, dp, ep, pp, head=group("dp", run=layout.head_replicas))
+        mesh = cls(layout, tp, dp, ep, pp, head=group("dp", size=layout.head_dp_size))
         if layout.sequence_parallel:
             mesh = replace(mesh, tp=named(mesh.tp, backend))
         if layout.expert_parallel and mesh.ep.size > 1:
-            dispatch = named(group("ep", roomy=True), backend)
+            dispatch = named(group("ep", large_buffer=True), backend)
             mesh = replace(mesh, dispatch=dispatch, buffer_mib=smallest_buffer(backend))
         return mesh
 
     def in_sequence(self) -> "Mesh":
-        """The mesh for blocks whose caller hands each rank its own rows, if the layout asks for that."""
+        """This mesh with `sequence` set, if the layout is sequence-parallel. Only `Decoder` uses that."""
         return replace(self, sequence=self.tp) if self.layout.sequence_parallel else self
 
     @property
@@ -99,22 +99,22 @@ def join(
     rank: int,
     backend: str | None,
     *,
-    run: int = 0,
-    roomy: bool = False,
+    size: int = 0,
+    large_buffer: bool = False,
     timeout: timedelta | None = None,
 ) -> Group:
     """A new group of the ranks that differ from this one only along `AXES[name]` of [dp, pp, tp].
 
-    Given a `run`, it has only that many neighbours. Launches raise HCCL_BUFFSIZE for the fused exchange,
-    so only a `roomy` group takes that much.
+    A `size` limits it to that many neighbours. Users raise HCCL_BUFFSIZE for the fused exchange, so only a
+    group with `large_buffer` follows that variable. The others keep HCCL's default, to save memory.
     """
     axes, grid = AXES[name], np.arange(layout.ranks).reshape(layout.dp, layout.pp, layout.tp)
-    size = run or math.prod(grid.shape[axis] for axis in axes)
+    size = size or math.prod(grid.shape[axis] for axis in axes)
     groups = np.moveaxis(grid, axes, range(-len(axes), 0)).reshape(-1, size).tolist()
     mine = next(ranks for ranks in groups if rank in ranks)
     if not backend or size == 1:
         return Group(mine.index(rank), size)
-    options = default_buffer() if backend == "hccl" and not roomy else None
+    options = default_buffer() if backend == "hccl" and not large_buffer else None
     handle, _ = dist.new_subgroups_by_enumeration(groups, timeout, backend, pg_options=options)
     return Group(mine.index(rank), size, cast(dist.ProcessGroup, handle))
 
@@ -128,7 +128,7 @@ def default_buffer() -> Any:
 
 
 def named(group: Group, backend: str | None) -> Group:
-    """Fused operators find a group by name: HCCL's communicator, or for their twins torch's own group."""
+    """Fused operators find a group by name: HCCL's communicator, or torch's group for the host twins."""
     if group.handle is None:
         return group
     if backend != "hccl":
@@ -138,7 +138,7 @@ def named(group: Group, backend: str | None) -> Group:
 
 
 def smallest_buffer(backend: str | None) -> int:
-    """HCCL_BUFFSIZE bounds the fused exchange, so nodes that differ in it must still choose alike."""
+    """The least HCCL_BUFFSIZE of any rank. It limits the fused exchange, on which all ranks must agree."""
     size = torch.tensor(int(os.environ.get("HCCL_BUFFSIZE", BUFFER_MIB)))
     if backend:
         dist.all_reduce(size, dist.ReduceOp.MIN)

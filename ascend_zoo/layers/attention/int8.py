@@ -1,11 +1,11 @@
 """Dense attention over an int8 cache.
 
-The operator reads such a cache only at one query a sequence. So each token of a decode is a sequence of
-its own. Prefills would reread the cache for every token that way; their blocks are widened into a
-scratch cache of fixed size instead, as many requests at a time as fit.
+The int8 operator takes only one query for each sequence, so each token of a decode is passed as its own
+sequence. For a prefill, that would reread the cache for every token. So prefills' blocks are dequantized
+into a scratch cache of fixed size, as many requests at a time as fit.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -19,34 +19,34 @@ from ascend_zoo.layers.batch import Batch
 SCRATCH_BLOCKS = 256  # or one request of full length, if that is more
 
 
-class Round(NamedTuple):
+class PrefillGroup(NamedTuple):
     """Consecutive prefills whose blocks fit the scratch cache together."""
 
     tokens: slice
-    blocks: Tensor  # the blocks to widen
+    blocks: Tensor  # the blocks to dequantize
     block_table: Tensor  # into the scratch cache
     query_ends: list[int]
     kv_lengths: list[int]
 
 
-def rounds(batch: Batch, room: int) -> Iterator[Round]:
+def prefill_groups(batch: Batch, capacity: int) -> Iterator[PrefillGroup]:
     ends, lengths = batch.host_lengths()
     sizes = [-(-length // BLOCK_SIZE) for length in lengths]
     cuts, used = [batch.num_decodes], 0
     for row in range(batch.num_decodes, len(sizes)):
-        if (used := used + sizes[row]) > room:
+        if (used := used + sizes[row]) > capacity:
             cuts.append(row)
             used = sizes[row]
     for first, last in pairwise([*cuts, len(sizes)]):
         rows, start = slice(first, last), ends[first - 1] if first else 0
         counts = (batch.kv_lengths[rows] + (BLOCK_SIZE - 1)) // BLOCK_SIZE
         block_ends, total = counts.cumsum(0), sum(sizes[rows])
-        starts, owner = block_ends - counts, kernels.group_of_rows(block_ends, total)
-        places = torch.arange(total, device=owner.device)
-        yield Round(
+        starts, block_to_req = block_ends - counts, kernels.group_of_rows(block_ends, total)
+        indices = torch.arange(total, device=block_to_req.device)
+        yield PrefillGroup(
             slice(start, ends[last - 1]),
-            batch.block_table[rows][owner, places - starts[owner]],
-            (starts[:, None] + places[: max(sizes[rows])]).clamp_(max=total - 1).int(),
+            batch.block_table[rows][block_to_req, indices - starts[block_to_req]],
+            (starts[:, None] + indices[: max(sizes[rows])]).clamp_(max=total - 1).int(),
             [end - start for end in ends[rows]],
             lengths[rows],
         )
@@ -62,11 +62,7 @@ def table_by_query(batch: Batch, queries: int) -> Tensor:
 
 
 def attend_int8(
-    q: Tensor,
-    caches: tuple[Tensor, Tensor],
-    scales: tuple[CacheScale, CacheScale],
-    batch: Batch,
-    scale: float,
+    q: Tensor, caches: tuple[Tensor, Tensor], scales: Sequence[CacheScale], batch: Batch, scale: float
 ) -> Tensor:
     """Causal attention of q [T, heads, size]. `caches` and `scales` are the keys', then the values'."""
     parts = []
@@ -77,20 +73,20 @@ def attend_int8(
         paging = {"block_table": batch.scratch[table_by_query], "kv_lengths": lengths}
         parts.append(kernels.int8_attention(q[: len(lengths)], *caches, *scales, scale=scale, **paging))
     if batch.num_decodes < len(batch.block_table):
-        room = max(SCRATCH_BLOCKS, batch.block_table.shape[1])
-        if rounds not in batch.scratch:
-            batch.scratch[rounds] = list(rounds(batch, room))
+        capacity = max(SCRATCH_BLOCKS, batch.block_table.shape[1])
+        if prefill_groups not in batch.scratch:
+            batch.scratch[prefill_groups] = list(prefill_groups(batch, capacity))
         parts += [
             kernels.paged_attention(
                 q[each.tokens],
-                kernels.widen_blocks(caches[0], each.blocks, scales[0], room),
-                kernels.widen_blocks(caches[1], each.blocks, scales[1], room),
+                kernels.widen_blocks(caches[0], each.blocks, scales[0], capacity),
+                kernels.widen_blocks(caches[1], each.blocks, scales[1], capacity),
                 mask=batch.causal_mask,
                 block_table=each.block_table,
                 query_ends=each.query_ends,
                 kv_lengths=each.kv_lengths,
                 scale=scale,
             )
-            for each in batch.scratch[rounds]
+            for each in batch.scratch[prefill_groups]
         ]
     return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -13,7 +13,7 @@ from ascend_zoo.layers.linear import ColumnLinear
 
 
 class Latents(Layer):
-    """The cache, and kv_b_proj taken apart into W_k [heads, nope, 512] and W_v [heads, 512, value]."""
+    """The latent cache, and kv_b_proj split into W_k [heads, nope, 512] and W_v [heads, 512, value]."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Latents(Layer):
             )
         w_k, w_v = shard.matrix().unflatten(0, (-1, sum(self.sizes))).split(self.sizes, 1)
         self.w_k, self.w_v = weights.put(w_k, weights.dtype), weights.put(w_v.mT, weights.dtype)
-        # A bias on c or on kv_b_proj moves all of a query's scores alike, so only the values feel it.
+        # A bias on the latent or on kv_b_proj shifts all of a query's scores equally, so only values change.
         self.value_bias, shifts = None, []
         if weights.adds("kv_a_layernorm.bias"):
             shifts.append(w_v.float() @ weights.read("kv_a_layernorm.bias", shard.inputs).float())

@@ -27,25 +27,22 @@ class PagedAttention(Layer):
 
     def __init__(self, kv_heads: int, head_size: int) -> None:
         super().__init__()
-        # Zeros fill a head up to a size that the operator takes. They change no score.
+        # Heads are zero-padded to a size that the operator takes, which changes no score.
         padded = kernels.padded_head_size(head_size)
         self.keys, self.values = PagedCache(kv_heads, padded), PagedCache(kv_heads, padded)
         self.head_size, self.scale = head_size, head_size**-0.5
 
     def load(self, weights: Weights) -> None:
-        """The cache is int8 if the layer's k_proj and v_proj bring scales for it."""
-        self.int8_scales, owner, heads = None, weights.parent, (self.keys.heads, self.keys.size)
-        if owner.adds("k_proj.kv_cache_scale"):
+        """The cache is int8 if the checkpoint stores cache scales under k_proj and v_proj."""
+        self.int8_scales, parent, shape = None, weights.parent, (self.keys.heads, self.keys.size)
+        if parent.adds("k_proj.kv_cache_scale"):
             if self.head_size != self.keys.size:
                 raise CheckpointError(
                     f"An int8 cache cannot have heads of {self.head_size}; quantize the model without C8"
                 )
-            self.int8_scales = (
-                load_cache_scale(owner / "k_proj", *heads),
-                load_cache_scale(owner / "v_proj", *heads),
-            )
-            self.scale_tensors = TensorList(chain(*self.int8_scales))
-            self.keys, self.values = PagedCache(*heads, torch.int8), PagedCache(*heads, torch.int8)
+            self.int8_scales = [load_cache_scale(parent / name, *shape) for name in ("k_proj", "v_proj")]
+            self.scale_tensors = TensorList(chain(*self.int8_scales))  # registers them for reloads
+            self.keys, self.values = PagedCache(*shape, torch.int8), PagedCache(*shape, torch.int8)
         super().load(weights)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
@@ -62,7 +59,7 @@ class PagedAttention(Layer):
         return self.read(q, caches, batch)
 
     def read(self, q: Tensor, caches: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
-        """The same, over 16-bit caches that already hold this step's k and v."""
+        """Attention over 16-bit caches that already hold this step's k and v."""
         query_ends, kv_lengths = batch.host_lengths()
         attended = kernels.paged_attention(
             batch.widen(q),
@@ -114,8 +111,6 @@ class NormedAttention(GroupedAttention):
             q, k, v = self.qkv.heads(x)
             return self.o_proj(self.attend(*rope(self.q_norm(q), self.k_norm(k)), v, batch))
         caches = kernels.as_nz(self.attend.keys.pages), kernels.as_nz(self.attend.values.pages)
-        norms = self.q_norm.weight, self.k_norm.weight
-        q = kernels.qkv_prolog(
-            self.qkv(x), *norms, *rope.cos_sin, *caches, batch.slot_mapping, self.q_norm.eps
-        )
+        norms, eps = (self.q_norm.weight, self.k_norm.weight), self.q_norm.eps
+        q = kernels.qkv_prolog(self.qkv(x), *norms, *rope.cos_sin, *caches, batch.slot_mapping, eps)
         return self.o_proj(self.attend.read(q, caches, batch))

@@ -37,20 +37,17 @@ class GatedDeltaRule(StateCache):
         self.tail_shape, self.dtype = (self.width - 1, self.conv_weight.shape[1]), weights.dtype
 
         own = (ranks.share(heads, self.ratio),)
-        self.rate = weights.put(-weights.read("A_log", heads, index=own).float().exp())
+        self.log_decay_rate = weights.put(-weights.read("A_log", heads, index=own).float().exp())
         self.dt_bias = weights.load("dt_bias", heads, dtype=torch.float32, index=own).view(-1, self.ratio)
-        self.unit = weights.put(torch.full((self.key_size,), self.key_size**-0.5))
+        self.l2norm_weight = weights.put(torch.full((self.key_size,), self.key_size**-0.5))
 
     def convolve(self, x: Tensor, batch: Batch) -> Tensor:
         """silu(Σⱼ weightⱼ · x[t - width + 1 + j]) for each channel of x [T, channels]."""
         states = batch.states
         assert states is not None
         tails = self.tails.index_select(0, states.read_indices[self.group]).flatten(0, 1)
-        windows = (
-            torch.cat([x, tails])
-            .index_select(0, states.conv_indices.flatten())
-            .unflatten(0, (-1, self.width))
-        )
+        indices = states.conv_indices.flatten()
+        windows = torch.cat([x, tails]).index_select(0, indices).unflatten(0, (-1, self.width))
         kept = windows if states.chunks is None else windows.index_select(0, states.stored_tokens)
         self.tails.index_copy_(0, states.write_indices[self.group], kept[:, 1:])
         return F.silu((windows * self.conv_weight).sum(1)).to(x.dtype)
@@ -59,29 +56,29 @@ class GatedDeltaRule(StateCache):
         """qkv [T, key heads, q ‖ k ‖ values] and b, a [T, key heads, ratio], to [T, value heads, size]."""
         mixed = self.convolve(qkv.flatten(1), batch).view(qkv.shape)
         qk = mixed[..., : 2 * self.key_size].unflatten(-1, (2, -1)).movedim(2, 0)
-        q, k = kernels.rms_norm(qk, self.unit, 1e-6 / self.key_size)  # x / √(Σx² + 10⁻⁶)
+        q, k = kernels.rms_norm(qk, self.l2norm_weight, 1e-6 / self.key_size)  # x / √(Σx² + 10⁻⁶)
         v = mixed[..., 2 * self.key_size :].reshape(len(qkv), -1, self.value_size)
-        g = self.rate * F.softplus(a + self.dt_bias).flatten(1)
+        g = self.log_decay_rate * F.softplus(a + self.dt_bias).flatten(1)
         return self.recur((q, k, v, g, b.sigmoid().flatten(1)), batch)
 
     def recur(self, operands: tuple[Tensor, ...], batch: Batch) -> Tensor:
-        """Decodes go token by token and keep every state, for rollback. Prefills go by chunks."""
+        """Decodes store a state after every token, so drafts can be rolled back. Prefills run in chunks."""
         states = batch.states
         assert states is not None
         split, outputs = states.decode_indices.shape[1], []
         if split:
             q, k, v, g, beta = (x[:split] for x in operands)
-            where = {
+            indexing = {
                 "lengths": states.decode_lengths,
                 "slots": states.decode_indices[self.group],
                 "resume": states.num_accepted_tokens,
             }
-            outputs.append(kernels.recurrent_delta_rule(q, k, v, g, beta, self.matrices, **where))
+            outputs.append(kernels.recurrent_delta_rule(q, k, v, g, beta, self.matrices, **indexing))
         if states.chunks is not None:
             q, k, v, g, beta = (x[split:] for x in operands)
-            slots = states.read_indices[self.group, batch.num_decodes :]
-            initial = self.matrices.index_select(0, slots)
+            state_indices = states.read_indices[self.group, batch.num_decodes :]
+            initial = self.matrices.index_select(0, state_indices)
             o, final = kernels.chunked_delta_rule(q, k, v, g, beta, initial, states.chunks)
-            kernels.write_rows(self.matrices.flatten(1), final.flatten(1).to(initial.dtype), slots)
+            kernels.write_rows(self.matrices.flatten(1), final.flatten(1).to(initial.dtype), state_indices)
             outputs.append(o)
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

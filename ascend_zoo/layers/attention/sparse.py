@@ -15,7 +15,7 @@ from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache
 from ascend_zoo.parallel import Group, pad
 
-MIN_QUERIES_SAVED = 12  # reading this many queries' keys takes as long as the two all-to-alls
+MIN_QUERIES_SAVED = 12  # the two all-to-alls take as long as reading the keys of this many queries
 
 
 class QueryShard(NamedTuple):
@@ -23,7 +23,7 @@ class QueryShard(NamedTuple):
 
     All heads read the same keys, so ranks that split the heads would each score and gather all of them.
     Given enough queries, an all-to-all gives each rank every head of its own part of the queries instead.
-    A request with no query here has no keys either, which is the form that vllm-ascend runs.
+    A request with no query on this rank gets a KV length of 0, as vllm-ascend passes it to the operator.
     """
 
     ranks: Group
@@ -31,7 +31,7 @@ class QueryShard(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, ranks: Group, heads: int) -> "QueryShard":
-        """`heads` is one rank's count. All layers of a pass share the result."""
+        """This pass's shard, which all layers share. `heads` is the number of heads on one rank."""
         if cls not in batch.scratch:
             batch.scratch[cls] = cls.split(batch, ranks if ranks.size * heads in MLA_HEADS else Group())
         return batch.scratch[cls]
@@ -40,9 +40,8 @@ class QueryShard(NamedTuple):
     def split(cls, batch: Batch, ranks: Group) -> "QueryShard":
         tokens, ends, lengths = len(batch.slot_mapping), batch.query_ends, batch.kv_lengths
         each = ranks.rows_each(tokens)
-        if (
-            tokens - each < MIN_QUERIES_SAVED or each * (ranks.size - 1) >= tokens
-        ):  # no rank may be left without
+        last_rank_is_empty = each * (ranks.size - 1) >= tokens
+        if tokens - each < MIN_QUERIES_SAVED or last_rank_is_empty:
             ranks = Group()
         else:
             first = ranks.rank * each
@@ -54,14 +53,13 @@ class QueryShard(NamedTuple):
         self, q: Tensor, q_rope: Tensor, latents: Latents, topk_indices: Tensor, scale: float
     ) -> Tensor:
         """Latent attention of this rank's heads [T, heads, size], over each query's `topk_indices` alone."""
-        own = self.by_query(q, q_rope)
-        attended = kernels.sparse_attention(
-            own[0], own[1], *latents.pages, topk_indices, scale=scale, **self.paging
-        )
-        return self.by_head(attended, len(q))
+        tokens = len(q)
+        q, q_rope = self.by_query(q, q_rope)
+        out = kernels.sparse_attention(q, q_rope, *latents.pages, topk_indices, scale=scale, **self.paging)
+        return self.by_head(out, tokens)
 
     def by_query(self, *parts: Tensor) -> tuple[Tensor, ...]:
-        """Each [T, heads, size] to [own rows, ranks * heads, size]."""
+        """All-to-all each part from [T, this rank's heads, size] to [this rank's rows, all heads, size]."""
         ranks, rows = self.ranks, len(self.ranks.own_rows(parts[0]))
         if ranks.size == 1:
             return parts
@@ -70,7 +68,7 @@ class QueryShard(NamedTuple):
         return tuple(part.flatten(1, 2) for part in parts)
 
     def by_head(self, x: Tensor, tokens: int) -> Tensor:
-        """The inverse, for one tensor."""
+        """The inverse of `by_query`, for one tensor."""
         ranks = self.ranks
         if ranks.size == 1:
             return x
@@ -79,7 +77,7 @@ class QueryShard(NamedTuple):
 
 
 class IndexerCache(Layer):
-    """Every rank caches every key."""
+    """The indexer's keys, one for each token, replicated on every TP rank."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -91,7 +89,7 @@ class IndexerCache(Layer):
     def topk(self, q: Tensor, w: Tensor, count: int, shard: QueryShard) -> Tensor:
         """The positions with the highest Σₕ w[h]·relu(q[h]·k), as [this rank's queries, 1, count].
 
-        A query that has fewer positions before it is padded with -1.
+        If a query sees fewer than `count` positions, its row is padded with -1.
         """
         q, w = map(shard.ranks.own_rows, (q, w))
         return kernels.select_positions(q, self.keys.pages, w, count=count, **shard.paging)
@@ -100,7 +98,7 @@ class IndexerCache(Layer):
 class Int8IndexerCache(IndexerCache):
     """Keys, and each head of a query, are int8 with a scale of their own.
 
-    Both first pass through a Hadamard matrix, which keeps their products and spreads their outliers.
+    Both are first rotated by a Hadamard matrix, which preserves dot products and spreads out outliers.
     """
 
     def __init__(self, size: int) -> None:

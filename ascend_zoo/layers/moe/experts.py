@@ -1,4 +1,4 @@
-"""Routed experts: where each lives, and the three ways in which tokens reach them."""
+"""Routed experts: which rank holds each, and the three exchanges by which tokens reach them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ Route = Callable[[Tensor], tuple[Tensor, Tensor]]
 def choose_exchange(
     hardware: str, ranks: int, held: int, capacity: int, rows: int, captured: bool
 ) -> Exchange:
-    """Every argument must be the same on all ranks, since ranks that choose differently hang.
+    """How tokens reach their experts. All ranks must pass the same arguments, or the collectives hang.
 
     Each of `ranks` has `held` experts and `rows` tokens, and the fused operators take `capacity` tokens.
     """
@@ -30,11 +30,11 @@ def choose_exchange(
         return "fused" if ranks >= 16 and held <= 24 and rows <= capacity else "all_gather"
     if rows <= capacity:
         return "fused"
-    return "all_gather" if captured else "all_to_all"  # which reads its counts on the host
+    return "all_gather" if captured else "all_to_all"  # a graph cannot wait for all-to-all's counts
 
 
 def place_experts(count: int, ranks: int) -> list[list[int]]:
-    """The experts of each rank. Any table will do that names each expert; tokens go to its first place."""
+    """The logical experts of each rank. If several ranks hold an expert, its tokens go to the first."""
     if ranks > count:  # the later ranks serve attention alone, and hold one idle expert
         return [[rank % count] for rank in range(ranks)]
     return [list(range(count)[Group(rank, ranks).part(count, 1, "experts")]) for rank in range(ranks)]
@@ -43,7 +43,7 @@ def place_experts(count: int, ranks: int) -> list[list[int]]:
 class Experts(Layer):
     """The ranks of DP x TP each hold some experts or, without expert parallelism, a part of every one.
 
-    Every rank has as many physical experts, of which the last may be empty. The operators see physical ids.
+    All ranks have equally many physical experts; a rank's last may be empty. Operators take physical ids.
     """
 
     def __init__(self, count: int, hidden: int, width: int, k: int) -> None:
@@ -52,25 +52,25 @@ class Experts(Layer):
 
     def load(self, weights: Weights) -> None:
         self.mesh = mesh = weights.mesh
-        self.owners, sharers = (mesh.ep, Group()) if mesh.layout.expert_parallel else (Group(), mesh.ep)
-        table = place_experts(self.count, self.owners.size)
-        mine, self.per_rank = table[self.owners.rank], max(map(len, table))
-        self.held = range(self.owners.rank * self.per_rank, self.owners.rank * self.per_rank + len(mine))
-        self.num_physical = self.owners.size * self.per_rank
+        self.ep, expert_tp = (mesh.ep, Group()) if mesh.layout.expert_parallel else (Group(), mesh.ep)
+        table = place_experts(self.count, self.ep.size)
+        mine, self.per_rank = table[self.ep.rank], max(map(len, table))
+        self.held = range(self.ep.rank * self.per_rank, self.ep.rank * self.per_rank + len(mine))
+        self.num_physical = self.ep.size * self.per_rank
         physical_id: dict[int, int] = {}
         for rank, own in enumerate(table):
             for at, number in enumerate(own):
                 physical_id.setdefault(number, rank * self.per_rank + at)
-        places = [physical_id[expert] for expert in range(self.count)]
-        in_order = places == list(range(self.count))
-        self.logical_to_physical = None if in_order else weights.put(torch.tensor(places, dtype=torch.int32))
+        mapping = [physical_id[expert] for expert in range(self.count)]
+        in_order = mapping == list(range(self.count))
+        self.logical_to_physical = None if in_order else weights.put(torch.tensor(mapping, dtype=torch.int32))
         self.capacity = kernels.dispatch_capacity(
-            mesh.layout.hardware, self.owners.size, self.num_physical, self.k, self.hidden, mesh.buffer_mib
+            mesh.layout.hardware, self.ep.size, self.num_physical, self.k, self.hidden, mesh.buffer_mib
         )
         if self.exchange(1, captured=True) == "fused":
             self.active = weights.put(torch.arange(2 * self.capacity) < self.capacity)
 
-        part = sharers.part(self.width, what="channels of each expert (without --enable-expert-parallel)")
+        part = expert_tp.part(self.width, what="channels of each expert (without --enable-expert-parallel)")
         whole = slice(0, self.hidden)
 
         def expert(own: Weights) -> Expert:
@@ -85,85 +85,82 @@ class Experts(Layer):
             weights.skip(str(number))
 
     def exchange(self, max_tokens_across_dp: int, captured: bool) -> Exchange:
-        if self.owners.size == 1:
+        if self.ep.size == 1:
             return "all_gather"
         hardware, rows = self.mesh.layout.hardware, self.mesh.tp.rows_each(max_tokens_across_dp)
-        return choose_exchange(hardware, self.owners.size, self.per_rank, self.capacity, rows, captured)
+        return choose_exchange(hardware, self.ep.size, self.per_rank, self.capacity, rows, captured)
 
     @contextmanager
     def as_in_a_large_step(self) -> Iterator[None]:
-        """For the operator trial: a small step takes the exchange that a large one would."""
+        """Make small steps use the exchange of large ones, so that the operator trial exercises it."""
         capacity, self.capacity = self.capacity, 0
-        yield
-        self.capacity = capacity
+        try:
+            yield
+        finally:
+            self.capacity = capacity
 
-    def choices(self, x: Tensor, route: Route) -> tuple[Tensor, Tensor]:
-        """Weights and physical_ids, both [T, k]."""
+    def select_experts(self, x: Tensor, route: Route) -> tuple[Tensor, Tensor]:
+        """Routing weights and physical expert ids, both [T, k]."""
         weights, ids = route(x)
         if self.logical_to_physical is None:
             return weights, ids
         return weights, self.logical_to_physical.index_select(0, ids.flatten()).view_as(ids)
 
-    def gathered(self, x: Tensor, route: Route, max_tokens_across_dp: int) -> Tensor:
-        """Every rank sees every replica's tokens. x [T, H] gives a partial sum, which TP ranks then add."""
-        replicas = self.mesh.dp
-        everyone = replicas.all_gather(pad(x, max_tokens_across_dp)) if replicas.size > 1 else x
-        weights, physical_ids = self.choices(everyone, route)
+    def forward_gathered(self, x: Tensor, route: Route, max_tokens_across_dp: int) -> Tensor:
+        """The all-gather exchange, over all DP ranks' tokens. TP ranks must still sum the result [T, H]."""
+        dp = self.mesh.dp
+        gathered = dp.all_gather(pad(x, max_tokens_across_dp)) if dp.size > 1 else x
+        weights, ids = self.select_experts(gathered, route)
         rows, scale, counts, order = kernels.dispatch(
-            everyone, physical_ids, self.num_physical, quantize=self.method.takes_int8, held=self.held
+            gathered, ids, self.num_physical, quantize=self.method.takes_int8, held=self.held
         )
-        combine = kernels.combine if self.owners.size == 1 else kernels.combine_held
-        return replicas.reduce_scatter(combine(self.method(rows, scale, counts), order, weights))[: len(x)]
+        combine = kernels.combine if self.ep.size == 1 else kernels.combine_held
+        return dp.reduce_scatter(combine(self.method(rows, scale, counts), order, weights))[: len(x)]
 
-    def sent(self, x: Tensor, real: int, route: Route, batch: Batch, exchange: Exchange) -> Tensor:
-        """Rows that only this rank has go to their experts and back. The first `real` are complete then."""
+    def forward_sent(self, x: Tensor, real: int, route: Route, batch: Batch, exchange: Exchange) -> Tensor:
+        """Send this rank's own rows to their experts and back. Rows after the first `real` are padding."""
         each = self.mesh.tp.rows_each(batch.max_tokens_across_dp)
         if exchange == "all_to_all":
-            most = max(IMBALANCE * each, self.owners.size) * self.k
-            return self.all_to_all(x, *self.choices(x, route), most, batch.profiling)
+            max_rows = max(IMBALANCE * each, self.ep.size) * self.k
+            return self.all_to_all(x, *self.select_experts(x, route), max_rows, batch.profiling)
         padded = pad(x, each)
-        weights, physical_ids = self.choices(padded, route)
+        weights, ids = self.select_experts(padded, route)
         # Unmasked padding rows are routed like tokens, so ranks would read experts that no request needs.
         active = self.active[self.capacity - real :][: len(padded)]
-        where, int8 = (self.mesh.dispatch, self.mesh.layout.hardware), self.method.takes_int8
+        comm = self.mesh.dispatch, self.mesh.layout.hardware
         arrived = kernels.send_to_experts(
-            padded, physical_ids, active, self.num_physical, *where, quantize=int8
+            padded, ids, active, self.num_physical, *comm, quantize=self.method.takes_int8
         )
         rows = self.method(arrived.rows, arrived.scale, arrived.counts[: len(self.held)])
-        return pad(kernels.collect_from_experts(rows, arrived, physical_ids, weights, *where)[:real], len(x))
+        return pad(kernels.collect_from_experts(rows, arrived, ids, weights, *comm)[:real], len(x))
 
-    def all_to_all(
-        self, x: Tensor, weights: Tensor, physical_ids: Tensor, most: int, profiling: bool
-    ) -> Tensor:
-        """No rank receives over `most` rows at once. If one would, all send their tokens in two halves."""
-        ranks = self.owners
-        if profiling:  # its tokens are all alike, so they would all go to the same few ranks
-            physical_ids = (
-                torch.arange(physical_ids.numel(), device=x.device).view_as(physical_ids).int()
-                % self.num_physical
-            )
+    def all_to_all(self, x: Tensor, weights: Tensor, ids: Tensor, max_rows: int, profiling: bool) -> Tensor:
+        """No rank receives over `max_rows` rows at once. If one would, all ranks send in two halves."""
+        ranks = self.ep
+        if profiling:  # a profiling pass has identical tokens, which would all go to the same few ranks
+            ids = torch.arange(ids.numel(), device=x.device).view_as(ids).int() % self.num_physical
         rows, scale, counts, order = kernels.dispatch(
-            x, physical_ids, self.num_physical, quantize=self.method.takes_int8
+            x, ids, self.num_physical, quantize=self.method.takes_int8
         )
-        counts = ranks.all_gather(counts).view(ranks.size, ranks.size, -1)  # by sender, receiver and slot
+        counts = ranks.all_gather(counts).view(ranks.size, ranks.size, -1)  # [sender, receiver, local expert]
         totals = ranks.read_totals(counts, len(rows))
-        if max(map(sum, zip(*totals, strict=True))) > most:
+        if max(map(sum, zip(*totals, strict=True))) > max_rows:
             del rows, scale, order
             halves = slice(0, (len(x) + 1) // 2), slice(len(x) // 2, None)  # an odd middle row is in both
-            first, second = (self.all_to_all(x[h], weights[h], physical_ids[h], most, False) for h in halves)
+            first, second = (self.all_to_all(x[h], weights[h], ids[h], max_rows, False) for h in halves)
             return torch.cat([first, second[len(x) % 2 :]])
         sent, received = totals[ranks.rank], [sender[ranks.rank] for sender in totals]
         arriving = counts[:, ranks.rank].flatten()
         rows = ranks.all_to_all(rows, sent, received)
         scale = None if scale is None else ranks.all_to_all(scale, sent, received)
         if profiling:  # start-up must measure the most memory that any routing takes
-            rows, scale = pad(rows, most), None if scale is None else pad(scale, most)
-            arriving = arriving + pad(arriving.new_full((1,), most - sum(received)), len(arriving))
+            rows, scale = pad(rows, max_rows), None if scale is None else pad(scale, max_rows)
+            arriving = arriving + pad(arriving.new_full((1,), max_rows - sum(received)), len(arriving))
         results = x.new_empty(rows.shape)
         if len(rows):
-            own = torch.arange(self.num_physical, device=x.device) % self.per_rank
+            local_ids = torch.arange(self.num_physical, device=x.device) % self.per_rank
             # The NPU's vector units sort only floats.
-            by_expert = own.float().repeat_interleave(arriving, output_size=len(rows)).argsort()
+            by_expert = local_ids.float().repeat_interleave(arriving, output_size=len(rows)).argsort()
             scale = None if scale is None else scale.index_select(0, by_expert)
             counts = arriving.view(ranks.size, -1).sum(0)[: len(self.held)]
             results.index_copy_(0, by_expert, self.method(rows.index_select(0, by_expert), scale, counts))

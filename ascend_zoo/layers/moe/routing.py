@@ -1,5 +1,6 @@
 """Mixture of experts: a router, the experts that it picks, and shared ones that every token gets."""
 
+from functools import partial
 from typing import Literal
 
 import torch
@@ -17,7 +18,7 @@ class Router(Layer):
     """Picks k experts from the best `keep_groups` of `groups`, and weighs them.
 
     Softmax scores rank a group by its best expert. Sigmoid scores (DeepSeek V3) rank it by its best
-    two, and a bias steers which experts are chosen but never how much they count.
+    two, and add e_score_correction_bias to choose the experts but not to weigh them.
     """
 
     def __init__(
@@ -38,14 +39,10 @@ class Router(Layer):
         self.groups, self.keep_groups = groups, keep_groups
 
     def load(self, weights: Weights) -> None:
-        self.weight = weights.load("weight", self.experts, self.hidden, dtype=torch.float32)
-        self.bias, self.e_score_correction_bias = None, None
-        if weights.adds("bias"):
-            self.bias = weights.load("bias", self.experts, dtype=torch.float32)
-        if self.scoring == "sigmoid":
-            self.e_score_correction_bias = weights.load(
-                "e_score_correction_bias", self.experts, dtype=torch.float32
-            )
+        load, is_sigmoid = partial(weights.load, dtype=torch.float32), self.scoring == "sigmoid"
+        self.weight = load("weight", self.experts, self.hidden)
+        self.bias = load("bias", self.experts) if weights.adds("bias") else None
+        self.e_score_correction_bias = load("e_score_correction_bias", self.experts) if is_sigmoid else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Weights and expert ids, both [T, k]."""
@@ -75,32 +72,28 @@ class MoE(Layer):
         self.has_shared = bool(self.find(MLP))
 
     def shared(self, x: Tensor) -> Tensor | None:
-        """What every token gets beside its routed experts, as a partial sum."""
+        """The shared experts' output, not yet summed over TP ranks."""
         return None if self.shared_experts is None else self.shared_experts(x)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         """Under sequence parallelism, x and the result are this rank's rows."""
-        ranks, sequence, tokens, agreed = (
-            self.ranks,
-            self.sequence,
-            len(batch.slot_mapping),
-            batch.max_tokens_across_dp,
-        )
-        exchange = self.experts.exchange(agreed, batch.captured)
+        ranks, sequence, tokens = self.ranks, self.sequence, len(batch.slot_mapping)
+        exchange = self.experts.exchange(batch.max_tokens_across_dp, batch.captured)
         if exchange == "all_gather":
             x = sequence.all_gather(x, tokens)
-            routed, shared = self.experts.gathered(x, self.gate, agreed), self.shared(x)
-            partial = routed if shared is None else routed + shared
-            return sequence.reduce_scatter(partial) if sequence.size > 1 else ranks.all_reduce(partial)
+            routed = self.experts.forward_gathered(x, self.gate, batch.max_tokens_across_dp)
+            out = routed if (shared := self.shared(x)) is None else routed + shared
+            return sequence.reduce_scatter(out) if sequence.size > 1 else ranks.all_reduce(out)
 
         mine = x if sequence.size > 1 else ranks.take(x)
-        routed = self.experts.sent(mine, len(ranks.own_rows(batch.slot_mapping)), self.gate, batch, exchange)
+        real = len(ranks.own_rows(batch.slot_mapping))
+        routed = self.experts.forward_sent(mine, real, self.gate, batch, exchange)
         shared = self.shared(sequence.all_gather(x, tokens)) if self.has_shared else None
         if sequence.size > 1:
             return routed if shared is None else routed + sequence.reduce_scatter(shared)
         if shared is None:
             return ranks.all_gather(routed, tokens)
-        # The routed rows are complete, so only their own rank adds them. One collective then serves both.
+        # Each rank adds its routed rows to its shared output, so one all-reduce also gathers the routed rows.
         own = ranks.own_rows(shared)
         own += routed[: len(own)]
         return ranks.all_reduce(shared)
