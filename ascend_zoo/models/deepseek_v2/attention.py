@@ -5,6 +5,7 @@ has many, and absorbed heads are 3.4 times as wide, so it expands the latents to
 first its own tokens', then its cached context's, a chunk at a time, merged by log-sum-exp.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,8 @@ class DeepseekV2Attention(LatentAttention):
     peak_context = CHUNK
 
     def __init__(self, config: Any) -> None:
-        require_settings(vars(config), {"qk_nope_head_dim": 128, "v_head_dim": 128})  # the prefill operator's
+        # The prefill operator takes no other head sizes.
+        require_settings(vars(config), {"qk_nope_head_dim": 128, "v_head_dim": 128})
         super().__init__(config)
 
     def load(self, weights: Weights) -> None:
@@ -43,14 +45,13 @@ class DeepseekV2Attention(LatentAttention):
         split = lengths.query_ends[batch.num_decodes - 1] if batch.num_decodes else 0
         attended = self.prefill(q[split:].contiguous(), q_rope[split:], split, batch, lengths).to(x.dtype)
         if split:
-            decoded = self.decode(
-                kernels.head_matmul(q[:split], self.latents.w_k), q_rope[:split], batch, lengths
-            )
-            attended = torch.cat([kernels.head_matmul(decoded, self.latents.w_v), attended])
+            w_k, w_v = self.latents.w_k, self.latents.w_v
+            decoded = self.decode(kernels.head_matmul(q[:split], w_k), q_rope[:split], batch, lengths)
+            attended = torch.cat([kernels.head_matmul(decoded, w_v), attended])
         return self.output(attended)
 
     def decode(self, q_latent: Tensor, q_rope: Tensor, batch: Batch, lengths: HostLengths) -> Tensor:
-        """The leading requests' attention, [their tokens, heads, 512]."""
+        """Attention for the decodes, which come first in the batch: [decode tokens, heads, 512]."""
         return kernels.absorbed_attention(
             q_latent,
             q_rope,
@@ -63,39 +64,26 @@ class DeepseekV2Attention(LatentAttention):
         )
 
     def prefill(self, q: Tensor, q_rope: Tensor, split: int, batch: Batch, lengths: HostLengths) -> Tensor:
-        """The attention of the step's tokens from `split` on, [those tokens, heads, value]."""
+        """Attention for the prefills, whose tokens start at `split`: [prefill tokens, heads, value]."""
         ends = [end - split for end in lengths.query_ends[batch.num_decodes :]]
-        out, lse = kernels.packed_attention(
-            q,
-            q_rope,
-            *self.expand(batch.slot_mapping[split:]),
-            mask=batch.causal_mask,
-            query_ends=ends,
-            key_ends=ends,
-            scale=self.scale,
+        attend, new_slots = partial(kernels.packed_attention, scale=self.scale), batch.slot_mapping[split:]
+        out, lse = attend(
+            q, q_rope, *self.expand(new_slots), mask=batch.causal_mask, query_ends=ends, key_ends=ends
         )
         if context_chunks not in batch.scratch:
             batch.scratch[context_chunks] = context_chunks(batch, lengths)
-        for rows, slots, query_ends, key_ends, void in batch.scratch[context_chunks]:
-            more, more_lse = kernels.packed_attention(
-                q[rows],
-                q_rope[rows],
-                *self.expand(slots),
-                mask=None,
-                query_ends=query_ends,
-                key_ends=key_ends,
-                scale=self.scale,
+        for rows, slots, q_ends, k_ends, empty in batch.scratch[context_chunks]:
+            more, more_lse = attend(
+                q[rows], q_rope[rows], *self.expand(slots), mask=None, query_ends=q_ends, key_ends=k_ends
             )
             out = out.float()
-            kernels.merge_attention((out[rows], lse[rows]), (more, more_lse.masked_fill(void, -torch.inf)))
+            kernels.merge_attention((out[rows], lse[rows]), (more, more_lse.masked_fill(empty, -torch.inf)))
         return out
 
     def expand(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Cached tokens as keys [S, heads, nope], rotary keys [S, 1, 64] and values [S, heads, value]."""
         latents = self.latents
         c = latents.content.pages.flatten(0, 2).index_select(0, slots)
-        k, v = (
-            kernels.linear(c, weight).unflatten(1, (len(latents.w_k), -1))
-            for weight in (latents.w_k.flatten(0, 1), self.w_v_rows)
-        )
+        k = kernels.linear(c, latents.w_k.flatten(0, 1)).unflatten(1, (len(latents.w_k), -1))
+        v = kernels.linear(c, self.w_v_rows).unflatten(1, (len(latents.w_k), -1))
         return k, latents.rotary.pages.flatten(0, 1).index_select(0, slots), v

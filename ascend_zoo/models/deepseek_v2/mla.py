@@ -6,7 +6,7 @@
     k_nope | v     = kv_b_proj(c)                    absorbed: W_k goes into the query, W_v after
     score          = (q_nope·W_k·c + rope(q_pe)·rope(k_pe)) * scale
 
-A subclass says which keys a query attends to. The vendor's operators call everything before that the prolog.
+A subclass chooses the keys that a query attends to. "Prolog" is the vendor's name for all before the scores.
 """
 
 from typing import Any, NamedTuple
@@ -17,13 +17,9 @@ from torch import Tensor
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Weights
 from ascend_zoo.checkpoint.module import TensorList
+from ascend_zoo.layers import Batch, ColumnLinear, Heads, Layer, Linear, RMSNorm, Rotation, RowLinear
 from ascend_zoo.layers.attention.latents import Int8Latents, Latents
-from ascend_zoo.layers.base import Layer
-from ascend_zoo.layers.batch import Batch
-from ascend_zoo.layers.linear import ColumnLinear, Linear, RowLinear
-from ascend_zoo.layers.norm import RMSNorm
-from ascend_zoo.layers.rope import Rotation, yarn_gain
-from ascend_zoo.parallel import Heads
+from ascend_zoo.layers.rope import yarn_gain
 from ascend_zoo.quantization import Shard
 from ascend_zoo.quantization.dynamic import load_int8
 
@@ -37,7 +33,7 @@ class Queries(NamedTuple):
 
 
 class Prolog(Layer):
-    """From hidden states to queries and both cache writes, by separate operators."""
+    """Computes the queries from the hidden states and writes both caches, with separate operators."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -49,12 +45,11 @@ class Prolog(Layer):
         raise NotImplementedError
 
     def unabsorbed(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
-        """Writes the caches too. In place of the latent query stands q_nope itself."""
+        """Like `forward`, but the result's `latent` is q_nope itself, not yet multiplied by W_k."""
         q, kv, r = self.project(x)
         q_nope, q_pe = q.unflatten(-1, (-1, sum(self.sizes))).split(self.sizes, -1)
-        kernels.write_latent(
-            kv, self.kv_a_layernorm.weight, *rope.cos_sin, *latents.pages, batch.slot_mapping, EPS
-        )
+        kv_norm = self.kv_a_layernorm.weight
+        kernels.write_latent(kv, kv_norm, *rope.cos_sin, *latents.pages, batch.slot_mapping, EPS)
         return Queries(q_nope, kernels.rope_interleaved(q_pe, *rope.cos_sin), r)
 
     def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
@@ -63,7 +58,7 @@ class Prolog(Layer):
 
 
 class FullRankProlog(Prolog):
-    """V2-Lite has one q_proj, and so r is x."""
+    """V2-Lite does not compress its queries: it has a single q_proj, and r is x."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -126,10 +121,10 @@ class FusedProlog(Prolog):
         if self.int8_cache:
             operands["clip"] = weights.put(torch.ones(1))
         self.operands = operands  # under the operator's names for them
-        self.operand_tensors = TensorList(operands.values())
+        self.operand_tensors = TensorList(operands.values())  # registers them for reloads
 
     def matmuls(self, x: Tensor, *names: str) -> list[Tensor]:
-        """x times the operator's own weights, so that separate operators need no second copy of them."""
+        """x times each named weight of the fused operator, so that `project` needs no second copy."""
         if f"{names[0]}_scale" not in self.operands:
             return [x @ self.operands[f"w_{name}"] for name in names]
         pairs = [(self.operands[f"w_{name}"], self.operands[f"{name}_scale"]) for name in names]
@@ -144,22 +139,21 @@ class FusedProlog(Prolog):
     def forward(self, x: Tensor, rope: Rotation, latents: Latents, batch: Batch) -> Queries:
         x, x_scale = kernels.quantize_dynamic(x) if self.operands["w_dq"].dtype == torch.int8 else (x, None)
         (cos, sin), (latent_cache, rope_cache) = rope.cos_sin, latents.pages
-        return Queries(
-            *kernels.mla_prolog(
-                x,
-                x_scale=x_scale,
-                w_uk=latents.w_k,
-                q_norm=self.q_a_layernorm.weight,
-                kv_norm=self.kv_a_layernorm.weight,
-                cos=cos,
-                sin=sin,
-                latent_cache=latent_cache,
-                rope_cache=rope_cache,
-                slots=batch.slot_mapping,
-                eps=EPS,
-                **self.operands,
-            )
+        outputs = kernels.mla_prolog(
+            x,
+            x_scale=x_scale,
+            w_uk=latents.w_k,
+            q_norm=self.q_a_layernorm.weight,
+            kv_norm=self.kv_a_layernorm.weight,
+            cos=cos,
+            sin=sin,
+            latent_cache=latent_cache,
+            rope_cache=rope_cache,
+            slots=batch.slot_mapping,
+            eps=EPS,
+            **self.operands,
         )
+        return Queries(*outputs)
 
 
 class LatentAttention(Layer):

@@ -1,6 +1,6 @@
 """DeepSeek V3's multi-token prediction: h' = block(eh_proj(norm(embed(next token)) ‖ norm(h))).
 
-One stored layer serves every depth.
+One stored layer serves every draft pass.
 """
 
 import torch
@@ -8,11 +8,7 @@ from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Weights
-from ascend_zoo.layers.batch import Batch
-from ascend_zoo.layers.decoder import Block, CausalLM
-from ascend_zoo.layers.draft import Draft
-from ascend_zoo.layers.linear import Linear
-from ascend_zoo.layers.norm import AddRMSNorm, RMSNorm
+from ascend_zoo.layers import AddRMSNorm, Batch, Block, CausalLM, Draft, Linear, RMSNorm
 
 
 class DeepseekMTP(Draft):
@@ -20,7 +16,7 @@ class DeepseekMTP(Draft):
         super().__init__()
         config = target.config
         self.prefix, self.rope = target.draft_modules()[0], target.model.rope.forward
-        self.borrowed = (target,)  # in a tuple, so that its caches are not counted as the draft's
+        self.borrowed = (target,)  # in a tuple, so that the target is not registered as a submodule
         self.enorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.hnorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.eh_proj = Linear(2 * config.hidden_size, config.hidden_size)
@@ -33,14 +29,14 @@ class DeepseekMTP(Draft):
             getattr(self, name).load(own / name)
         self.block.load(own)
         self.norm.load(own / "shared_head.norm")
-        # A stored head is not lm_head, despite its name: QuaRot folds a different norm into each.
+        # shared_head.head may differ from the target's lm_head, as QuaRot folds a different norm into each.
         table = target.model.embed_tokens
         self.embed_tokens = table.stored_copy(own / "embed_tokens", guess=True)
         self.lm_head = table.stored_copy(own / "shared_head.head", guess=True)
         self.embed = (self.embed_tokens or table).forward
         self.head = (self.lm_head or target.lm_head or table).logits
-        turns = weights.format.rotates_for_mtp
-        self.rot = weights.load("rot.weight", table.hidden, table.hidden) if turns else None
+        rotates = weights.format.rotates_for_mtp
+        self.rot = weights.load("rot.weight", table.hidden, table.hidden) if rotates else None
 
     def forward(
         self, tokens: Tensor, states: Tensor, positions: Tensor, batch: Batch

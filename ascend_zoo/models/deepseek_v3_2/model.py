@@ -58,14 +58,13 @@ class DeepseekV32Attention(LatentAttention):
         shard = QueryShard.of(batch, self.ranks, heads=queries.latent.shape[1])
         if self.indexer is not None:
             batch.scratch["topk_indices"] = self.indexer(x, queries.compressed, rope, batch, shard)
-        return shard.attend(
-            queries.latent, queries.rope, self.latents, batch.scratch["topk_indices"], self.scale
-        )
+        topk_indices = batch.scratch["topk_indices"]
+        return shard.attend(queries.latent, queries.rope, self.latents, topk_indices, self.scale)
 
 
 class DeepseekV32ForCausalLM(DeepseekV3ForCausalLM):
     config_class: ClassVar[Any] = DeepseekV32Config
-    # MLA rotates adjacent channels, but the indexer pairs channel i with i + 32, unless config.json differs.
+    # MLA rotates adjacent channels, but the indexer pairs channel i with i + 32, unless config.json sets it.
     indexer_rope_interleave = False
 
     def attention(self, config: Any, number: int) -> DeepseekV32Attention:

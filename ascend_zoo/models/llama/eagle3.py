@@ -1,6 +1,6 @@
 """EAGLE3: one Llama layer that drafts from the residual stream of three of the target's layers.
 
-g = fc(aux_layers)                      at later depths, the last o instead
+g = fc(aux hidden states)               in later draft passes, the previous o instead
 a = g + attention(input_layernorm(embed(token)) ‖ hidden_norm(g))
 o = a + mlp(post_attention_layernorm(a));   logits = lm_head(norm(o))
 """
@@ -43,16 +43,16 @@ AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
 def flatten(config: dict[str, Any]) -> dict[str, Any]:
-    """The layouts of SafeAILab, SpecForge and speculators as one, without their nulls."""
+    """Merge a SafeAILab, SpecForge or speculators config into one flat dict, without null values."""
     nested, layer = dict(config.get("eagle_config") or {}), config.get("transformer_layer_config")
-    if nested.get(AUX_LAYERS):  # SpecForge names the layers that the states leave, not those that they enter
+    if nested.get(AUX_LAYERS):  # SpecForge means the listed layers' outputs, and the others their inputs
         nested[AUX_LAYERS] = [number + 1 for number in nested[AUX_LAYERS]]
     parts = [{"norm_before_residual": bool(layer)}, nested, config, layer or {}]
     return deepcopy({key: value for part in parts for key, value in part.items() if value is not None})
 
 
 def choose_aux_layers(settings: dict[str, Any], target: Any) -> tuple[int, ...]:
-    """The target's layers that the draft reads, once it is known to fit that target."""
+    """Check that the draft fits the target, and return the target's layers that it reads."""
     for key, own in (("hidden_size",) * 2, ("target_hidden_size", "hidden_size"), ("vocab_size",) * 2):
         if settings.get(key, wanted := getattr(target, own)) != wanted:
             raise CheckpointError(
@@ -72,20 +72,17 @@ def choose_aux_layers(settings: dict[str, Any], target: Any) -> tuple[int, ...]:
 class Midlayer(Layer):
     def __init__(self, config: LlamaConfig, norm_before_residual: bool) -> None:
         super().__init__()
-        hidden, eps, bias = config.hidden_size, config.rms_norm_eps, config.attention_bias
+        hidden, head_dim = config.hidden_size, config.head_dim
+        eps, bias = config.rms_norm_eps, config.attention_bias
         self.norm_before_residual = norm_before_residual
         self.input_layernorm, self.hidden_norm = RMSNorm(hidden, eps), RMSNorm(hidden, eps)
-        self.self_attn = GroupedAttention(
-            config, config.head_dim, qkv_bias=bias, o_bias=bias, inputs=2 * hidden
-        )
+        self.self_attn = GroupedAttention(config, head_dim, qkv_bias=bias, o_bias=bias, inputs=2 * hidden)
         self.post_attention_layernorm = AddRMSNorm(hidden, eps)
         self.mlp = MLP(hidden, config.intermediate_size, bias=config.mlp_bias)
 
-    def forward(
-        self, embedded: Tensor, states: Tensor, rope: Rotation, batch: Batch
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, embeds: Tensor, states: Tensor, rope: Rotation, batch: Batch) -> tuple[Tensor, Tensor]:
         normed = self.hidden_norm(states)
-        attended = self.self_attn(torch.cat([self.input_layernorm(embedded), normed], -1), rope, batch)
+        attended = self.self_attn(torch.cat([self.input_layernorm(embeds), normed], -1), rope, batch)
         x, residual = self.post_attention_layernorm(attended, normed if self.norm_before_residual else states)
         return self.mlp(x), residual
 
@@ -98,7 +95,7 @@ class Eagle3(Draft):
         settings = flatten(config)
         require_settings(settings, FIXED, "The EAGLE3 draft's config.json")
         self.aux_hidden_state_layers = choose_aux_layers(settings, target.config)
-        self.borrowed = (target,)  # in a tuple, so that its caches are not counted as the draft's
+        self.borrowed = (target,)  # in a tuple, so that the target is not registered as a submodule
         own = LlamaConfig.from_dict(settings)
         self.fc = Linear(len(self.aux_hidden_state_layers) * own.hidden_size, own.hidden_size)
         self.rope = Rope(own.head_dim, own.rope_parameters)
@@ -133,7 +130,7 @@ class Eagle3(Draft):
     def forward(
         self, tokens: Tensor, states: Tensor, positions: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        """Unlike MTP, the next depth takes the state from before the final norm."""
+        """Unlike MTP, the next draft pass takes the state from before the final norm."""
         return self.norm(*self.midlayer(self.embed(tokens), states, self.rope(positions), batch))
 
     def guess(self, hidden: Tensor, captured: bool) -> Tensor:

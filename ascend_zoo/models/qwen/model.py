@@ -28,7 +28,7 @@ class Qwen2ForCausalLM(CausalLM):
     }
 
     def attention(self, config: Any, size: int) -> Layer:
-        return GroupedAttention(config, size, qkv_bias=True, o_bias=False)  # config.json does not say so
+        return GroupedAttention(config, size, qkv_bias=True, o_bias=False)  # fixed, and not in config.json
 
     def mlp(self, config: Any, number: int) -> Layer:
         return MLP(config.hidden_size, config.intermediate_size)

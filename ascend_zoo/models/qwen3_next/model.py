@@ -34,7 +34,7 @@ from ascend_zoo.layers.attention.recurrent import GatedDeltaRule
 
 
 class CentredNorm(RMSNorm):
-    """rms(x) * (1 + weight). The sum stays in float32: in bfloat16 it would lose most of weight's bits."""
+    """Zero-centred RMSNorm: norm(x) * (1 + weight). 1 + weight is float32, as bfloat16 would round it."""
 
     def load(self, weights: Weights) -> None:
         self.weight = weights.put(1 + weights.read("weight", self.size).float())
@@ -43,22 +43,21 @@ class CentredNorm(RMSNorm):
 
 class AddCentredNorm(CentredNorm, AddRMSNorm):
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        """The operators that fuse the sum take no float32 weight."""
+        """Adds and norms separately, because the fused operators take no float32 weight."""
         stream = x if residual is None else x + residual
         return super().forward(stream), stream
 
 
 class GatedDeltaNet(Layer):
-    inline = ("memory",)
+    inline = ("delta_rule",)
 
     def __init__(self, config: Qwen3NextConfig) -> None:
         super().__init__()
         heads, size, hidden = config.linear_num_key_heads, config.linear_value_head_dim, config.hidden_size
         ratio = config.linear_num_value_heads // heads
-        self.memory = GatedDeltaRule(
-            heads, ratio, config.linear_key_head_dim, size, config.linear_conv_kernel_dim
-        )
-        self.widths = [sum(self.memory.parts), ratio * size]  # for each key head: q ‖ k ‖ v, then z
+        key_size, conv_width = config.linear_key_head_dim, config.linear_conv_kernel_dim
+        self.delta_rule = GatedDeltaRule(heads, ratio, key_size, size, conv_width)
+        self.widths = [sum(self.delta_rule.parts), ratio * size]  # for each key head: q ‖ k ‖ v, then z
         self.in_proj_qkvz = ColumnLinear(hidden, heads * sum(self.widths), unit=sum(self.widths))
         self.in_proj_ba = ColumnLinear(hidden, heads * 2 * ratio, unit=2 * ratio)
         self.norm = RMSNorm(size, config.rms_norm_eps)  # the one norm that is not centred
@@ -70,7 +69,7 @@ class GatedDeltaNet(Layer):
     def forward(self, x: Activation, rope: Rotation, batch: Batch) -> Tensor:
         qkv, z = self.in_proj_qkvz.heads(x)[0].split(self.widths, -1)
         b, a = self.in_proj_ba.heads(x)[0].chunk(2, -1)
-        o = self.memory(qkv, b, a, batch)
+        o = self.delta_rule(qkv, b, a, batch)
         return self.out_proj(self.norm(o).flatten(1) * F.silu(z).flatten(1))
 
 
@@ -80,9 +79,8 @@ class GatedAttention(Layer):
         size, hidden = config.head_dim, config.hidden_size
         q, kv = config.num_attention_heads * size, config.num_key_value_heads * size
         heads = Heads(config.num_attention_heads, config.num_key_value_heads)
-        self.qkv = ColumnLinear(
-            hidden, {"q_proj": 2 * q, "k_proj": kv, "v_proj": kv}, unit=size, grouped=heads
-        )
+        parts = {"q_proj": 2 * q, "k_proj": kv, "v_proj": kv}
+        self.qkv = ColumnLinear(hidden, parts, unit=size, grouped=heads)
         self.q_norm = CentredNorm(size, config.rms_norm_eps)
         self.k_norm = CentredNorm(size, config.rms_norm_eps)
         self.attend = PagedAttention(config.num_key_value_heads, size)
@@ -108,7 +106,7 @@ class GatedMoE(MoE):
 
 
 class Qwen3NextMTP(Draft):
-    """One gated attention block serves every depth. The embedding and the head are the target's."""
+    """One gated attention block serves every draft pass. The embedding and the head are the target's."""
 
     def __init__(self, target: CausalLM) -> None:
         super().__init__()
@@ -128,11 +126,9 @@ class Qwen3NextMTP(Draft):
     def forward(
         self, tokens: Tensor, states: Tensor, positions: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        joined = torch.cat(
-            [self.pre_fc_norm_embedding(self.embed(tokens)), self.pre_fc_norm_hidden(states)], -1
-        )
+        x = torch.cat([self.pre_fc_norm_embedding(self.embed(tokens)), self.pre_fc_norm_hidden(states)], -1)
         (block,) = self.layers
-        hidden, _ = self.norm(*block(self.fc(joined), None, self.rope(positions), batch))
+        hidden, _ = self.norm(*block(self.fc(x), None, self.rope(positions), batch))
         return hidden, hidden
 
 
@@ -149,10 +145,8 @@ class Qwen3NextForCausalLM(CausalLM):
 
     def decoder(self, config: Qwen3NextConfig) -> Decoder:
         mixers = {"linear_attention": GatedDeltaNet, "full_attention": GatedAttention}
-        blocks = [
-            Block(config, mixers[kind](config), GatedMoE(config), AddCentredNorm)
-            for kind in config.layer_types
-        ]
+        attentions = (mixers[kind](config) for kind in config.layer_types)
+        blocks = [Block(config, attention, GatedMoE(config), AddCentredNorm) for attention in attentions]
         rotary = int(config.head_dim * config.rope_parameters["partial_rotary_factor"])
         return Decoder(config, Rope(rotary, config.rope_parameters), blocks, AddCentredNorm)
 
