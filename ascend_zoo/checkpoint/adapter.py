@@ -16,7 +16,7 @@ from ascend_zoo.hub import download
 SETTINGS, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 TABLE = re.compile(r".*\.(embed_tokens|lm_head)\.(base_layer\.)?weight")  # PEFT may save these whole
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base's weights
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base's weights
 UNSUPPORTED = {
     "use_dora": "DoRA",
     "modules_to_save": "fully trained modules",
@@ -73,7 +73,7 @@ def locate(path: str) -> Path:
 
 def refuse_variants(settings: dict[str, Any]) -> None:
     faults = [f"{meaning} ({key})" for key, meaning in UNSUPPORTED.items() if settings.get(key)]
-    for key, plain in (("peft_type", ("LORA",)), ("bias", ("none",)), ("init_lora_weights", PLAIN_STARTS)):
+    for key, plain in (("peft_type", ("LORA",)), ("bias", ("none",)), ("init_lora_weights", PLAIN_INITS)):
         if settings.get(key, plain[0]) not in plain:
             faults.append(f"{key} = {settings[key]!r}")
     if faults:
@@ -92,7 +92,7 @@ def scale(settings: dict[str, Any], module: str, rank: int) -> float:
     return setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if settings.get("use_rslora") else rank)
 
 
-def read_adapter(path: str, most_rank: int) -> AdapterFile:
+def read_adapter(path: str, max_rank: int) -> AdapterFile:
     folder = locate(path)
     settings = read_json(folder / SETTINGS)
     refuse_variants(settings)
@@ -111,8 +111,8 @@ def read_adapter(path: str, most_rank: int) -> AdapterFile:
     for module, pair in pairs.items():
         if len(pair) != 2 or (rank := len(pair["A"])) != pair["B"].shape[1]:
             raise CheckpointError(f"{module} lacks a matching lora_A and lora_B; save it again")
-        if rank > most_rank:
-            raise CheckpointError(f"{module} has rank {rank}; raise --max-lora-rank from {most_rank}")
+        if rank > max_rank:
+            raise CheckpointError(f"{module} has rank {rank}; raise --max-lora-rank from {max_rank}")
         factors[module] = Factors(pair["A"], pair["B"] * scale(settings, module, rank))
     return AdapterFile(factors, tables)
 
@@ -137,7 +137,7 @@ def for_base(factors: dict[str, Factors], base: Format) -> dict[str, Factors]:
         scales = {name: file.get_tensor(name) for name in file.offset_keys()}
 
     def scaled(matrix: Tensor, name: str) -> Tensor:
-        """Another base's shapes are left for the layer to refuse."""
+        """A factor of the wrong shape stays unscaled, and `LowRank.arrange` refuses it later."""
         return matrix * scales[name] if name in scales and len(scales[name]) == matrix.shape[1] else matrix
 
     return {

@@ -17,7 +17,7 @@ class Module(nn.Module):
             super().__setattr__(name, value)
 
     def register_runtime_tensors(self, **tensors: Tensor) -> None:
-        """For what no checkpoint holds, such as caches. They stay out of `state_dict()` and of reloads."""
+        """Register tensors that no checkpoint holds, such as caches. `state_dict()` and reloads skip them."""
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor, persistent=False)
 

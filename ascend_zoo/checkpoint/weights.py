@@ -20,12 +20,12 @@ class BuildContext:
 
     format: Format
     dtype: torch.dtype
-    max_positions: int  # that the rotary tables must cover
+    max_positions: int  # the length of the rotary tables
     mesh: Mesh = field(default_factory=Mesh)
     lora: LoraLimits | None = None  # linear layers keep room for adapters
-    int8_caches: Collection[str] = ()  # of sparse attention: "latents", "keys" or both
+    int8_caches: Collection[str] = ()  # sparse attention's int8 caches: "latents", "keys" or both
     has_draft: bool = False  # a draft borrows the embedding, so the last pipeline stage needs it too
-    aux_hidden_state_layers: tuple[int, ...] = ()  # EAGLE3 reads the residual stream that enters these
+    aux_hidden_state_layers: tuple[int, ...] = ()  # EAGLE3 reads these layers' inputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +35,7 @@ class Weights(BuildContext):
     source: Files | Listing
     device: torch.device
     name: str = ""
-    allocated: list[int] = field(
-        default_factory=list
-    )  # the bytes of each device tensor; views share the list
+    allocated: list[int] = field(default_factory=list)  # bytes of each device tensor, shared by all views
     on_loaded: Callable[[nn.Module], None] = lambda block: None  # called after each block of the decoder
 
     def __truediv__(self, child: str | int) -> "Weights":
@@ -54,7 +52,7 @@ class Weights(BuildContext):
         return self.format.adds(self.full_name(suffix))
 
     def holds(self, suffix: str, *, guess: bool) -> bool:
-        """Whether a tensor is stored, where no JSON file tells. A listing without files takes the guess."""
+        """Whether an optional tensor is stored. Until the files' headers are read, the answer is `guess`."""
         return self.source.holds(self.full_name(suffix), guess)
 
     def skip(self, suffix: str) -> None:
@@ -74,11 +72,11 @@ class Weights(BuildContext):
         return tensor
 
     def load(self, suffix: str, *shape: int, dtype: torch.dtype | None = None, index: Index = ()) -> Tensor:
-        """The same for a float tensor, on the device, in the model's type unless another is given."""
+        """`read` a float tensor onto the device, in the model's type unless another is given."""
         return self.put(self.read(suffix, *shape, index=index), dtype or self.dtype)
 
     def require(self, holds: Tensor, suffix: str, what: str) -> None:
-        """Refuse a tensor by its values. A listing has none to judge."""
+        """Refuse the tensor `suffix` unless `holds` is true everywhere. Meta tensors always pass."""
         if not holds.is_meta and not holds.all():
             raise CheckpointError(f"{self.full_name(suffix)} must be {what}; quantize the model again")
 
@@ -97,6 +95,6 @@ def fill(target: Tensor, values: Tensor) -> Tensor:
     if target.is_meta:
         return target
     values = values.to(target.dtype)
-    if values.ndim == 2 and values.T.is_contiguous():  # the host transposes more slowly than it reads
+    if values.ndim == 2 and values.T.is_contiguous():  # transpose on the device, which is faster
         values = values.T.to(target.device).T
     return target.copy_(values)

@@ -1,18 +1,12 @@
-"""One method a scheme, for linear layers and for experts."""
+"""Chooses the method for each quantization scheme, for linear layers and for experts."""
 
 from collections.abc import Sequence
 
+import torch
+
 from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.quantization import dynamic, floating, int4, static, weight_only
-from ascend_zoo.quantization.method import (
-    Activation,
-    Expert,
-    ExpertsMethod,
-    Int8,
-    LinearMethod,
-    Quantizer,
-    SideBySide,
-)
+from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, Int8, LinearMethod, Quantizer
 from ascend_zoo.quantization.shard import Shard
 
 __all__ = [
@@ -38,6 +32,17 @@ METHODS: dict[str, Methods] = {
 }
 
 
+class UnfusedLinear(LinearMethod):
+    """A matmul for each part, with the results concatenated."""
+
+    def __init__(self, parts: Sequence[Shard], methods: Sequence[type[LinearMethod]]) -> None:
+        super().__init__(parts)
+        self.methods = torch.nn.ModuleList(cls([part]) for cls, part in zip(methods, parts, strict=True))
+
+    def __call__(self, x: Activation) -> torch.Tensor:
+        return torch.cat([method(x) for method in self.methods], -1)
+
+
 def methods_for(shard: Shard) -> Methods:
     if shard.scheme not in METHODS:
         raise CheckpointError(
@@ -48,12 +53,12 @@ def methods_for(shard: Shard) -> Methods:
 
 
 def load_linear(parts: Sequence[Shard]) -> LinearMethod:
-    """One product for parts that read the same input, unless their types or input scales differ."""
+    """One matmul for parts that read the same input, unless their types or input scales differ."""
     methods = [methods_for(part)[0] for part in parts]
     kinds = {(method, method.input_key(part)) for method, part in zip(methods, parts, strict=True)}
     if len(kinds) == 1:
         return methods[0](parts)
-    return SideBySide(parts, methods)
+    return UnfusedLinear(parts, methods)
 
 
 def load_experts(experts: Sequence[Expert]) -> ExpertsMethod:

@@ -1,6 +1,6 @@
-"""W8A8_DYNAMIC: int8 weights with a scale a channel, int8 activations with a scale a token.
+"""W8A8_DYNAMIC: int8 weights with per-channel scales, and int8 activations with per-token scales.
 
-W8A8_MIX stores static scales beside the same tensors. It runs as this scheme, and they are left unread.
+W8A8_MIX stores static scales beside the same tensors. It runs as this scheme, and never reads them.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint.module import TensorList
 from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, Int8, LinearMethod
-from ascend_zoo.quantization.shard import Shard, float_bias, side_by_side, stack_nz
+from ascend_zoo.quantization.shard import Shard, concat_parts, float_bias, stack_nz
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def round_rows(matrix: Tensor, maxima: Tensor | None = None) -> tuple[Tensor, Te
 
 def load_int8(parts: Sequence[Shard]) -> tuple[Tensor, Tensor]:
     """The parts as one NZ matrix [inputs, outputs] with float32 scales, on the device."""
-    matrix, scale = map(parts[0].weights.put, side_by_side(map(read_int8, parts)))
+    matrix, scale = map(parts[0].weights.put, concat_parts(map(read_int8, parts)))
     return kernels.to_nz(matrix), scale
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.quantization.method import Activation, ExpertsMethod, LinearMethod
-from ascend_zoo.quantization.shard import Shard, Tensors, float_bias, join, side_by_side, stack
+from ascend_zoo.quantization.shard import Shard, Tensors, concat_parts, float_bias, join, stack
 
 
 class FloatLinear(LinearMethod):
@@ -26,10 +26,9 @@ class FloatExperts(ExpertsMethod):
         return stack(layers, lambda part: (part.matrix(),), self.arrange)
 
     def arrange(self, parts: Iterable[Tensors]) -> Tensors:
-        return (side_by_side(parts)[0].to(self.dtype),)
+        return (concat_parts(parts)[0].to(self.dtype),)
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
         (gate_up,), (down,) = self.gate_up, self.down
-        return kernels.grouped_matmul(
-            kernels.swiglu(kernels.grouped_matmul(rows, gate_up, counts)), down, counts
-        )
+        hidden = kernels.swiglu(kernels.grouped_matmul(rows, gate_up, counts))
+        return kernels.grouped_matmul(hidden, down, counts)

@@ -1,4 +1,4 @@
-"""W4A8_DYNAMIC: int4 weights with a scale a channel. Stored row r holds outputs 2r (low half) and 2r + 1."""
+"""W4A8_DYNAMIC: int4 weights with per-channel scales. Stored row r packs outputs 2r (low bits), 2r + 1."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.quantization.method import Activation, ExpertsMethod, LinearMethod
-from ascend_zoo.quantization.shard import Shard, Tensors, float_bias, side_by_side, stack
+from ascend_zoo.quantization.shard import Shard, Tensors, concat_parts, float_bias, stack
 
 
 def read_int4(part: Shard) -> tuple[Tensor, Tensor]:
@@ -20,7 +20,7 @@ def read_int4(part: Shard) -> tuple[Tensor, Tensor]:
             f"{weights.name} has {part.height} int4 outputs on this rank, and they pack in eights; "
             "choose a smaller --tensor-parallel-size"
         )
-    weights.skip("scale_bias")  # it fits only shards cut in sixteenths, and follows from the weight
+    weights.skip("scale_bias")  # recomputed from the weight, as the stored one fits only some TP sizes
     if weights.format.packs_int4:
         index = slice(part.rows.start // 2, part.rows.stop // 2), part.columns
         pairs = weights.read("weight", part.outputs // 2, part.inputs, types=("I8",), index=index)
@@ -32,12 +32,12 @@ def read_int4(part: Shard) -> tuple[Tensor, Tensor]:
 
 
 class Int4Linear(LinearMethod):
-    """Activations stay in 16 bits, as the plain int8 product takes no int4 weight scaled by channel."""
+    """Activations stay in 16 bits, as the int8 matmul takes no int4 weight with per-channel scales."""
 
     def __init__(self, parts: Sequence[Shard]) -> None:
         super().__init__(parts)
         weights = parts[0].weights
-        pairs, scale = side_by_side(map(read_int4, parts))
+        pairs, scale = concat_parts(map(read_int4, parts))
         self.weight = weights.put(pairs.contiguous().view(torch.int32))
         self.scale = weights.put(scale, weights.dtype)
         self.bias = float_bias(parts, kernels.narrow_bias_dtype(weights.dtype))
@@ -56,18 +56,18 @@ class Int4Experts(ExpertsMethod):
 
     @staticmethod
     def arrange(parts: Iterable[Tensors]) -> Tensors:
-        """Zeros fill a rank's share of an expert's width up to the operator's alignment."""
+        """Zero-pad this rank's part of an expert to the operator's alignment, and derive its operands."""
         padded = []
         for pairs, scale in parts:
             rows, columns = (-size % kernels.INT4_ALIGNMENT for size in (len(scale), pairs.shape[1]))
             padded.append((F.pad(pairs, (0, columns, 0, rows // 2)), F.pad(scale, (0, rows))))
-        pairs, scale = side_by_side(padded)
+        pairs, scale = concat_parts(padded)
         scale, correction = kernels.int4_operands(pairs.T, scale)
         return pairs, scale[None], correction
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
-        def product(x: tuple[Tensor, Tensor], matrices: Tensor, scales: Tensor, correction: Tensor) -> Tensor:
+        def matmul(x: tuple[Tensor, Tensor], matrices: Tensor, scales: Tensor, correction: Tensor) -> Tensor:
             return kernels.grouped_int4_matmul(*x, matrices, scales, correction, counts, dtype=self.dtype)
 
         assert scale is not None
-        return product(kernels.swiglu_quant(product((rows, scale), *self.gate_up)), *self.down)
+        return matmul(kernels.swiglu_quant(matmul((rows, scale), *self.gate_up)), *self.down)

@@ -1,11 +1,10 @@
-"""What a quantization method is, and the values that pass between a norm and one."""
+"""The interfaces of quantization methods, and the quantized activations that a norm can hand them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint.module import Module, TensorList
@@ -14,14 +13,14 @@ from ascend_zoo.quantization.shard import Shard
 
 class Int8(NamedTuple):
     values: Tensor
-    scale: Tensor | None  # one a token, or None where the consumer's own static scale was used
+    scale: Tensor | None  # one for each token, or None if the consumer's own static scale was used
 
 
 Activation = Tensor | Int8
 
 
 class Quantizer(Protocol):
-    """How a method wants its input. Equal quantizers give equal results, so consumers can share one."""
+    """Quantizes a method's input. Equal quantizers give equal results, so consumers can share one."""
 
     def __call__(self, x: Tensor) -> Int8: ...
 
@@ -32,7 +31,7 @@ class Quantizer(Protocol):
 
 
 class LinearMethod(Module, ABC):
-    """y = x @ W.T + b, where W is the parts one under another."""
+    """y = x @ W.T + b, where W is the parts' weights concatenated by rows."""
 
     quantizer: Quantizer | None = None
 
@@ -45,23 +44,12 @@ class LinearMethod(Module, ABC):
 
     @staticmethod
     def input_key(part: Shard) -> Hashable:
-        """Parts can be joined only if this is equal for all."""
+        """Parts can share one matmul only if this is equal for all of them."""
         return None
 
     def swiglu(self, gate_up: Tensor) -> Activation:
         """silu(gate) * up, in the form that this method takes most cheaply."""
         return kernels.swiglu(gate_up)
-
-
-class SideBySide(LinearMethod):
-    """Parts that cannot share one product."""
-
-    def __init__(self, parts: Sequence[Shard], methods: Sequence[type[LinearMethod]]) -> None:
-        super().__init__(parts)
-        self.methods = nn.ModuleList(method([part]) for method, part in zip(methods, parts, strict=True))
-
-    def __call__(self, x: Activation) -> Tensor:
-        return torch.cat([method(x) for method in self.methods], -1)
 
 
 class Expert(NamedTuple):
@@ -71,7 +59,7 @@ class Expert(NamedTuple):
 
 
 class ExpertsMethod(Module, ABC):
-    """down(silu(gate(x)) * up(x)) for rows that are sorted by expert. Rows may outnumber the counts."""
+    """down(silu(gate(x)) * up(x)) for rows sorted by expert. Rows beyond sum(counts) are padding."""
 
     takes_int8 = False
 
@@ -83,7 +71,7 @@ class ExpertsMethod(Module, ABC):
 
     @abstractmethod
     def load(self, layers: Sequence[Sequence[Shard]]) -> Sequence[Tensor]:
-        """The operands of one grouped product, from each expert's parts of it."""
+        """The operands of one grouped matmul. `layers` has each expert's shards for that matmul."""
 
     @abstractmethod
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor: ...

@@ -1,4 +1,4 @@
-"""QuaRot turns the residual stream: s' = s @ R. A draft that was trained on s needs it turned back."""
+"""QuaRot rotates the residual stream: s' = s @ R. A draft that was trained on s needs that undone."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ REMEDY = "use an export that has it or is not rotated, or the ngram method"
 
 
 class Unrotate(Module):
-    """s = s' @ Rᵀ, or nothing at all if the target was not rotated."""
+    """s = s' @ Rᵀ, or the identity if the target was not rotated."""
 
     def __init__(self, target: Format, weights: Weights, hidden: int) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class Unrotate(Module):
             fill(self.matrix, read_rotation(target.rotation, hidden))
 
     def __call__(self, states: Tensor) -> Tensor:
-        """[T, n * hidden]: n states side by side."""
+        """`states` is [T, n * hidden]: n hidden states, concatenated."""
         if self.matrix is None:
             return states
         return kernels.linear(states.reshape(-1, len(self.matrix)), self.matrix).view(states.shape)

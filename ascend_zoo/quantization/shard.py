@@ -53,7 +53,7 @@ class Shard:
         return self.weights.read(suffix, self.outputs, *trailing, types=types, index=(self.rows,)).flatten()
 
     def symmetric_scale(self) -> Tensor:
-        """The weight's scales [height], for a product that takes no offsets."""
+        """The weight's scales [height], for a matmul that takes no offsets. Stored offsets must be zero."""
         weights, format = self.weights, self.weights.format
         if not isinstance(format, CompressedTensors):
             if not (offset := self.channels("weight_offset", 1)).is_meta:
@@ -74,7 +74,7 @@ class Shard:
 
 
 def join(parts: Sequence[Shard], read: Callable[[Shard], Tensor], *width: int, dtype: torch.dtype) -> Tensor:
-    """A tensor of each part, one under another on the device, with one at a time on the host."""
+    """Concatenate `read(part)` of all parts on the device. The host holds only one part at a time."""
     heights = [part.height for part in parts]
     joined = parts[0].weights.empty(sum(heights), *width, dtype=dtype)
     for rows, part in zip(joined.split(heights), parts, strict=True):
@@ -82,8 +82,8 @@ def join(parts: Sequence[Shard], read: Callable[[Shard], Tensor], *width: int, d
     return joined
 
 
-def side_by_side(parts: Iterable[Tensors]) -> Tensors:
-    """From each part's matrix and values by channel: one matrix [inputs, outputs], and those values."""
+def concat_parts(parts: Iterable[Tensors]) -> Tensors:
+    """Concatenate the parts' (matrix, *per-channel values), and transpose the matrix to [inputs, outputs]."""
     matrix, *values = map(torch.cat, zip(*parts, strict=True))
     return matrix.T, *values
 
@@ -91,13 +91,13 @@ def side_by_side(parts: Iterable[Tensors]) -> Tensors:
 def stack(
     layers: Sequence[Sequence[Shard]],
     read: Callable[[Shard], Tensors],
-    arrange: Callable[[Iterable[Tensors]], Tensors] = side_by_side,
+    arrange: Callable[[Iterable[Tensors]], Tensors] = concat_parts,
 ) -> list[Tensor]:
     """Each expert's arranged parts, as device tensors [experts, ...]. The host holds one at a time."""
     weights, stacks = layers[0][0].weights, list[Tensor]()
     for number, parts in enumerate(layers):
         stored = list(map(read, parts))
-        if stacks and stacks[0].is_meta:  # one expert has told the shapes
+        if stacks and stacks[0].is_meta:  # for meta tensors, the first expert has given the shapes
             continue
         tensors = arrange(stored)
         stacks = stacks or [weights.empty(len(layers), *each.shape, dtype=each.dtype) for each in tensors]

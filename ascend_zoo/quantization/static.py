@@ -10,7 +10,7 @@ from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.checkpoint.formats.compressed import CompressedTensors
 from ascend_zoo.quantization.method import Activation, ExpertsMethod, Int8, LinearMethod
-from ascend_zoo.quantization.shard import Shard, side_by_side, stack_nz
+from ascend_zoo.quantization.shard import Shard, concat_parts, stack_nz
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class PerTensor:
         return Int8(values, None), total
 
 
-def read_rule(part: Shard) -> tuple[float, float]:
+def read_input_qparams(part: Shard) -> tuple[float, float]:
     """The input's scale and offset."""
     weights, format = part.weights, part.weights.format
     scale = weights.read("input_scale", 1)
@@ -44,10 +44,10 @@ def read_rule(part: Shard) -> tuple[float, float]:
 
 
 def read_part(part: Shard) -> tuple[Tensor, Tensor, Tensor]:
-    """The matrix [height, width], deq_scale and quant_bias. compressed-tensors leaves the last two to us."""
+    """The matrix [height, width], deq_scale and quant_bias. compressed-tensors lacks the last two."""
     matrix = part.matrix(("I8",))
     if isinstance(part.weights.format, CompressedTensors):
-        step, offset = read_rule(part)
+        step, offset = read_input_qparams(part)
         scale = part.symmetric_scale().float() * step
         bias = -int(offset) * matrix.sum(1, dtype=torch.int32)
         if part.has_bias:
@@ -57,56 +57,53 @@ def read_part(part: Shard) -> tuple[Tensor, Tensor, Tensor]:
     if scale.dtype == torch.int64:  # fp16 models keep the float's bits in the low word
         scale = scale.to(torch.int32).view(torch.float32)
         part.weights.require(scale.isfinite(), "deq_scale", "finite")
-    for folded in ("weight_scale", "weight_offset", "bias"):  # into deq_scale and quant_bias
+    for folded in ("weight_scale", "weight_offset", "bias"):  # already in deq_scale and quant_bias
         part.weights.skip(folded)
     return matrix, scale, part.addend("quant_bias", ("I32",))
 
 
 class StaticLinear(LinearMethod):
     quantizer: PerTensor
-    input_key = staticmethod(read_rule)
+    input_key = staticmethod(read_input_qparams)
 
     def __init__(self, parts: Sequence[Shard]) -> None:
         super().__init__(parts)
         first, weights = parts[0], parts[0].weights
-        rule = kernels.StaticScale.of(*read_rule(first), first.width, self.dtype, weights.device)
-        self.quantizer, self.input_scale, self.input_offset = PerTensor(rule), rule.scales, rule.offsets
-        matrix, scale, bias = side_by_side(map(read_part, parts))
+        static = kernels.StaticScale.of(*read_input_qparams(first), first.width, self.dtype, weights.device)
+        self.quantizer, self.input_scale, self.input_offset = PerTensor(static), static.scales, static.offsets
+        matrix, scale, bias = concat_parts(map(read_part, parts))
         self.weight, self.bias = kernels.to_nz(weights.put(matrix)), weights.put(bias)
         self.scale = weights.put(kernels.matmul_scale(scale, self.dtype, per_token=False))
 
     def __call__(self, x: Activation) -> Tensor:
         values, _ = x if isinstance(x, Int8) else self.quantizer(x)
         y = kernels.int8_matmul(values, self.weight, self.scale, bias=self.bias, dtype=self.dtype)
-        return y if isinstance(x, Int8) else kernels.keep_nan(x, y)  # an Int8's NaN is in the residual stream
+        # An Int8 comes from a fused norm, and the residual stream keeps any NaN in that norm's input.
+        return y if isinstance(x, Int8) else kernels.keep_nan(x, y)
 
 
 class StaticExperts(ExpertsMethod):
     """Each expert has its own input scales, so rows are quantized once they are sorted."""
 
     def load(self, layers: Sequence[Sequence[Shard]]) -> tuple[Tensor, ...]:
-        rules = []
+        qparams = []
         for first, *others in layers:
-            rules.append(read_rule(first))
-            if any(read_rule(other) != rules[-1] for other in others):
+            qparams.append(read_input_qparams(first))
+            if any(read_input_qparams(other) != qparams[-1] for other in others):
                 raise CheckpointError(
                     f"{first.weights.name} and up_proj read one input, but their input_scale or "
                     "input_offset differ; quantize the experts as W8A8_DYNAMIC"
                 )
         matrices, scales, biases = stack_nz(layers, read_part)
-        return (
-            matrices,
-            kernels.grouped_scale(scales, self.dtype),
-            biases,
-            first.weights.put(torch.tensor(rules)),
-        )
+        scales = kernels.grouped_scale(scales, self.dtype)
+        return matrices, scales, biases, first.weights.put(torch.tensor(qparams))
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
         experts = kernels.group_of_rows(counts.cumsum(0), len(rows))
 
-        def product(x: Tensor, matrices: Tensor, scales: Tensor, biases: Tensor, rules: Tensor) -> Tensor:
-            values = kernels.quantize_by_row(x, *rules.index_select(0, experts).split(1, 1))
+        def matmul(x: Tensor, matrices: Tensor, scales: Tensor, biases: Tensor, qparams: Tensor) -> Tensor:
+            values = kernels.quantize_by_row(x, *qparams.index_select(0, experts).split(1, 1))
             y = kernels.grouped_static_matmul(values, matrices, scales, biases, counts, dtype=self.dtype)
             return kernels.keep_nan(x, y)
 
-        return product(kernels.swiglu(product(rows, *self.gate_up)), *self.down)
+        return matmul(kernels.swiglu(matmul(rows, *self.gate_up)), *self.down)

@@ -6,14 +6,13 @@ from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.quantization.method import Activation, ExpertsMethod, LinearMethod
-from ascend_zoo.quantization.shard import Shard, float_bias, side_by_side, stack
+from ascend_zoo.quantization.shard import Shard, concat_parts, float_bias, stack
 
 
 def read_part(part: Shard) -> tuple[Tensor, Tensor, Tensor]:
     """The matrix, its scales, and its offsets, negated since the operators add them."""
-    scale, offset = (
-        part.channels(name, 1).to(part.weights.dtype) for name in ("weight_scale", "weight_offset")
-    )
+    scale = part.channels("weight_scale", 1).to(part.weights.dtype)
+    offset = part.channels("weight_offset", 1).to(part.weights.dtype)
     return part.matrix(("I8",)), scale, -offset
 
 
@@ -21,7 +20,7 @@ class WeightOnlyLinear(LinearMethod):
     def __init__(self, parts: Sequence[Shard]) -> None:
         super().__init__(parts)
         weights = parts[0].weights
-        matrix, *values = side_by_side(map(read_part, parts))
+        matrix, *values = concat_parts(map(read_part, parts))
         # The vendor advises a transposed weight, and documents NZ only for compiled graphs.
         self.weight = weights.put(matrix.T).T
         self.scale, self.offset = map(weights.put, values)
@@ -37,7 +36,7 @@ class WeightOnlyExperts(ExpertsMethod):
         return stack(layers, read_part)
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
-        def product(x: Tensor, matrices: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+        def matmul(x: Tensor, matrices: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
             return kernels.grouped_narrow_matmul(x, matrices, scales, offsets, counts)
 
-        return product(kernels.swiglu(product(rows, *self.gate_up)), *self.down)
+        return matmul(kernels.swiglu(matmul(rows, *self.gate_up)), *self.down)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 Index = tuple[slice, ...]
 THREADS = 4  # a network file system wants several reads in flight
-MOST_VALUES = 16 << 20  # no further read starts while this many wait
+MAX_PENDING = 16 << 20  # no further read starts while this many elements are read ahead
 
 
 class Read(NamedTuple):
@@ -22,21 +22,21 @@ class ReadAhead:
     def __init__(self, fetch: Callable[[str, Index], Tensor], plan: Iterable[Read] = ()) -> None:
         self.fetch, self.plan, self.pool = fetch, deque(plan), ThreadPoolExecutor(THREADS, "read")
         self.started: deque[tuple[Read, Future[Tensor]]] = deque()
-        self.waiting = 0
+        self.pending = 0
         self.start_more()
 
     def start_more(self) -> None:
-        while self.plan and self.waiting < MOST_VALUES:
+        while self.plan and self.pending < MAX_PENDING:
             read = self.plan.popleft()
             self.started.append((read, self.pool.submit(self.fetch, read.name, read.part)))
-            self.waiting += read.values
+            self.pending += read.values
 
     def take(self, name: str, part: Index) -> Tensor:
-        """A read that is not the plan's next is made on the spot."""
+        """The next tensor of the plan. Any other is read at once, on this thread."""
         if not self.started or self.started[0][0][:2] != (name, part):
             return self.fetch(name, part)
         read, future = self.started.popleft()
-        self.waiting -= read.values
+        self.pending -= read.values
         self.start_more()
         return future.result()
 

@@ -1,4 +1,4 @@
-"""Reads a file, unless it is too large or is what a failed download leaves."""
+"""Finds and opens a checkpoint's files, and refuses oversized ones and the remains of failed downloads."""
 
 import codecs
 import json
@@ -13,12 +13,12 @@ from safetensors import SafetensorError, safe_open
 from ascend_zoo.checkpoint.errors import CheckpointError, some
 from ascend_zoo.log import logger
 
-# Of a JSON file or a safetensors header. The largest published ones hold about 20 MiB.
+# The limit for a JSON file or a safetensors header. The largest published ones hold about 20 MiB.
 MOST_BYTES = 64 << 20
 
 
 def first_bytes(path: Path) -> bytes:
-    """The start of a file, once it is known not to be what a failed download leaves in a file's place."""
+    """The first 64 bytes of a file. Refuses a broken link, an unfinished download and a Git LFS pointer."""
     if path.is_symlink() and not path.exists():
         raise CheckpointError(
             f"{path} is a link to {path.readlink()}, which is missing; "
@@ -26,7 +26,7 @@ def first_bytes(path: Path) -> bytes:
         )
     if not path.is_file():
         raise CheckpointError(f"{path} is missing or is no file; download it again")
-    if path.with_name(f"{path.name}.aria2").exists():  # it has its full size from the start
+    if path.with_name(f"{path.name}.aria2").exists():  # aria2 gives a file its full size from the start
         raise CheckpointError(f"aria2 has not finished {path}; resume the download")
     try:
         with path.open("rb") as file:
@@ -57,18 +57,18 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-# transformers reads these, as plain UTF-8. vLLM passes over a bad generation_config.json in silence.
+# transformers reads these, as plain UTF-8. vLLM silently ignores a bad generation_config.json.
 SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 TEXTS = ("tokenizer.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja")
-# Edited by hand, and checked by nobody else: a bad one gives wrong answers, or fails every request.
+# Users edit these keys and no library checks them. A bad value gives wrong answers, or fails every request.
 NUMBERS = re.compile(r"temperature|top_[kp]|min_p|repetition_penalty|rope_theta|factor|original_max_\w+")
-MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def check_folder(folder: Path) -> None:
-    """Before vLLM and transformers read its files, as their errors name neither the file nor the remedy."""
+    """Check the text files before vLLM and transformers do, whose errors name no file and no remedy."""
     for path in (folder / name for name in (*SETTINGS, *TEXTS) if os.path.lexists(folder / name)):
-        if first_bytes(path).startswith(MARKS):
+        if first_bytes(path).startswith(BOMS):
             raise CheckpointError(
                 f"{path} starts with a byte-order mark, which transformers misreads; "
                 "save it as UTF-8 without one, as `dos2unix` does"
@@ -77,7 +77,7 @@ def check_folder(folder: Path) -> None:
         settings = read_json(path) if path.name in SETTINGS else {}
         check_numbers(path, settings)
         if settings.get("tie_word_embeddings"):
-            for weights in folder.glob("*.safetensors"):  # vLLM then looks for a head in all, even strays
+            for weights in folder.glob("*.safetensors"):  # vLLM then opens every file to look for lm_head
                 open_weights(weights)
 
 
@@ -101,7 +101,7 @@ def open_weights(path: Path) -> Any:
 
 
 def visible(folder: Path, pattern: str) -> list[Path]:
-    """macOS leaves a hidden ._NAME beside each file that it copies."""
+    """The matching files that are not hidden. macOS leaves a hidden ._NAME beside each file it copies."""
     return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
 
 

@@ -18,7 +18,7 @@ from ascend_zoo.checkpoint.formats import fp8
 FP8, FP8_SCALE = "F8_E4M3", "_scale_inv"
 FLOATS = ("BF16", "F16", "F32")
 TYPES = {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64} | dict.fromkeys(FLOATS, torch.float32)
-PICKLE = "pytorch_model.bin"  # how many EAGLE3 drafts are published
+PICKLE = "pytorch_model.bin"  # many EAGLE3 drafts are published only in this form
 
 
 class Wanted(NamedTuple):
@@ -28,7 +28,7 @@ class Wanted(NamedTuple):
 
 @dataclass
 class Listing:
-    """Hands out shape-only tensors, and notes what a model asks for and what it leaves aside."""
+    """Stands in for the files: it returns meta tensors, and records what a model reads and skips."""
 
     wanted: dict[str, Wanted] = field(default_factory=dict)
     unused: set[str] = field(default_factory=set)  # tensors, or modules with all that they hold
@@ -88,7 +88,7 @@ class Files:
             yield
 
     def add(self, path: Path, index: dict[str, Path]) -> None:
-        """Of a tensor that two files hold, the index chooses one."""
+        """Add a file's tensors. If two files hold the same tensor, the index must choose between them."""
         for name, stored in in_safetensors(path).items():
             if name in self.stored and index.get(name) != path:
                 if index.get(name) == (first := self.stored[name].path):
@@ -97,7 +97,7 @@ class Files:
             self.stored[name] = stored
 
     def verify(self, listing: Listing) -> None:
-        """Hold the headers to a listing, so that a bad checkpoint fails before any weight is read."""
+        """Check the headers against a listing, so that a bad checkpoint fails before any weight is read."""
         wanted = dict(listing.wanted)
         for name, (shape, types) in listing.wanted.items():
             if self.fp8_block and types == FLOATS and self.is_fp8(name):
@@ -136,12 +136,8 @@ class Files:
         if not (self.fp8_block and self.is_fp8(name)):
             return tensor
         # The last block of an axis may be partial, and a shard may start inside a block.
-        rows, columns = (
-            torch.arange(size)[part] // block
-            for size, part, block in zip(
-                wanted.shape, index or (slice(None),) * 2, self.fp8_block, strict=True
-            )
-        )
+        axes = zip(wanted.shape, index or (slice(None),) * 2, self.fp8_block, strict=True)
+        rows, columns = (torch.arange(size)[part] // block for size, part, block in axes)
         scale = self.stored[name + FP8_SCALE].read().float()
         if not scale.isfinite().all():
             raise CheckpointError(f"{name}{FP8_SCALE} must be finite; download the checkpoint again")
@@ -159,4 +155,4 @@ class Files:
         return (fp8.block_maxima(matrix, width) * scales.abs()).amax(1)
 
     def skip(self, name: str) -> None:
-        """Surplus tensors were settled by `verify`."""
+        """Does nothing, as `verify` has already checked the unused tensors."""

@@ -33,11 +33,11 @@ class Stored(NamedTuple):
     path: Path
     shape: tuple[int, ...]
     kind: str  # safetensors' name for its type
-    read: Callable[..., Tensor]  # takes a slice of its rows, one of its columns too, or neither
+    read: Callable[..., Tensor]  # read(), read(rows) or read(rows, columns), given slices
 
 
 def in_safetensors(path: Path) -> dict[str, Stored]:
-    """safetensors checks the header, but tells no offsets, and its own pread slices read a whole tensor."""
+    """safetensors only checks the header here: it gives no offsets, and its slices read whole tensors."""
     names = open_weights(path).offset_keys()
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -56,7 +56,7 @@ def read_part(
     wanted, size = range(height)[rows], math.prod(rest) * dtype.itemsize
     offset = start + entry["data_offsets"][0] + wanted.start * size
     if rest and len(own := range(rest[0])[columns]) < rest[0]:
-        # Short runs, one in each row: a map that lasts for this copy saves thousands of reads.
+        # A slice of columns is a short run in each row, so a temporary mmap saves thousands of reads.
         mapped = np.memmap(path, np.uint8, "r", offset, (len(wanted), size))
         runs = np.array(mapped[:, own.start * dtype.itemsize : own.stop * dtype.itemsize])
         return torch.from_numpy(runs).view(dtype)

@@ -6,9 +6,7 @@ from typing import Literal
 
 from ascend_zoo.checkpoint.files.folder import visible
 
-CHANGES_INPUTS = re.compile(
-    rb"^[^#\n]*(smooth|awq|anti_method|quarot|spinquant)", re.IGNORECASE | re.MULTILINE
-)
+CHANGES_INPUTS = re.compile(rb"^[^#\n]*(smooth|awq|anti_method|quarot|spinquant)", re.I | re.M)
 
 
 class Format:
@@ -16,12 +14,12 @@ class Format:
 
     fp8_block: tuple[int, int] | None = None
     packs_int4 = True  # two values to a byte
-    rotated = False  # QuaRot has turned the residual stream
+    rotated = False  # QuaRot has rotated the residual stream
     rotation: Path | None = None  # the file with its matrix, if the export kept one
     rotates_for_mtp = False  # the MTP layer's states pass through rot.weight
     # Whether quantization changed what the layers read, so that a float model's adapter would be wrong.
     changed_inputs: Literal["rotated", "smoothed", "smoothed or rotated", "unknown"] | None = None
-    smooth_scales: Path | None = None  # the file of scales that adapts an adapter to a smoothed model
+    smooth_scales: Path | None = None  # the file of smoothing scales, which convert a float model's adapter
 
     def scheme(self, layer: str) -> str:
         return "FLOAT"

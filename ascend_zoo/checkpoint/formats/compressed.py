@@ -31,7 +31,7 @@ class CompressedTensors(Format):
                 raise unsupported(f"compressed-tensors with output_activations in {name}")
 
     def group(self, layer: str) -> Group | None:
-        """A group that names the layer outranks one for every Linear."""
+        """The layer's config group. One that targets it by name wins over one that targets "Linear"."""
         if matches(layer, self.ignored):
             return None
         named = (group for group in self.groups.values() if matches(layer, group["targets"]))

@@ -15,7 +15,7 @@ Fp8Weights = Literal["int8", "bf16"]
 
 @dataclass
 class BlockFp8(Format):
-    """FP8 weights with a scale for each block. A2 and A3 have no FP8 product, so they are converted."""
+    """FP8 weights with a scale for each block. A2 and A3 have no FP8 matmul, so they are converted."""
 
     fp8_block: tuple[int, int]
     into: Fp8Weights = "int8"
@@ -34,7 +34,7 @@ class BlockFp8(Format):
 
 
 def detect_format(folder: Path, settings: dict[str, Any] | None, fp8_weights: Fp8Weights) -> Format:
-    """`settings` is config.json's quantization_config. A description outranks it: exports leave it stale."""
+    """`settings` is config.json's quantization_config. It may be stale, so a ModelSlim description wins."""
     # Older exports add the type to the file's name.
     found = visible(folder, "quant_model_description*.json")
     if folder / DESCRIPTION in found:

@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-NAN = 0x7F  # but for its sign
+NAN = 0x7F  # without the sign bit
 CHUNK = 1 << 17  # values at a time, so that each pass finds them in the processor's cache
 
 
 def has_nan(weight: Tensor) -> bool:
-    return bool(weight.numel()) and bool(
-        weight.view(torch.int8).amax() == NAN or weight.view(torch.uint8).amax() == NAN | 0x80
-    )
+    signed, unsigned = weight.view(torch.int8), weight.view(torch.uint8)
+    return weight.numel() > 0 and bool(signed.amax() == NAN or unsigned.amax() == NAN | 0x80)
 
 
 def block_maxima(weight: Tensor, width: int) -> Tensor:

@@ -56,7 +56,7 @@ class ModelSlim(Format):
     def scheme(self, layer: str) -> str:
         if f"{layer}.weight" in self.description:
             return str(self.description[f"{layer}.weight"])
-        if block_of(layer) not in self.blocks:  # an MTP layer copied in later; its types are checked anyway
+        if block_of(layer) not in self.blocks:  # an MTP layer added later. `verify` checks its dtypes
             return "FLOAT"
         raise CheckpointError(
             f"{DESCRIPTION} gives no type for {layer}.weight; "
