@@ -1,1 +1,1 @@
-"""One step: requests -> Batch -> graph -> sample -> draft. It runs with or without vLLM."""
+"""Runs steps: it builds a batch, runs the model, samples and drafts. It does not import vLLM."""

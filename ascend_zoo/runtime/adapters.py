@@ -1,4 +1,4 @@
-"""Which LoRA adapters are in host memory, and which of those have a slot on the device."""
+"""Which LoRA adapters are in host memory, and which of those are on the device, at what `lora_index`."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -15,39 +15,39 @@ from ascend_zoo.runtime.inputs.requests import NO_ADAPTER, Requests
 from ascend_zoo.runtime.model import Model
 from ascend_zoo.runtime.types import Schedule
 
-Contents = dict[LowRank, list[Tensor]]  # what a slot holds, in each layer that the adapter changes
+Contents = dict[LowRank, list[Tensor]]  # an adapter's A and B matrices, for each layer that it changes
 
 
 class Adapters:
     """All `peers` make the same calls in the same order, so they hold the same adapters.
 
-    An adapter is known by its version, a hash of its contents. Names and folders can get new contents.
+    An adapter is identified by its version, a hash of its contents, since a name or folder can be reused.
     """
 
     def __init__(self, model: Model, table: Requests, peers: Group) -> None:
         assert model.lora
         self.model, self.limits, self.table, self.peers = model, model.lora, table, peers
         self.layers, device = list(model.find(LowRank).values()), table.device.torch
-        self.numbers = torch.arange(self.limits.slots, device=device)[:, None]
-        self.unused = torch.ones(
-            table.options.max_tokens, self.limits.slots, 1, dtype=torch.bool, device=device
-        )
+        max_tokens, max_loras = table.options.max_tokens, self.limits.slots
+        self.lora_indices = torch.arange(max_loras, device=device)[:, None]
+        # True where a token does not use an adapter. Every LoRA layer reads this one mask.
+        self.unused = torch.ones(max_tokens, max_loras, 1, dtype=torch.bool, device=device)
         for layer in self.layers:
             layer.register_runtime_tensors(unused=self.unused)
         self.pinned: set[int] = set()
         self.loaded: OrderedDict[int, Contents] = OrderedDict()  # the least recently used first
-        self.slots: list[int | None] = [None] * self.limits.slots
-        self.users: dict[str, int] = {}  # the version that each request has begun with, or was promised
-        self.refused: dict[str, str] = {}  # requests that run as the base until the scheduler fails them
+        self.on_device: list[int | None] = [None] * max_loras  # the version at each lora_index
+        self.users: dict[str, int] = {}  # by request id: the version that it runs with, or waits to run with
+        self.refused: dict[str, str] = {}  # why, by request id. These run on the base model until they fail
 
-    def select(self, slots: Tensor) -> None:
-        """On the device: tell the layers each token's slot, [T]."""
-        self.unused[: len(slots)].copy_(slots[:, None, None] != self.numbers)
+    def select(self, lora_index: Tensor) -> None:
+        """On the device: tell the layers each token's adapter. `lora_index` is [T]."""
+        self.unused[: len(lora_index)].copy_(lora_index[:, None, None] != self.lora_indices)
 
     def add(self, path: str, waiting: Mapping[str, int] | None = None) -> int:
-        """Read a folder into host memory, and give its version. A refusal changes nothing.
+        """Read a folder into host memory, and return its version. If it is refused, nothing changes.
 
-        `waiting` requests keep their versions in memory, since those may no longer be on the disk.
+        `waiting` maps unfinished requests to older versions, which stay in memory as their files may be gone.
         """
         version, self.loaded[version] = self.read(path)
         self.users |= waiting or {}
@@ -56,47 +56,44 @@ class Adapters:
         return version
 
     def remove(self, version: int) -> None:
-        """Requests that run with it keep it until they end."""
+        """A version that requests still use stays in memory until they end."""
         self.pinned.discard(version)
         if version not in self.users.values():
             self.loaded.pop(version, None)
 
     def pin(self, version: int) -> bool:
-        """Keep it in host memory, and take its slot only if a step needs them all."""
+        """Keep a version in host memory, and evict it from the device only when nothing else can go."""
         if known := version in self.loaded:
             self.pinned.add(version)
         return known
 
     def trim(self) -> None:
-        """Versions that requests need stay, and the latest other one, even beyond --max-cpu-loras."""
+        """Evict down to --max-cpu-loras, but keep all pinned and used versions, and the latest other one."""
         needed = self.pinned | set(self.users.values())
         idle = [version for version in self.loaded if version not in needed]
         for version in idle[: -max(self.limits.kept - len(needed), 1)]:
             del self.loaded[version]
 
     def read(self, path: str, wanted: int | None = None) -> tuple[int, Contents]:
-        """Every peer succeeds, or every peer raises the same error."""
+        """Returns an adapter's version and contents. All peers succeed, or all raise the same error."""
         contents, fault, modules, version = {}, None, set[str](), 0
         try:
             file = read_adapter(path, self.limits.rank)
-            factors, modules, version = (
-                for_base(file.factors, self.model.format),
-                set(file.factors),
-                file.version,
-            )
+            factors = for_base(file.factors, self.model.format)
+            modules, version = set(file.factors), file.version
             self.check_tables(file.tables)
             for layer in self.layers:
                 if pair := layer.arrange(factors):
                     staged = (self.table.device.host_buffer(*x.shape, dtype=layer.a.dtype) for x in pair)
                     contents[layer] = list(map(Tensor.copy_, staged, pair))
-        except Exception as error:  # whatever a stranger's files hold, the engine must go on
+        except Exception as error:  # a malformed adapter must not stop the engine
             fault = str(error) if isinstance(error, CheckpointError) else f"it cannot be read ({error!r})"
         adapted = {part.weights.name for layer in contents for part in layer.parts}
         faults, versions, names = zip(*self.peers.gather_objects((fault, version, adapted)), strict=True)
         fault = next(filter(None, faults), None)
-        if not fault and (strays := sorted(modules.difference(*names))):
+        if not fault and (unknown := sorted(modules.difference(*names))):
             fault = (
-                f"this model takes no adapter on {some(strays, 3)}. Check that it was made for this base, "
+                f"this model takes no adapter on {some(unknown, 3)}. Check that it was made for this base, "
                 "and leave routed experts, routers and kv_b_proj out of target_modules"
             )
         if not fault and set(versions) != {wanted or version}:
@@ -115,39 +112,40 @@ class Adapters:
                 )
 
     def update(self, schedule: Schedule) -> None:
-        """Load what arrivals bring, and give each request of the step its slot."""
-        for name in [*schedule.finished_req_ids, *(new.id for new in schedule.new_requests)]:
-            self.users.pop(name, None)
-            self.refused.pop(name, None)
-        for name, adapter in ((new.id, new.adapter) for new in schedule.new_requests):
+        """Load the adapters of new requests, and give each scheduled request its `lora_index`."""
+        for req_id in [*schedule.finished_req_ids, *(new.id for new in schedule.new_requests)]:
+            self.users.pop(req_id, None)
+            self.refused.pop(req_id, None)
+        for new in schedule.new_requests:
             try:
-                if adapter:
+                if adapter := new.adapter:
                     if adapter.version not in self.loaded:
                         _, self.loaded[adapter.version] = self.read(adapter.path, adapter.version)
-                    self.users[name] = adapter.version
+                    self.users[new.id] = adapter.version
             except CheckpointError as error:
-                self.refused[name] = str(error)
+                self.refused[new.id] = str(error)
         needed = sorted({self.users[item.id] for item in schedule.scheduled if item.id in self.users})
-        slots = {version: self.slot(version, needed) for version in needed}
+        indices = {version: self.activate(version, needed) for version in needed}
         for item in schedule.scheduled:
-            slot = slots[self.users[item.id]] if item.id in self.users else NO_ADAPTER
-            self.table.lora_index[self.table.by_id[item.id].req_index] = slot
+            lora_index = indices[self.users[item.id]] if item.id in self.users else NO_ADAPTER
+            self.table.lora_index[self.table.by_id[item.id].req_index] = lora_index
         self.trim()
 
-    def slot(self, version: int, needed: list[int]) -> int:
-        """Copies queue behind the step in flight, so that step still reads what the slot held."""
+    def activate(self, version: int, needed: list[int]) -> int:
+        """Put a version on the device, and return its `lora_index`. Copies queue behind the running step."""
         self.loaded.move_to_end(version)
-        if version not in self.slots:
+        if version not in self.on_device:
             spare = [each for each in sorted(self.loaded, key=self.pinned.__contains__) if each not in needed]
-            stale = [held for held in self.slots if held not in self.loaded]
-            if not (choices := stale + [held for held in spare if held in self.slots]):
-                raise ValueError(f"A step has {len(needed)} adapters, and there are {len(self.slots)} slots")
-            slot, contents = self.slots.index(choices[0]), self.loaded[version]
-            self.slots[slot] = version
+            stale = [held for held in self.on_device if held not in self.loaded]  # None is an empty entry
+            if not (choices := stale + [held for held in spare if held in self.on_device]):
+                count = len(self.on_device)
+                raise ValueError(f"A step has {len(needed)} adapters, and there are {count} slots")
+            lora_index, contents = self.on_device.index(choices[0]), self.loaded[version]
+            self.on_device[lora_index] = version
             for layer in self.layers:
                 if layer in contents:
                     for target, source in zip((layer.a, layer.b), contents[layer], strict=True):
-                        target[slot].copy_(source, non_blocking=True)
+                        target[lora_index].copy_(source, non_blocking=True)
                 else:
-                    layer.a[slot].zero_()
-        return self.slots.index(version)
+                    layer.a[lora_index].zero_()
+        return self.on_device.index(version)

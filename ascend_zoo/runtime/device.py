@@ -18,7 +18,7 @@ GIB = 1 << 30
 
 
 class Graph(Generic[Output]):
-    """A function of fixed buffers. Where only shapes matter, to replay it is to call it."""
+    """A captured function of fixed buffers. This base class, used in dry runs, just calls the function."""
 
     def __init__(self, function: Callable[[], Output]) -> None:
         self.function = function
@@ -29,7 +29,7 @@ class Graph(Generic[Output]):
 
 
 class CpuGraph(Graph[Output]):
-    """Recorded on first use, which start-up is spared. A step that communicates or is large is called."""
+    """Recorded at first use, to keep start-up short. A step that cannot be recorded is called each time."""
 
     def __init__(self, function: Callable[[], Output]) -> None:
         super().__init__(function)
@@ -50,10 +50,10 @@ class CpuGraph(Graph[Output]):
 
 
 class Device:
-    """The host's processor, with the twins as its operators."""
+    """The CPU, on which the host twins stand in for the vendor's operators."""
 
     pins_memory = False
-    hardware: Hardware = "a2"  # whose limits apply
+    hardware: Hardware = "a2"  # the NPU generation whose operator limits apply
 
     def __init__(self) -> None:
         bind("host")
@@ -63,7 +63,7 @@ class Device:
         return psutil.virtual_memory().available
 
     def host_buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        """torch reuses pinned memory only once its copies have run, so take a new one for each copy."""
+        """Take a new buffer for each copy: torch recycles pinned memory only after its copies have run."""
         return torch.empty(shape, dtype=dtype, pin_memory=self.pins_memory)
 
     def upload(self, values: np.ndarray, into: Tensor | None = None) -> Tensor:
@@ -79,7 +79,7 @@ class Device:
         return self.host_buffer(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True).numpy()
 
     def record_event(self) -> Callable[[], None]:
-        """A function that waits for all the work queued so far."""
+        """Returns a function that waits for everything queued on the device so far."""
         return lambda: None
 
     def capture(self, function: Callable[[], Output]) -> Graph[Output]:
@@ -96,7 +96,7 @@ class NpuGraph(Graph[Output]):
 
     def replay(self, kv_lengths: list[list[int]]) -> Output:
         """Each attention call waits on the device for its own update, so the updates overlap the replay."""
-        if kv_lengths:  # no task may change while an earlier replay still runs it
+        if kv_lengths:  # a call's list must not be updated while an earlier replay still reads it
             self.graph.graph_dispatch_mode.update_stream.wait_stream(npu().current_stream())
         self.graph.replay()
         if kv_lengths:  # the operator's two versions name the list differently; each takes its own
@@ -117,7 +117,7 @@ class Npu(Device):
         self.new_pool()
 
     def new_pool(self) -> None:
-        """All graphs share one memory pool, which ends with the last of them."""
+        """All graphs share one memory pool. It is freed with the last graph, so later ones need another."""
         self.pool = npu().graph_pool_handle()
 
     def free_bytes(self) -> int:
@@ -153,11 +153,11 @@ def npu() -> Any:
 
 
 class CopyStream:
-    """A second queue of device work, beside the steps. A CPU has none, and does the work at once."""
+    """A second stream, for copies that overlap the steps. A CPU has none, and copies at once."""
 
-    def run(self, work: Callable[[], None]) -> Any:
-        """Queue work that follows all steps queued so far. Returns the event of its end."""
-        work()
+    def run(self, copy: Callable[[], None]) -> Any:
+        """Queue `copy` behind all the steps queued so far. Returns an event that marks its end."""
+        copy()
 
     def is_done(self, event: Any) -> bool:
         return True
@@ -170,10 +170,10 @@ class NpuCopyStream(CopyStream):
     def __init__(self) -> None:
         self.stream = npu().Stream()
 
-    def run(self, work: Callable[[], None]) -> Any:
+    def run(self, copy: Callable[[], None]) -> Any:
         self.stream.wait_stream(npu().current_stream())
         with npu().stream(self.stream):
-            work()
+            copy()
         return self.stream.record_event()
 
     def is_done(self, event: Any) -> bool:

@@ -1,12 +1,11 @@
-"""The variables that torch_npu and HCCL read, where some value would stop or spoil a server."""
+"""The variables that torch_npu and HCCL read, where some values would break a server."""
 
 import os
 from collections.abc import Iterator
 
 ALLOCATOR_VARIABLES = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch_npu takes either, but not both
-EXPANDABLE = (
-    "expandable_segments:True"  # as in vllm-ascend. In fixed segments a DeepSeek rank loses gigabytes
-)
+# As in vllm-ascend. With fixed segments, a DeepSeek rank loses gigabytes to fragmentation.
+EXPANDABLE = "expandable_segments:True"
 # Variable -> the whole numbers that the vendor accepts. Most are read only when a communicator is made.
 RANGES = {
     "TASK_QUEUE_ENABLE": range(3),
@@ -45,7 +44,7 @@ def variable_warnings() -> Iterator[str]:
 
 
 def launches_block() -> bool:
-    """A replay then waits for the device, which waits for task updates that the host has yet to send."""
+    """With blocking launches a graph's replay deadlocks: it waits for lengths that the host sends later."""
     return is_set("ASCEND_LAUNCH_BLOCKING")
 
 
@@ -54,7 +53,7 @@ def allocator_settings() -> str:
 
 
 def prepare_environment() -> None:
-    """In each worker, since hosts may differ, and before its device starts, when torch_npu reads these."""
+    """Check and set the variables. Each worker calls this before torch_npu starts and reads them."""
     if faults := list(variable_faults()):
         raise ValueError("\n".join(faults))
     if not any(name in os.environ for name in ALLOCATOR_VARIABLES):

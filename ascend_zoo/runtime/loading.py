@@ -16,7 +16,7 @@ from ascend_zoo.layers import Draft, Layer
 
 
 class Loader:
-    """The layers that one checkpoint holds. Making it needs no weight file, and tells their size."""
+    """Loads one checkpoint into its layers. Construction needs no weight file, and finds their sizes."""
 
     def __init__(self, layers: Sequence[Layer], context: BuildContext) -> None:
         self.layers, self.context = layers, context
@@ -31,13 +31,12 @@ class Loader:
         """Call every layer's `load`. Gives the size of each tensor that they made."""
         weights = Weights(**vars(self.context) | changes, source=source, device=device)
         for layer in self.layers:
-            layer.load(
-                replace(weights, lora=None) if isinstance(layer, Draft) else weights
-            )  # it has no adapters
+            # A draft model takes no LoRA adapters.
+            layer.load(replace(weights, lora=None) if isinstance(layer, Draft) else weights)
         return weights.allocated
 
     def open(self, folder: Path, *, pickle: bool = False) -> Files:
-        """The folder's tensors, once their headers are known to match the listing."""
+        """Open the folder's files, and check that their headers match the tensors that the layers need."""
         files = Files(folder, self.context.format.fp8_block, pickle=pickle)
         if self.listing.misjudged(files):
             self.plan(Listing(stored=files.stored))
@@ -58,21 +57,21 @@ class Loader:
     def read_into(self, loaded: Sequence[Layer], files: Files, device: torch.device) -> None:
         """Replace the weights of `loaded` layers in place, so that their graphs stay valid.
 
-        This loader's own layers read each decoder block as usual, hand its tensors over, and drop them. So
-        fused and quantized forms need no second loading path, and only one block is ever held twice.
+        This loader's own layers load as usual, but each decoder block is then copied into `loaded` and freed.
+        So fused and quantized weights need no second loading path, and only one block is ever held twice.
         """
         pairs = list(zip(self.layers, loaded, strict=True))
         for layer, old in pairs:
             require_alike(layer, old)
         older = {new: (old, name) for layer, old in pairs for name, new in layer.named_modules()}
 
-        def hand_over(block: nn.Module) -> None:
+        def copy_and_free(block: nn.Module) -> None:
             old, name = older[block]
             copy_tensors(block, old.get_submodule(name))
             for child in dict(block.named_children()):
                 delattr(block, child)
 
-        self.read(files, device, on_loaded=hand_over)
+        self.read(files, device, on_loaded=copy_and_free)
         for layer, old in pairs:
             copy_tensors(layer, old)
 

@@ -20,7 +20,7 @@ Kind = TypeVar("Kind", bound=Layer)
 
 
 class Model(Protocol):
-    """`layers.CausalLM` is one, and describes these methods."""
+    """`layers.CausalLM` implements this protocol, and documents its methods."""
 
     vocab_size: int
     hidden_size: int
@@ -45,13 +45,15 @@ class Model(Protocol):
 
 
 class Head(Protocol):
-    variants: Sequence[str]  # each gets a graph of its own. The one that takes most memory comes first
+    """Turns a model's hidden states into the step's results, such as sampled tokens."""
+
+    variants: Sequence[str]  # code paths, each captured as its own graph. The first takes the most memory
 
     def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> str:
-        """Before the graph. Gives the cheapest variant that serves every request."""
+        """Before the graph runs: fill the head's buffers, and pick the cheapest variant for this step."""
 
     def __call__(self, output: ModelOutput, batches: Batches, variant: str) -> StepOutput:
-        """Inside the graph."""
+        """Inside the graph, so it may not wait for the device or branch on a tensor's value."""
 
     def collect(self, output: StepOutput, plan: Plan) -> Pending:
         """After the graph: start to copy the results to the host."""

@@ -16,18 +16,19 @@ from ascend_zoo.runtime.types import Logprobs, Result
 class Sampled(NamedTuple):
     """What a step decided for B requests with k drafts each: int64 tensors, or their numpy copies."""
 
-    num_accepted: Any  # [B, 1]: the drafts that stand
-    num_computed_tokens: Any  # [B, 1]
-    token_ids: Any  # [B, 1 + k]: the choice after the last certain token, and after each draft
-    has_nan: Any  # [B, 1 + k]: 1 where that choice came from values that are not finite
+    num_accepted: Any  # [B, 1]: how many drafts were accepted
+    num_computed_tokens: Any  # [B, 1]: the tokens in the KV cache after this step, less rejected drafts
+    token_ids: Any  # [B, 1 + k]: the token sampled after the last known token, and after each draft
+    has_nan: Any  # [B, 1 + k]: 1 where that token was sampled from NaN or infinite values
     draft_token_ids: Any  # [B, k]: for the next step
 
     @staticmethod
     def widths(decode_query_len: int) -> list[int]:
+        """The number of columns of each field."""
         return [1, 1, decode_query_len, decode_query_len, decode_query_len - 1]
 
     def pack(self) -> Tensor:
-        """Side by side, so that one copy takes them to the host."""
+        """Concatenate the fields, so that one copy takes them all to the host."""
         return torch.cat([part for part in self if part is not None], 1)
 
     @classmethod
@@ -38,16 +39,16 @@ class Sampled(NamedTuple):
 
 class StepOutput(NamedTuple):
     hidden: Tensor  # [T, hidden]
-    packed: Tensor  # a `Sampled`. A pipeline stage before the last has none, and leaves it empty
+    packed: Tensor  # from `Sampled.pack`. Empty on a pipeline stage before the last
 
 
 @dataclass
 class Pending:
-    """Results whose copy may be under way. The runner and vLLM's output thread may both ask for them."""
+    """Results that may still be copying to the host. The runner and vLLM's output thread both read them."""
 
     ids: list[str]
     samples: np.ndarray  # false for a request whose prefill is unfinished
-    sampled: Sampled  # read it through `wait`
+    sampled: Sampled  # valid only after `wait`
     synchronize: Callable[[], None] | None
     graph_rows: int = 0  # the padded batch size, or 0 for an eager step
     logprobs: Logprobs | None = None
@@ -64,15 +65,15 @@ class Pending:
     def result(self) -> Result:
         sampled = self.wait()
         prompts = {
-            name: Logprobs(*map(np.concatenate, zip(*parts, strict=True)))
-            for name, parts in self.prompt_logprobs.items()
+            req_id: Logprobs(*map(np.concatenate, zip(*parts, strict=True)))
+            for req_id, parts in self.prompt_logprobs.items()
         }
         rows = (part.tolist() for part in (sampled.num_accepted, sampled.token_ids, sampled.has_nan))
         result = Result(self.ids, [], self.logprobs, prompts, [])
-        for name, samples, (accepted,), tokens, nans in zip(self.ids, self.samples, *rows, strict=False):
-            bad_prompt = name in prompts and not np.isfinite(prompts[name].values).all()
+        for req_id, samples, (accepted,), tokens, nans in zip(self.ids, self.samples, *rows, strict=False):
+            bad_prompt = req_id in prompts and not np.isfinite(prompts[req_id].values).all()
             if has_nan := bad_prompt or any(nans[: 1 + accepted]):
-                result.has_nan.append(name)
-                prompts.pop(name, None)
+                result.has_nan.append(req_id)
+                prompts.pop(req_id, None)
             result.tokens.append(tokens[: 1 + accepted] if samples and not has_nan else [])
         return result

@@ -6,6 +6,7 @@ meanwhile. The two directions use separate groups, since a group runs its transf
 
 from collections import deque
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,70 +21,62 @@ from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.types import Schedule
 
 
-class Awaited(NamedTuple):
+class ResultInFlight(NamedTuple):
     plan: Plan
-    packed: Tensor  # a `Sampled`
+    packed: Tensor  # receives the last stage's `Sampled.pack`
     transfer: Any
 
 
 class PipelineRunner(Runner):
-    def __init__(self, *parts: Any, forth: Group, back: Group) -> None:
-        super().__init__(*parts)
-        self.forth, self.back, self.is_last = forth, back, forth.rank == forth.size - 1
-        self.awaited: deque[Awaited] = deque()
+    def __init__(self, *args: Any, pp_group: Group, result_group: Group) -> None:
+        super().__init__(*args)
+        self.pp_group, self.result_group = pp_group, result_group
+        self.stage, self.last_stage = pp_group.rank, pp_group.size - 1
+        self.in_flight: deque[ResultInFlight] = deque()
         # HCCL takes its buffers at a group's first use, which must come before memory is measured.
-        greeting = torch.zeros(1, device=self.device.torch)
-        if forth.rank:
-            dist.recv(greeting, group=forth.handle, group_src=forth.rank - 1)
-        if not self.is_last:
-            dist.send(greeting, group=forth.handle, group_dst=forth.rank + 1)
-        dist.broadcast(greeting, group=back.handle, group_src=back.size - 1)
+        dummy = torch.zeros(1, device=self.device.torch)
+        if self.stage > 0:
+            dist.recv(dummy, group=pp_group.handle, group_src=self.stage - 1)
+        if self.stage < self.last_stage:
+            dist.send(dummy, group=pp_group.handle, group_dst=self.stage + 1)
+        dist.broadcast(dummy, group=result_group.handle, group_src=self.last_stage)
 
     @torch.inference_mode()
     def update(self, schedule: Schedule) -> None:
-        """First read the tokens of any request that now goes on, or gives up its row of the tables."""
-        touched = {
-            *schedule.finished_req_ids,
-            *schedule.preempted_req_ids,
-            *(r.id for r in schedule.scheduled),
-        }
-        while any(
-            samples and name in touched
-            for plan, _, _ in self.awaited
-            for name, samples in zip(plan.ids, plan.samples, strict=False)
-        ):
+        """First receive the sampled tokens of each request that runs again or frees its `req_index`."""
+        needed = {*schedule.finished_req_ids, *schedule.preempted_req_ids}
+        needed.update(request.id for request in schedule.scheduled)
+        while any(needed.intersection(compress(step.plan.ids, step.plan.samples)) for step in self.in_flight):
             self.read_oldest()
         super().update(schedule)
 
     def read_oldest(self) -> None:
-        plan, packed, transfer = self.awaited.popleft()
+        plan, packed, transfer = self.in_flight.popleft()
         transfer.wait()
-        width, upload = self.options.decode_query_len, self.device.upload
-        sampled = Sampled.unpack(packed, width)
+        decode_query_len, upload = self.options.decode_query_len, self.device.upload
+        sampled = Sampled.unpack(packed, decode_query_len)
         tokens = torch.cat([sampled.token_ids.gather(1, sampled.num_accepted), sampled.draft_token_ids], 1)
         rows = upload(plan.req_index.copy()), upload(plan.samples.astype(bool))
         self.table.advance(*rows, sampled.num_computed_tokens, tokens)
-        on_host = Sampled.unpack(self.device.download(packed), width)
-        plan.remember(Pending(plan.ids, plan.samples, on_host, self.device.record_event()))
+        on_host = Sampled.unpack(self.device.download(packed), decode_query_len)
+        plan.note_result(Pending(plan.ids, plan.samples, on_host, self.device.record_event()))
 
     def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> str:
         if (buffer := self.step.intermediate_tensors) is not None:
-            dist.recv(
-                buffer[: len(inputs.token_to_req)], group=self.forth.handle, group_src=self.forth.rank - 1
-            )
+            received = buffer[: len(inputs.token_to_req)]
+            dist.recv(received, group=self.pp_group.handle, group_src=self.stage - 1)
         return super().prepare(plan, inputs, grammars)
 
     def collect(self, output: StepOutput, plan: Plan) -> Pending:
-        last = self.back.size - 1
-        if self.is_last:
-            dist.broadcast(output.packed, group=self.back.handle, group_src=last)
+        results = self.result_group.handle
+        if self.stage == self.last_stage:
+            dist.broadcast(output.packed, group=results, group_src=self.last_stage)
             return super().collect(output, plan)
-        dist.send(output.hidden, group=self.forth.handle, group_dst=self.forth.rank + 1)
+        dist.send(output.hidden, group=self.pp_group.handle, group_dst=self.stage + 1)
         packed = output.packed.new_empty(len(plan.count), sum(Sampled.widths(self.options.decode_query_len)))
-        transfer = dist.broadcast(packed, group=self.back.handle, group_src=last, async_op=True)
-        self.awaited.append(Awaited(plan, packed, transfer))
-        if (
-            len(self.awaited) > 2 * self.back.size
-        ):  # dummy steps and chunks of prompts, which nobody waits for
+        transfer = dist.broadcast(packed, group=results, group_src=self.last_stage, async_op=True)
+        self.in_flight.append(ResultInFlight(plan, packed, transfer))
+        # `update` never needs the results of dummy steps or unfinished prefills, so they would pile up.
+        if len(self.in_flight) > 2 * self.pp_group.size:
             self.read_oldest()
         return self.head.collect(output, plan)

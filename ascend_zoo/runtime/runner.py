@@ -1,4 +1,4 @@
-"""The host's work in one step: `update` the requests, `launch` the step, and later read its result."""
+"""The host's side of a step: `update` records the schedule, and `launch` queues the step on the device."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ from ascend_zoo.runtime.types import Options, Schedule, ScheduledRequest
 
 
 def all_layers(model: Model, proposer: Proposer | None) -> dict[str, Layer]:
-    """The model's layers by name, and its draft's under "draft"."""
+    """The model's layers by name, and the draft model's layers with the prefix "draft"."""
     drafts = proposer.draft.find(Layer) if isinstance(proposer, EagleProposer) else {}
     return model.find(Layer) | {f"draft.{name}".rstrip("."): layer for name, layer in drafts.items()}
 
@@ -43,7 +43,7 @@ class Runner:
         dp_group: Group = ALONE,
         peers: Group = ALONE,
     ) -> None:
-        """Both groups are on the host: the DP ranks that step together, and the workers of this DP rank."""
+        """Both are CPU groups. `dp_group` spans the DP ranks, and `peers` the workers of this DP rank."""
         self.options, self.device, self.dp_group = options, device, dp_group
         self.counts: Counter[str] = Counter()
         self.layers = all_layers(model, proposer)
@@ -61,7 +61,7 @@ class Runner:
             received = model.make_empty_intermediate_tensors(options.max_tokens, model.dtype, device.torch)
         self.step = Step(model, self.head, table, self.caches, mask, self.states, self.adapters, received)
         self.graphs = Graphs(self.step, self.input_buffer)
-        self.padding_slots = options.max_requests * options.decode_query_len  # enough for any graph
+        self.padding_slots = options.max_requests * options.decode_query_len  # a KV slot for each token
         self.scheduled: Sequence[ScheduledRequest] = ()
 
     @torch.inference_mode()
@@ -88,18 +88,21 @@ class Runner:
     def launch(self, grammars: Mapping[str, np.ndarray], *, dummy: bool = False) -> Pending:
         """Queue the step that `update` last described, and the copy of its result.
 
-        A dummy step is padding alone, and makes the same collective calls as any other.
+        `grammars` holds token bitmasks by request id. A dummy step has only padding: an idle DP rank runs
+        one to take part in the other ranks' collectives.
         """
-        scheduled, width = () if dummy else self.scheduled, self.options.decode_query_len
-        shape = largest_across_dp(scheduled, width, self.dp_group)
-        graph = None if shape.ragged else self.graphs.find(shape.requests)
+        scheduled = () if dummy else self.scheduled
+        decode_query_len = self.options.decode_query_len
+        shape = max_across_dp([request.count for request in scheduled], decode_query_len, self.dp_group)
+        graph = None if shape.ragged else self.graphs.find(shape.rows)
         graph_rows = len(graph.lengths.counts) if graph else 0
         self.counts["replays" if graph else "eager steps"] += 1
-        plan = Plan.of(scheduled, self.table, [width] * (max(graph_rows, 1) - len(scheduled)), graph_rows)
+        padding = [decode_query_len] * (max(graph_rows, 1) - len(scheduled))
+        plan = Plan.of(scheduled, self.table, padding, graph_rows)
         self.input_buffer.send(plan)
         inputs = graph.inputs if graph else self.input_buffer.views(plan)
         variant = self.prepare(plan, inputs, grammars)
-        lengths = graph.lengths if graph else Lengths(plan.count, width, shape.tokens, shape.requests)
+        lengths = graph.lengths if graph else Lengths(plan.count, decode_query_len, shape.tokens, shape.rows)
         if self.reads_host_lengths:
             lengths.start_at(plan.exact_start())
         output = graph.replay(variant) if graph else self.step(inputs, lengths, variant)
@@ -108,13 +111,14 @@ class Runner:
         return self.collect(output, plan)
 
     def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> str:
+        """`PipelineRunner` extends this and `collect`, to receive and send between stages."""
         return self.head.prepare(plan, inputs, grammars)
 
     def collect(self, output: StepOutput, plan: Plan) -> Pending:
-        return plan.remember(self.head.collect(output, plan))
+        return plan.note_result(self.head.collect(output, plan))
 
     def last_drafts(self, request_id: str) -> list[int]:
-        """What the request's last step proposed. This waits for that step."""
+        """The draft tokens that the request's last step proposed. This waits for that step."""
         if (last_step := self.table.by_id[request_id].last_step) is None:
             return []
         pending, row = last_step
@@ -122,18 +126,18 @@ class Runner:
 
 
 class StepShape(NamedTuple):
-    requests: int
+    rows: int
     tokens: int
     ragged: bool  # some request has more or fewer tokens than a decode, so no graph fits
 
 
-def largest_across_dp(scheduled: Sequence[ScheduledRequest], width: int, dp_group: Group) -> StepShape:
+def max_across_dp(counts: list[int], decode_query_len: int, dp_group: Group) -> StepShape:
     """DP ranks that share experts must all replay graphs of one size, or all run eagerly.
 
-    They compare their shapes on the host, so the device is not waited for.
+    So each takes the maximum of all their shapes, over a CPU group, which needs no wait for the device.
     """
-    counts = [request.count for request in scheduled] or [width]  # an idle rank runs one row of padding
-    shape = StepShape(len(counts), sum(counts), any(count != width for count in counts))
+    counts = counts or [decode_query_len]  # an idle rank runs one row of padding
+    shape = StepShape(len(counts), sum(counts), any(count != decode_query_len for count in counts))
     if dp_group.size == 1:
         return shape
     largest = torch.tensor(shape)

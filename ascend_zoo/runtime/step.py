@@ -1,4 +1,4 @@
-"""The device's work in one step, and its capture as graphs."""
+"""The device's side of a step, and its capture as graphs."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -32,13 +32,12 @@ class Step:
     causal_mask: Tensor
     states: States | None
     adapters: Adapters | None
-    intermediate_tensors: Tensor | None  # the buffer that the pipeline stage before this one fills
+    intermediate_tensors: Tensor | None  # receives the hidden states of the previous pipeline stage
 
     def __call__(self, inputs: Inputs, lengths: Lengths, variant: str) -> StepOutput:
         states = self.states.metadata(inputs, lengths) if self.states else None
-        batches = Batches(
-            inputs, lengths, self.table, self.caches.first_padding_slot, self.causal_mask, states
-        )
+        first_padding_slot = self.caches.first_padding_slot
+        batches = Batches(inputs, lengths, self.table, first_padding_slot, self.causal_mask, states)
         if self.adapters:
             self.adapters.select(inputs.lora_index[inputs.token_to_req])
         input_ids = batches.input_ids.clamp(min=0)  # a missing draft is -1
@@ -47,11 +46,11 @@ class Step:
 
 
 def graph_sizes(options: Options) -> list[int]:
-    """By default 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ... and always the largest batch that can decode."""
-    most, sizes = options.most_decodes, options.graph_sizes
+    """The batch sizes to capture. By default 1, 2, 4, 8, 16, 24, 32, 48, ... up to the largest batch."""
+    largest, sizes = options.max_decode_requests, options.graph_sizes
     if sizes is None:
-        sizes = [1, 2, 4, 8, *(base << shift for shift in range(most.bit_length()) for base in (16, 24))]
-    return sorted({min(size, most) for size in sizes} - {0})
+        sizes = [1, 2, 4, 8, *(base << shift for shift in range(largest.bit_length()) for base in (16, 24))]
+    return sorted({min(size, largest) for size in sizes} - {0})
 
 
 class Captured(NamedTuple):
@@ -62,8 +61,9 @@ class Captured(NamedTuple):
     graphs: dict[str, Graph[StepOutput]]
 
     def replay(self, variant: str) -> StepOutput:
-        lists = {read: self.lengths.at(*read).kv_lengths for read in set(self.lengths.reads)}
-        return self.graphs[variant].replay([lists[read] for read in self.lengths.reads])
+        """Replay with this step's KV lengths, which each dense attention call takes as a host list."""
+        kv_lengths = {read: self.lengths.at(*read).kv_lengths for read in set(self.lengths.reads)}
+        return self.graphs[variant].replay([kv_lengths[read] for read in self.lengths.reads])
 
 
 class Graphs:
@@ -73,28 +73,29 @@ class Graphs:
         self.captured: dict[int, Captured] = {}
 
     def capture(self, *, warm_up: bool = False) -> None:
-        """Largest first, so that the smaller ones fit in the memory that it leaves in the pool."""
-        table, width = self.step.table, self.step.table.options.decode_query_len
+        """Capture the largest size first, so that smaller graphs reuse its memory in the shared pool."""
+        table, variants = self.step.table, self.step.head.variants
+        decode_query_len = table.options.decode_query_len
         for size in reversed(self.sizes):
-            plan = Plan.of((), table, padding=[width] * size)
-            inputs, lengths = self.input_buffer.views(plan), Lengths(plan.count, width, captured=True)
+            plan = Plan.of((), table, padding=[decode_query_len] * size)
+            inputs = self.input_buffer.views(plan)
+            lengths = Lengths(plan.count, decode_query_len, captured=True)
             self.input_buffer.send(plan)
-            runs = {
-                variant: partial(self.step, inputs, lengths, variant) for variant in self.step.head.variants
-            }
-            if warm_up:  # CANN loads a kernel on its first use, which a capture may not do
+            runs = {variant: partial(self.step, inputs, lengths, variant) for variant in variants}
+            if warm_up:  # CANN loads a kernel on its first use, which is not allowed during a capture
                 for run in runs.values():
                     run()
             graphs = {variant: table.device.capture(run) for variant, run in runs.items()}
             self.captured[size] = Captured(inputs, lengths, graphs)
 
     def find(self, rows: int) -> Captured | None:
-        """The smallest graphs that hold so many requests."""
+        """The graphs of the smallest captured size that holds `rows` requests."""
         index = bisect_left(self.sizes, rows)
         return self.captured[self.sizes[index]] if index < len(self.sizes) else None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Run every step eagerly inside the block."""
         sizes, self.sizes = self.sizes, []
         yield
         self.sizes = sizes

@@ -13,6 +13,7 @@ class Tracer:
     """Traces one request at a time, on every rank. Graphs are off meanwhile, since a replay runs no hook."""
 
     def __init__(self, runner: Runner, first: int, stride: int) -> None:
+        """Keeps the positions from `first` on, and every `stride`-th channel of each."""
         self.caches, self.first, self.stride = runner.caches, first, stride
         self.streams: dict[int, dict[int, list[float]]] = defaultdict(dict)  # by position, then by depth
         self.undo = ExitStack()
@@ -27,12 +28,12 @@ class Tracer:
         self.positions, self.rows = positions.tolist(), wanted.cpu().nonzero()[:, 0].tolist()
 
     def keep(self, depth: int, stream: Tensor) -> None:
-        """A rejected draft's position comes again, and the later value stands. JSON has no NaN."""
+        """A rejected draft's position is later overwritten. NaN becomes 1e30, since JSON cannot hold it."""
         values = stream.cpu().float().nan_to_num(1e30, 1e30, -1e30)
         for row in self.rows:
             self.streams[self.positions[row]][depth] = values[row, :: self.stride].tolist()
 
     def stop(self) -> dict[int, list[list[float]]]:
-        """By position, this rank's layers in order."""
+        """Stop tracing. Returns, for each position, the residual stream after each of this rank's layers."""
         self.undo.close()
         return {position: list(depths.values()) for position, depths in self.streams.items()}

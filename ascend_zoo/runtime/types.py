@@ -23,7 +23,7 @@ class Options:
     max_tokens: int  # in one step
     max_length: int  # of one request
     num_speculative_tokens: int = 0
-    graph_sizes: Sequence[int] | None = None  # in requests. None: the default ladder. Empty: no graphs
+    graph_sizes: Sequence[int] | None = None  # in requests. None: the default sizes. Empty: no graphs
     logprobs_mode: str = "raw_logprobs"
     reasoning: Reasoning | None = None
     seed: int = 0
@@ -32,24 +32,24 @@ class Options:
 
     @property
     def decode_query_len(self) -> int:
-        """The tokens of a decoding request: the last one sampled, and the drafts under test."""
+        """The tokens of a decoding request: the last one sampled, and the drafts to verify."""
         return 1 + self.num_speculative_tokens
 
     @property
-    def most_decodes(self) -> int:
-        """The largest batch that can decode."""
+    def max_decode_requests(self) -> int:
+        """The most requests that one decode step can hold."""
         return min(self.max_requests, self.max_tokens // self.decode_query_len)
 
     @property
     def positions(self) -> int:
-        """Drafting runs past a request's last token."""
+        """The positions that tables must cover. It exceeds `max_length`, since drafts run past the end."""
         return self.max_length + 2 * self.decode_query_len
 
 
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 0.0
-    top_k: int = 0  # 0: all
+    top_k: int = 0  # 0 keeps all tokens
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int | None = None
@@ -63,14 +63,14 @@ class Sampling:
     stop_tokens: Sequence[int] = ()  # banned until min_tokens are out
     thinking_budget: int | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report
-    logprob_tokens: Sequence[int] = ()  # report these instead
+    logprob_tokens: Sequence[int] = ()  # tokens to report in place of the likeliest
     prompt_logprobs: int | None = None
 
 
 class Adapter(NamedTuple):
-    """A LoRA adapter with certain contents, and the folder that had them."""
+    """One version of a LoRA adapter, and the folder that it was read from."""
 
-    version: int  # as `Adapters.add` gave it
+    version: int  # a hash of its contents, from `Adapters.add`
     path: str
 
 
@@ -91,7 +91,7 @@ class ScheduledRequest(NamedTuple):
     start: int  # tokens already cached. While drafts are in flight this is only an upper bound
     count: int  # type: ignore[assignment]  # tokens to compute, drafts included
     num_drafts: int = 0
-    new_blocks: Sequence[Sequence[int]] = ()  # for each cache group
+    new_blocks: Sequence[Sequence[int]] = ()  # the newly allocated block ids of each cache group
 
 
 @dataclass
@@ -103,7 +103,7 @@ class Schedule:
 
 
 class Logprobs(NamedTuple):
-    """Log-probabilities, a row a position. Column 0 is the chosen token; the ones asked for follow."""
+    """One row for each position. Column 0 is the chosen token, and the tokens that were asked for follow."""
 
     tokens: np.ndarray
     values: np.ndarray

@@ -23,13 +23,13 @@ STAGING_BYTES = 256 << 20
 
 
 def sharers(caches: KVCache, tp: Group) -> Group:
-    """The ranks that keep one copy between them. A single head cannot be split, so each of them has it."""
+    """The ranks that share one host copy: all TP ranks if their caches are identical, else only this one."""
     alike = not caches.states and all(cache.spec.replicated for cache in caches.paged.values())
     return tp if alike else ALONE
 
 
 def slabs(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
-    """The rows and the bytes of each allocation. torch rounds pinned memory up to a power of two."""
+    """(rows, bytes) of each host allocation. Sizes are powers of two, as torch rounds pinned memory up."""
     while rows:
         size = max(1 << (rows * row_bytes).bit_length() - 1, 1 << (row_bytes - 1).bit_length())
         yield size // row_bytes, size
@@ -42,6 +42,7 @@ def host_bytes(caches: KVCache, tp: Group, num_cpu_blocks: int) -> int:
 
 
 def staging_rows(caches: KVCache, num_cpu_blocks: int) -> int:
+    """How many blocks the staging buffer holds: at most one request of full length."""
     longest = blocks_for(caches.options.max_length, caches.block_size) + caches.num_state_groups
     return max(1, min(num_cpu_blocks, longest, STAGING_BYTES // caches.block_bytes))
 
@@ -66,27 +67,26 @@ class HostCache:
     def __init__(self, caches: KVCache, device: Device, tp: Group, num_cpu_blocks: int) -> None:
         self.caches, self.device = caches, device
         self.stream = NpuCopyStream() if isinstance(device, Npu) else CopyStream()
-        self.sharers, width = sharers(caches, tp), caches.block_bytes
-        counts = [rows for rows, _ in slabs(self.sharers.rows_each(num_cpu_blocks), width)]
-        self.slabs = [device.host_buffer(rows, width, dtype=torch.int8) for rows in counts]
-        self.first_rows = np.cumsum([0, *counts[:-1]])
-        self.staging = torch.empty(
-            staging_rows(caches, num_cpu_blocks), width, dtype=torch.int8, device=device.torch
-        )
+        self.sharers, block_bytes = sharers(caches, tp), caches.block_bytes
+        counts = [rows for rows, _ in slabs(self.sharers.rows_each(num_cpu_blocks), block_bytes)]
+        self.slabs = [device.host_buffer(rows, block_bytes, dtype=torch.int8) for rows in counts]
+        self.first_rows = np.cumsum([0, *counts[:-1]])  # of each slab
+        num_staged = staging_rows(caches, num_cpu_blocks)
+        self.staging = torch.empty(num_staged, block_bytes, dtype=torch.int8, device=device.torch)
 
     def store(self, blocks: np.ndarray, cpu_block_ids: np.ndarray) -> Transfer:
-        """Copy the blocks as the steps queued so far leave them."""
+        """Start to copy the blocks to the host, once the steps queued so far have written them."""
         return self.start(Transfer(blocks, cpu_block_ids), self.copy_out)
 
     def load(self, blocks: np.ndarray, cpu_block_ids: np.ndarray) -> Transfer:
-        """Call `exchange` on the result before any other transfer."""
+        """Start to copy the blocks to the device. Call `exchange` on the result before any other transfer."""
         return self.start(Transfer(blocks, cpu_block_ids), self.copy_in)
 
     def is_done(self, transfer: Transfer) -> bool:
         return self.stream.is_done(transfer.event)
 
     def hold_steps(self, transfer: Transfer) -> None:
-        """Let later steps overwrite its blocks."""
+        """Make later steps wait for the transfer, so that they can safely reuse its blocks."""
         self.stream.hold_steps(transfer.event)
 
     @torch.inference_mode()
@@ -95,7 +95,7 @@ class HostCache:
         if self.sharers.size == 1:
             return
         self.hold_steps(load)
-        # Block 0 is zeros, so the ranks' sum is the owner's bytes.
+        # Ranks that did not load a block read block 0, which is zeros, so an all-reduce gives its bytes.
         sources = np.where(self.is_mine(load.cpu_block_ids), load.blocks, 0)
         for part in self.batches(len(sources)):
             staged = self.staging[: len(sources[part])]
@@ -115,7 +115,7 @@ class HostCache:
         blocks, rows = transfer.blocks[order], transfer.cpu_block_ids[order] // self.sharers.size
 
         @torch.inference_mode()
-        def work() -> None:
+        def copy_all() -> None:
             try:
                 for part in self.batches(len(blocks)):
                     copy(blocks[part], rows[part])
@@ -123,7 +123,7 @@ class HostCache:
                 logger.exception("A copy between the cache and host memory failed")
                 transfer.failed = True
 
-        transfer.size, transfer.event = len(blocks) * self.staging.shape[1], self.stream.run(work)
+        transfer.size, transfer.event = len(blocks) * self.staging.shape[1], self.stream.run(copy_all)
         return transfer
 
     def copy_out(self, blocks: np.ndarray, rows: np.ndarray) -> None:
@@ -137,7 +137,7 @@ class HostCache:
         self.caches.write_blocks(self.device.upload(blocks), self.staging[: len(blocks)])
 
     def runs(self, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each run of neighbouring host rows, as it is staged and as it is kept."""
+        """For each run of consecutive host rows: its slice of the staging buffer, and its slice of a slab."""
         slab = self.first_rows.searchsorted(rows, "right") - 1
         breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(slab) != 0)) + 1
         for first, end in zip([0, *breaks], [*breaks, len(rows)], strict=True):

@@ -1,9 +1,9 @@
 """The KV cache: the caches that layers declare, in groups, all cut from one allocation.
 
-A group is what vLLM's scheduler keeps one block table for. The first has every paged cache. Recurrent layers
-are dealt into further groups. All groups draw their blocks from one pool, and a block belongs to one group at
-a time. So the i-th state of each group can use the same memory as the i-th paged cache, if a block holds as
-many tokens as take the room of one state.
+vLLM's scheduler keeps one block table for each group. The first group has every paged cache, and the
+recurrent layers are divided among further groups. All groups draw blocks from one pool, and a block belongs
+to one group at a time. So the i-th state of each group can share its memory with the i-th paged cache. For
+that, the block size is raised until a block of that cache takes as many bytes as a whole number of states.
 """
 
 import math
@@ -19,7 +19,7 @@ from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import Layer, PagedCache, StateCache
 from ascend_zoo.runtime.types import Options
 
-MOST_VALUES = 1 << 32  # in one cache. Some CANN releases hold an offset into it in 32 bits
+MOST_VALUES = 1 << 32  # elements in one layer's cache: some CANN releases index it with 32 bits
 ALIGNMENT = 512  # of each region, in bytes, as the device's allocator aligns a tensor
 
 
@@ -39,7 +39,7 @@ class KVCache:
         self.block_size = BLOCK_SIZE  # the tokens in one of the scheduler's blocks
         self.stride = 0  # the states that a block has room for. Only the first is used
         self.shared: list[str] = []  # the paged caches whose memory the states use too
-        self.matrix_bytes = self.tail_bytes = 0  # of one recurrent layer, in a block
+        self.matrix_bytes = self.tail_bytes = 0  # one layer's recurrent state and conv state, per block
         if self.states:
             self.group_states()
         token_bytes = sum(cache.spec.row_bytes for cache in self.paged.values())
@@ -50,13 +50,12 @@ class KVCache:
         self.regions: dict[str, list[Tensor]] = {"full": [], "state": []}
 
     def group_states(self) -> None:
+        """Choose the block size, and divide the recurrent layers into groups."""
         self.matrix, self.tail = next(iter(self.states.values())).specs(self.options.state_dtype)
         row_bytes = next(iter(self.paged.values())).spec.row_bytes
         self.matrix_bytes = math.lcm(self.matrix.row_bytes, BLOCK_SIZE * row_bytes)
-        self.block_size, self.stride = (
-            self.matrix_bytes // row_bytes,
-            self.matrix_bytes // self.matrix.row_bytes,
-        )
+        self.block_size = self.matrix_bytes // row_bytes
+        self.stride = self.matrix_bytes // self.matrix.row_bytes
         self.tail_bytes = self.stride * self.tail.row_bytes
         alike = [name for name, cache in self.paged.items() if cache.spec.row_bytes == row_bytes]
         count = math.ceil(len(self.states) / len(alike))
@@ -64,7 +63,7 @@ class KVCache:
         self.shared = alike[: len(self.groups[1].layer_names)]
 
     def bytes_for(self, tokens: int) -> int:
-        """For one request. It keeps a state for each token of a decode, and one for the prefix cache."""
+        """One request's bytes. It keeps a state for each token of a decode, and one for the prefix cache."""
         states = self.num_state_groups * (self.options.decode_query_len + self.options.prefix_caching)
         return (blocks_for(tokens, self.block_size) + states) * self.block_bytes
 
@@ -74,11 +73,11 @@ class KVCache:
 
     @property
     def fewest_blocks(self) -> int:
-        """The delta rule's operator wants no fewer states than tokens, in the largest graph too."""
+        """The delta rule's operator needs at least as many states in the cache as tokens in the step."""
         return self.options.max_requests * self.options.num_speculative_tokens if self.states else 0
 
     def most_blocks(self, padding_slots: int) -> int:
-        """How many the scheduler can have before some layer's cache reaches MOST_VALUES."""
+        """How many blocks the scheduler can have before some layer's cache reaches MOST_VALUES."""
         row = max(math.prod(cache.spec.row_shape) for cache in self.paged.values())
         return (MOST_VALUES - 1) // (row * self.block_size) - blocks_for(padding_slots, self.block_size)
 
@@ -109,22 +108,21 @@ class KVCache:
         for number, group in enumerate(self.groups[1:]):
             for name, shared, tail in zip(group.layer_names, self.shared, tails, strict=False):
                 matrices = paged[shared].view(self.matrix.dtype).view(count, *self.matrix.row_shape)
-                self.states[name].bind(
-                    number, matrices, tail.view(self.tail.dtype).view(count, *self.tail.row_shape)
-                )
+                conv_states = tail.view(self.tail.dtype).view(count, *self.tail.row_shape)
+                self.states[name].bind(number, matrices, conv_states)
 
     def split_rows(self, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each region, with its columns of int8 rows [N, block_bytes] that hold N whole blocks."""
+        """Pair each region with its columns of `rows`, which holds N whole blocks as [N, block_bytes]."""
         regions = list(dict.fromkeys(self.regions["full"] + self.regions["state"]))
         return list(zip(regions, rows.split([region.shape[1] for region in regions], 1), strict=True))
 
     def read_blocks(self, blocks: Tensor, rows: Tensor) -> None:
-        """The rows make sense to a rank with the same part of the same model, and the same operators."""
+        """Copy blocks into `rows`. Their layout depends on the model, this rank's shard and the operators."""
         for region, part in self.split_rows(rows):
             part.copy_(region.index_select(0, blocks))
 
     def write_blocks(self, blocks: Tensor, rows: Tensor) -> None:
-        """The blocks must be distinct."""
+        """The inverse of `read_blocks`. The blocks must be distinct."""
         for region, part in self.split_rows(rows):
             kernels.write_rows(region, part, blocks)
 

@@ -18,12 +18,12 @@ class Verified(NamedTuple):
     token_ids: Tensor
     aux_hidden: Tensor  # [T, ...] from the target
     last: Tensor  # [B]: the position of the last token that stays cached
-    last_row: Tensor  # [B]: its row among the T
+    last_row: Tensor  # [B]: that token's index among the step's T tokens
 
 
 class Proposer(Protocol):
     def __call__(self, step: Verified, count: int) -> Tensor:
-        """Drafts [B, count]."""
+        """Returns `count` draft tokens for each request, [B, count]."""
 
 
 @dataclass
@@ -33,13 +33,10 @@ class EagleProposer:
     draft: Draft
 
     def __call__(self, step: Verified, count: int) -> Tensor:
-        batches = step.batches
-        following = step.token_ids[
-            batches.inputs.req_index[batches.inputs.token_to_req], batches.positions + 1
-        ]
-        batch = batches.target
+        batches, inputs, batch = step.batches, step.batches.inputs, step.batches.target
+        next_ids = step.token_ids[inputs.req_index[inputs.token_to_req], batches.positions + 1]
         states = self.draft.adapt(step.aux_hidden)
-        hidden, states = self.draft(following.long().clamp(min=0), states, batches.positions, batch)
+        hidden, states = self.draft(next_ids.long().clamp(min=0), states, batches.positions, batch)
         drafts, states = [self.draft.guess(hidden[step.last_row], batch.captured)], states[step.last_row]
         for depth in range(1, count):
             positions = step.last + depth
@@ -57,13 +54,13 @@ class NgramProposer:
 
     def __call__(self, step: Verified, count: int) -> Tensor:
         tokens, end = step.token_ids[step.batches.inputs.req_index], step.last[:, None] + 1
-        place = torch.arange(tokens.shape[1], device=tokens.device)
-        matching, length = place < end, torch.zeros_like(tokens)
+        position = torch.arange(tokens.shape[1], device=tokens.device)
+        matching, length = position < end, torch.zeros_like(tokens)
         for back in range(self.longest):
             ending = tokens.gather(1, (end - back).clamp(min=0))
-            matching = matching & (place >= back) & (tokens.roll(back, 1) == ending)
+            matching = matching & (position >= back) & (tokens.roll(back, 1) == ending)
             length += matching
         longest, match = length.max(1, keepdim=True)
-        # Near the end the text runs out, and is taken to repeat.
-        drafts = tokens.gather(1, match + 1 + place[:count] % (end - match))
+        # If fewer than `count` tokens follow the match, repeat those that do.
+        drafts = tokens.gather(1, match + 1 + position[:count] % (end - match))
         return torch.where(longest >= self.shortest, drafts, NO_DRAFT).long()

@@ -20,7 +20,7 @@ from ascend_zoo.runtime.outputs import Pending, Sampled, StepOutput
 
 
 class GenerateHead:
-    """Each of B requests has W = 1 + k rows of logits: after its last certain token, and after each draft."""
+    """Each of B requests has W = 1 + k rows of logits: after its last known token, and after each draft."""
 
     variants: Sequence[str] = SAMPLING_MODES
 
@@ -35,22 +35,24 @@ class GenerateHead:
 
     def prepare(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> str:
         self.constraints.apply(plan, inputs, grammars)
-        requests, own = self.requests, plan.req_index[: len(plan.ids)]
-        if (requests.top_p[own] < 1).any() or (requests.top_k[own] < requests.vocabulary).any():
+        requests, indices = self.requests, plan.req_index[: len(plan.ids)]
+        if (requests.top_p[indices] < 1).any() or (requests.top_k[indices] < requests.vocab_size).any():
             return "truncated"
-        return "random" if self.constraints.dirty_rows or requests.temperature[own].any() else "greedy"
+        return "random" if self.constraints.dirty_rows or requests.temperature[indices].any() else "greedy"
 
     def __call__(self, output: ModelOutput, batches: Batches, variant: str) -> StepOutput:
-        (hidden, aux_hidden), inputs, width = output, batches.inputs, self.decode_query_len
-        column = torch.arange(width, device=hidden.device)
+        hidden, aux_hidden = output  # a family that overrides `forward` may return a plain tuple
+        inputs, decode_query_len = batches.inputs, self.decode_query_len
+        column = torch.arange(decode_query_len, device=hidden.device)
+        # [B, W]: the tokens whose logits are needed. With fewer than k drafts, the last token repeats.
         rows = (inputs.query_ends - 1)[:, None] - (inputs.num_drafts[:, None] - column).clamp(min=0)
         logits = self.model.compute_logits(hidden[rows.flatten()], rows.flatten(), batches.target.captured)
-        logits, positions = logits.unflatten(0, (-1, width)), batches.positions[rows]
+        logits, positions = logits.unflatten(0, (-1, decode_query_len)), batches.positions[rows]
         token_ids = self.sampler(logits, inputs, positions, variant)
 
-        # A draft stands if the target sampled it too, so the output has exactly the target's distribution.
+        # A draft is accepted only if the target model sampled it too, so the distribution is unchanged.
         rejected = (batches.input_ids[rows.roll(-1, 1)] != token_ids) | (column >= inputs.num_drafts[:, None])
-        accepted = torch.where(rejected, column, width).amin(1, keepdim=True)
+        accepted = torch.where(rejected, column, decode_query_len).amin(1, keepdim=True)
         last = positions.gather(1, accepted)  # the position of the last token that stays cached
         computed = last + 1
         self.requests.advance(inputs.req_index, inputs.samples, computed, token_ids.gather(1, accepted))
@@ -61,7 +63,7 @@ class GenerateHead:
         if self.proposer:
             last_row = rows.gather(1, accepted)[:, 0]
             verified = Verified(batches, self.requests.token_ids, aux_hidden, last[:, 0], last_row)
-            drafts = self.proposer(verified, width - 1)
+            drafts = self.proposer(verified, decode_query_len - 1)
             self.requests.append(inputs.req_index, inputs.samples, computed + column[1:], drafts)
         has_nan = find_nan(logits, hidden, batches, last)
         return StepOutput(hidden, Sampled(accepted, computed, token_ids, has_nan, drafts).pack())
@@ -78,12 +80,12 @@ class GenerateHead:
 def find_nan(logits: Tensor, hidden: Tensor, batches: Batches, last: Tensor) -> Tensor:
     """[B, W]: 1 where a logit is NaN or infinite. A sum is finite only if all its terms are.
 
-    A static int8 scale hides an earlier token's NaN from the later ones, so each token's state counts too.
+    Static int8 quantization can hide one token's NaN from later tokens, so hidden states are summed too.
     """
     total, token_to_req = logits.sum(-1, dtype=torch.float32), batches.inputs.token_to_req
     if not batches.target.captured or total.shape[1] > 1:
-        own = hidden.sum(-1, dtype=torch.float32).masked_fill(batches.positions > last[token_to_req, 0], 0)
-        total = total.index_add(0, token_to_req, own[:, None].expand(-1, total.shape[1]))
+        sums = hidden.sum(-1, dtype=torch.float32).masked_fill(batches.positions > last[token_to_req, 0], 0)
+        total = total.index_add(0, token_to_req, sums[:, None].expand(-1, total.shape[1]))
     return (total * 0).isnan().long()
 
 
@@ -99,7 +101,8 @@ class PassOnHead:
         return self.variants[0]
 
     def __call__(self, output: ModelOutput, batches: Batches, variant: str) -> StepOutput:
-        return StepOutput(output[0], batches.input_ids[:0])
+        hidden, _ = output
+        return StepOutput(hidden, batches.input_ids[:0])
 
     def collect(self, output: StepOutput, plan: Plan) -> Pending:
         nothing = Sampled.unpack(np.empty((0, 0)), 1)

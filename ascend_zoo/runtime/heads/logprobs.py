@@ -1,4 +1,4 @@
-"""Log-probabilities of sampled and of prompt tokens. They follow the graph, and only when asked for."""
+"""Log-probabilities of sampled and of prompt tokens. They are computed after the graph, on request."""
 
 from collections.abc import Callable
 from itertools import compress
@@ -13,17 +13,16 @@ from ascend_zoo.runtime.types import Logprobs, Options
 
 
 class LogprobsComputer:
-    """Its results are copies in flight, to be read after the step's wait."""
+    """The arrays that it returns are still being copied to the host. Read them after `Pending.wait`."""
 
     def __init__(self, options: Options, device: Device, compute_logits: Callable[..., Tensor]) -> None:
         self.device, self.compute_logits = device, compute_logits
         self.normalizes = options.logprobs_mode.endswith("logprobs")
-        self.chunk = max(
-            options.max_requests * options.decode_query_len, 64
-        )  # within the sampler's measured peak
+        # Prompts are scored this many tokens at a time, to stay within the sampler's measured peak memory.
+        self.chunk = max(options.max_requests * options.decode_query_len, 64)
 
     def score(self, logits: Tensor, chosen: Tensor, top: int, named: Tensor | None = None) -> Logprobs:
-        """Logits [R, V]. Where `named` [R, top] is not negative, it replaces the likeliest tokens."""
+        """Score `chosen` [R] and the `top` likeliest tokens. Ids ≥ 0 in `named` [R, top] replace those."""
         others = logits.topk(top).indices if top else chosen.new_empty(len(chosen), 0)
         if named is not None:
             others = torch.where(named < 0, others, named)
@@ -33,20 +32,19 @@ class LogprobsComputer:
         return Logprobs(*map(self.device.download, (tokens.int(), values, ranks)))
 
     def score_sampled(self, plan: Plan, logits: Tensor, sampled: Tensor) -> Logprobs | None:
-        """Logits [≥ B, W, V] and tokens [≥ B, W]."""
+        """`logits` is [B, W, V] and `sampled` is [B, W]. Either may have further rows of padding."""
         asked = [request.sampling for request in plan.requests]
-        tops = [own.logprobs for own in compress(asked, plan.samples) if own.logprobs is not None]
+        tops = [params.logprobs for params in compress(asked, plan.samples) if params.logprobs is not None]
         if not tops:
             return None
         named = None
-        if any(own.logprob_tokens for own in asked):
+        if any(params.logprob_tokens for params in asked):
             table = np.full((len(asked), max(tops)), -1)
-            for row, own in zip(table, asked, strict=True):
-                row[: len(own.logprob_tokens)] = own.logprob_tokens[: len(row)]
+            for row, params in zip(table, asked, strict=True):
+                row[: len(params.logprob_tokens)] = params.logprob_tokens[: len(row)]
             named = self.device.upload(table.repeat(sampled.shape[1], 0))
-        return self.score(
-            logits[: len(asked)].flatten(0, 1), sampled[: len(asked)].flatten(), max(tops), named
-        )
+        rows = len(asked)
+        return self.score(logits[:rows].flatten(0, 1), sampled[:rows].flatten(), max(tops), named)
 
     def score_prompts(self, plan: Plan, hidden: Tensor) -> dict[str, list[Logprobs]]:
         """Score this step's part of each prompt. Returns all the parts of those that are now complete."""
@@ -55,13 +53,14 @@ class LogprobsComputer:
             top, start = request.sampling.prompt_logprobs, plan.start[row]
             if top is None or len(request.tokens) > request.prompt_length or start >= request.prompt_length:
                 continue
-            following = request.tokens[start + 1 : start + 1 + plan.count[row]].astype(np.int64)
+            next_ids = request.tokens[start + 1 : start + 1 + plan.count[row]].astype(np.int64)
             first = int(plan.count[:row].sum())
-            for offset in range(0, len(following), self.chunk):
-                chosen = self.device.upload(following[offset : offset + self.chunk])
+            for offset in range(0, len(next_ids), self.chunk):
+                chosen = self.device.upload(next_ids[offset : offset + self.chunk])
                 rows = slice(first + offset, first + offset + len(chosen))
                 logits = self.compute_logits(hidden[rows], rows).float()
                 request.prompt_logprobs.append(self.score(logits, chosen, top))
             if plan.samples[row] and request.prompt_logprobs:
-                complete[plan.ids[row]], request.prompt_logprobs = request.prompt_logprobs, []
+                complete[plan.ids[row]] = request.prompt_logprobs.copy()
+                request.prompt_logprobs.clear()
         return complete

@@ -1,9 +1,9 @@
 """Picks tokens on the device, with fixed shapes, inside the step's graph.
 
-A random choice is a race: each candidate's probability is divided by exponential noise, and the largest wins.
-One race modes a group of tokens and another a token within it, so only a few hundred draws are needed. The
-noise is a hash of seed, position and candidate. So a seeded request gets the same tokens in any batch, after
-preemption, and with or without drafts.
+As in vLLM, a random sample is argmax(probability / exponential noise). Here one such draw picks a group of
+128 tokens, and another a token within it, so it takes 128 + V / 128 noise values instead of V. The noise is a
+hash of seed, position and candidate. So a seeded request gets the same tokens in any batch, after preemption,
+and with or without drafts.
 """
 
 import torch
@@ -29,19 +29,19 @@ def exponentials(seeds: Tensor, positions: Tensor, count: int) -> Tensor:
     """Seeds [B, 1, 1] and positions [B, W, 1] to noise [B, W, count]."""
     keys, candidates = scramble(seeds ^ scramble(positions)), torch.arange(count, device=seeds.device)
     uniform = (scramble((candidates * 0x3C6EF35F + keys) & 0xFFFFFFFF).float() + 0.5) * 2.0**-32
-    # The winners come from near 0, where float32 is finest.
+    # -log(1 - u), not -log(u): the smallest noise decides the argmax, and float32 is most precise near 0.
     return -torch.log1p(-uniform.clamp(max=1 - 2.0**-24))
 
 
 def draw(probabilities: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """[B, W, V] to tokens [B, W]."""
-    vocabulary = probabilities.shape[-1]
-    padded = F.pad(probabilities, (0, -vocabulary % GROUP)) if vocabulary % GROUP else probabilities
+    """Sample tokens [B, W] from probabilities [B, W, V]."""
+    vocab_size = probabilities.shape[-1]
+    padded = F.pad(probabilities, (0, -vocab_size % GROUP)) if vocab_size % GROUP else probabilities
     groups = padded.unflatten(-1, (-1, GROUP))
     noise = exponentials(seeds[:, None, None], positions[..., None], GROUP + groups.shape[2])
     group = (groups.sum(-1) / noise[..., GROUP:]).argmax(-1)
     members = groups.gather(2, group[..., None, None].expand(-1, -1, 1, GROUP))[:, :, 0]
-    return (group * GROUP + (members / noise[..., :GROUP]).argmax(-1)).clamp(max=vocabulary - 1)
+    return (group * GROUP + (members / noise[..., :GROUP]).argmax(-1)).clamp(max=vocab_size - 1)
 
 
 def truncate(x: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
@@ -57,17 +57,17 @@ def truncate(x: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
 class Sampler:
     """Logits are [B, W, V]: for each request, one row for its last token and one for each draft."""
 
-    def __init__(self, options: Options, vocabulary: int, device: torch.device) -> None:
-        shape = (options.max_requests, options.decode_query_len, vocabulary)
+    def __init__(self, options: Options, vocab_size: int, device: torch.device) -> None:
+        shape = (options.max_requests, options.decode_query_len, vocab_size)
         # Written before the step by constraints.py, and neutral for rows that need none.
         self.bias = torch.zeros(shape, device=device)
-        self.seen = torch.zeros(shape, dtype=torch.bool, device=device)
-        self.penalty = torch.zeros(shape, device=device)
+        self.seen = torch.zeros(shape, dtype=torch.bool, device=device)  # for the repetition penalty
+        self.penalty = torch.zeros(shape, device=device)  # the frequency and presence penalties
         self.reported = torch.empty(shape, device=device)  # the logits that log-probabilities come from
         self.reports_processed = options.logprobs_mode.startswith("processed")
 
     def __call__(self, logits: Tensor, inputs: Inputs, positions: Tensor, mode: str) -> Tensor:
-        """vLLM's order: bias and bans, penalties, temperature, min-p, top-k, top-p. Tokens [B, W]."""
+        """Sample tokens [B, W], in vLLM's order: bias, penalties, temperature, min-p, top-k and top-p."""
         rows = len(logits)
         if mode == "greedy":
             self.reported[:rows] = logits

@@ -1,4 +1,4 @@
-"""Turns a step's inputs into the Batch of the target model and of each draft depth, on the device."""
+"""Builds, on the device, the `Batch` of the target model and of each pass of the draft model."""
 
 from functools import partial
 
@@ -13,43 +13,47 @@ from ascend_zoo.runtime.inputs.staging import Inputs
 
 
 class Lengths:
-    """The host's lengths, by depth: 0 for the target and the first draft, d for the d-th draft after."""
+    """A step's sequence lengths on the host, for dense attention, which takes them as lists.
+
+    `depth` names a pass: 0 for the target model and the first draft, and d for the d-th draft after that.
+    """
 
     def __init__(
         self,
         counts: np.ndarray,
-        width: int,
+        decode_query_len: int,
         tokens: int = 0,
         rows: int = 0,
         *,
         captured: bool = False,
         profiling: bool = False,
     ) -> None:
-        """`tokens` and `rows` are the most that another DP rank has in this step."""
-        self.counts, self.width, self.captured, self.profiling = counts, width, captured, profiling
+        """`counts` has each row's new tokens. `tokens` and `rows` are the step's maxima across DP ranks."""
+        self.counts, self.decode_query_len = counts, decode_query_len
+        self.captured, self.profiling = captured, profiling
         self.ends = counts  # each request's length after this step
-        self.max_tokens_across_dp, self.max_reqs_across_dp = (
-            max(int(counts.sum()), tokens),
-            max(len(counts), rows),
-        )
-        self.num_decodes = int((counts <= width).cumprod().sum())
+        self.max_tokens_across_dp = max(int(counts.sum()), tokens)
+        self.max_reqs_across_dp = max(len(counts), rows)
+        self.num_decodes = int((counts <= decode_query_len).cumprod().sum())
         self.reads: list[tuple[int, bool]] = []  # the arguments of each dense attention call in the last run
 
     def start_at(self, num_computed_tokens: np.ndarray) -> None:
         self.ends = num_computed_tokens + self.counts
 
     def at(self, depth: int, by_query: bool = False) -> HostLengths:
-        if by_query:
+        if by_query:  # only the decodes, with each query token as a sequence of its own
             ends, lengths = np.array(self.at(depth))[:, : None if depth else self.num_decodes]
             queries = np.arange(1, ends[-1] + 1)
             cached = np.repeat(lengths - ends, np.diff(ends, prepend=0))
             return HostLengths(queries.tolist(), (cached + queries).tolist())
         if depth == 0:
             return HostLengths(self.counts.cumsum().tolist(), self.ends.tolist())
-        windows = self.width * np.arange(1, len(self.counts) + 1)
-        return HostLengths(windows.tolist(), np.maximum(self.ends + depth, self.width).tolist())
+        # The host does not know how many drafts were accepted, so each row has a query for every case.
+        query_ends = self.decode_query_len * np.arange(1, len(self.counts) + 1)
+        return HostLengths(query_ends.tolist(), np.maximum(self.ends + depth, self.decode_query_len).tolist())
 
     def read(self, depth: int, by_query: bool = False) -> HostLengths:
+        """Like `at`, but records the call, so that a graph's replay can update this call's list."""
         self.reads.append((depth, by_query))
         return self.at(depth, by_query)
 
@@ -67,10 +71,8 @@ class Batches:
         self.inputs, self.lengths = inputs, lengths
         self.first_padding_slot, self.causal_mask = first_padding_slot, causal_mask
         lengths.reads.clear()
-        self.block_table, start = (
-            table.block_table.index_select(0, inputs.req_index),
-            inputs.exact_start(table),
-        )
+        self.block_table = table.block_table.index_select(0, inputs.req_index)
+        start = inputs.exact_start(table)
         self.end = start + inputs.count
         self.positions = start[inputs.token_to_req] + inputs.offset
         self.input_ids = table.token_ids[inputs.req_index[inputs.token_to_req], self.positions].long()
@@ -92,14 +94,14 @@ class Batches:
         """A token without a block (padding, or a draft past the length limit) has its own spare slot."""
         blocks = self.block_table[rows, positions // BLOCK_SIZE].long()
         spare = torch.arange(len(rows), device=rows.device) + self.first_padding_slot
-        held = positions < self.inputs.capacity[rows]
-        return torch.where(held, blocks * BLOCK_SIZE + positions % BLOCK_SIZE, spare)
+        has_block = positions < self.inputs.capacity[rows]
+        return torch.where(has_block, blocks * BLOCK_SIZE + positions % BLOCK_SIZE, spare)
 
     def draft(self, depth: int, positions: Tensor) -> Batch:
-        """One token a row, `depth` places after the last accepted one."""
-        width = self.lengths.width
+        """The batch of a later draft pass: one token a request, `depth` positions after the last accepted."""
+        decode_query_len = self.lengths.decode_query_len
         rows = torch.arange(len(positions), device=positions.device)
-        window_start = (self.end + (depth - width)).clamp(min=0)
+        window_start = (self.end + (depth - decode_query_len)).clamp(min=0)
         return Batch(
             self.slot_mapping(rows, positions),
             self.block_table,
@@ -108,7 +110,7 @@ class Batches:
             self.causal_mask,
             partial(self.lengths.read, depth),
             len(rows),
-            window=Window(width, rows * width + positions - window_start),
+            window=Window(decode_query_len, rows * decode_query_len + positions - window_start),
             max_tokens_across_dp=self.lengths.max_reqs_across_dp,
             captured=self.lengths.captured,
         )

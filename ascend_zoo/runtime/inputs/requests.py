@@ -21,40 +21,40 @@ NO_ADAPTER = -1
 @dataclass
 class Request:
     req_index: int
-    tokens: np.ndarray  # those that it arrived with; later ones are on the device only
+    tokens: np.ndarray  # those known when it was added. Later ones are on the device only
     prompt_length: int
     sampling: Sampling
     rules: Rules | None
-    speculated: bool = False  # once drafts were tested, only the device knows how many tokens are cached
-    last_step: tuple[Pending, int] | None = None  # and its row there
+    speculated: bool = False  # it has had drafts, so only the device knows how many tokens are cached
+    last_step: tuple[Pending, int] | None = None  # the results of its last step, and its row in them
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
-    def note_step(self, pending: Pending, row: int, *, tested_drafts: bool) -> None:
+    def note_step(self, pending: Pending, row: int, *, had_drafts: bool) -> None:
         self.last_step = pending, row
-        self.speculated |= tested_drafts
+        self.speculated |= had_drafts
 
 
 class Requests:
-    def __init__(self, options: Options, vocabulary: int, device: Device, block_size: int) -> None:
-        self.options, self.vocabulary, self.device = options, vocabulary, device
+    def __init__(self, options: Options, vocab_size: int, device: Device, block_size: int) -> None:
+        self.options, self.vocab_size, self.device = options, vocab_size, device
         self.by_id: dict[str, Request] = {}
         self.free = list(reversed(range(options.max_requests)))
         self.padding_req_index = options.max_requests
         rows = options.max_requests + 1
-        self.pages = block_size // BLOCK_SIZE  # the operators' blocks in each of the scheduler's
-        self.capacity = np.zeros(rows, np.int64)  # the tokens that its blocks hold
+        self.pages = block_size // BLOCK_SIZE  # kernel blocks in each of the scheduler's blocks
+        self.capacity = np.zeros(rows, np.int64)  # the tokens that each request's blocks have room for
         self.seed, self.top_k = np.zeros(rows, np.int64), np.ones(rows, np.int64)
         self.temperature, self.top_p, self.min_p, self.repetition_penalty = np.ones((4, rows), np.float32)
         self.lora_index = np.full(rows, NO_ADAPTER)
-        self.random = np.random.default_rng(options.seed)  # alike on all ranks, which must sample alike
-        # On the device: each request's pages, its tokens followed by its drafts, and how many are cached.
+        self.random = np.random.default_rng(options.seed)  # every TP rank must sample the same tokens
+        # On the device: each request's kernel blocks, its tokens and drafts, and how many tokens are cached.
         columns = blocks_for(options.positions, block_size) * self.pages
         self.block_table = torch.zeros(rows, columns, dtype=torch.int32, device=device.torch)
         self.token_ids = torch.zeros(rows, options.positions, dtype=torch.int32, device=device.torch)
         self.num_computed_tokens = torch.zeros(rows, dtype=torch.int64, device=device.torch)
 
     def remove(self, request_id: str) -> None:
-        """The scheduler also reports requests that ended before they ever ran."""
+        """An unknown id is ignored: the scheduler also reports requests that ended before they ever ran."""
         if request := self.by_id.pop(request_id, None):
             self.free.append(request.req_index)
 
@@ -63,19 +63,17 @@ class Requests:
         req_index, sampling = self.free.pop(), new.sampling
         tokens = np.array([*new.tokens, *[NO_DRAFT] * self.options.num_speculative_tokens], np.int32)
         self.device.upload(tokens, self.token_ids[req_index, : len(tokens)])
-        rules = Rules.of(sampling, new.prompt_length, self.vocabulary)
+        rules = Rules.of(sampling, new.prompt_length, self.vocab_size)
         known = tokens[: len(new.tokens)]
         self.by_id[new.id] = Request(req_index, known, new.prompt_length, sampling, rules)
         self.block_table[req_index].zero_()
         self.capacity[req_index] = 0
         random = self.random if sampling.seed is None else np.random.default_rng(sampling.seed % 2**64)
         self.seed[req_index] = random.integers(2**32)
-        self.top_k[req_index] = sampling.top_k if 0 < sampling.top_k < self.vocabulary else self.vocabulary
+        self.top_k[req_index] = sampling.top_k if 0 < sampling.top_k < self.vocab_size else self.vocab_size
         self.temperature[req_index], self.top_p[req_index] = sampling.temperature, sampling.top_p
-        self.min_p[req_index], self.repetition_penalty[req_index] = (
-            sampling.min_p,
-            sampling.repetition_penalty,
-        )
+        self.min_p[req_index] = sampling.min_p
+        self.repetition_penalty[req_index] = sampling.repetition_penalty
 
     def add_blocks(self, scheduled: Sequence[ScheduledRequest]) -> None:
         """Send only the new blocks, so that a step's cost does not grow with its context."""
@@ -88,8 +86,8 @@ class Requests:
                 entries.append(np.array([np.arange(first, first + len(pages)), pages], np.int32))
                 self.capacity[req_index] += len(pages) * BLOCK_SIZE
         if entries:
-            places, numbers = self.device.upload(np.hstack(entries))
-            self.block_table.view(-1)[places] = numbers
+            flat_indices, block_ids = self.device.upload(np.hstack(entries))
+            self.block_table.view(-1)[flat_indices] = block_ids
 
     def advance(self, req_indices: Tensor, samples: Tensor, computed: Tensor, tokens: Tensor) -> None:
         """After a step: each request has `computed` [B, 1] tokens cached, and `tokens` [B, n] follow them."""
@@ -99,6 +97,6 @@ class Requests:
         self.append(req_indices, samples, computed, tokens)
 
     def append(self, req_indices: Tensor, samples: Tensor, positions: Tensor, tokens: Tensor) -> None:
-        """Record new tokens [B, n], except for an unfinished prefill, whose next tokens are its prompt's."""
+        """Store `tokens` [B, n] where `samples` is true. The other rows are still in their prompts."""
         where = req_indices[:, None], positions
         self.token_ids[where] = torch.where(samples[:, None], tokens.int(), self.token_ids[where])

@@ -12,22 +12,22 @@ from ascend_zoo.runtime.inputs.requests import Request, Requests
 from ascend_zoo.runtime.outputs import Pending
 from ascend_zoo.runtime.types import ScheduledRequest
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # of each tensor in the buffer, in bytes
 
 
 @dataclass
 class Plan:
-    """The rows of a step: its requests, decodes first, then any padding. Arrays have an entry a row."""
+    """The rows of a step: its requests, decodes first, then any padding. Arrays have one entry per row."""
 
     ids: list[str]
     requests: list[Request]
-    graph_rows: int  # the size of the graph that runs it, or 0
+    graph_rows: int  # the padded batch size, or 0 for an eager step
     req_index: np.ndarray
-    start: np.ndarray  # exact, or an upper bound where `speculated`
-    count: np.ndarray
+    start: np.ndarray  # tokens already cached. Only an upper bound where `speculated`
+    count: np.ndarray  # tokens to compute, drafts included
     num_drafts: np.ndarray
     samples: np.ndarray  # false for an unfinished prefill
-    speculated: np.ndarray
+    speculated: np.ndarray  # as in `Request`
 
     @classmethod
     def of(
@@ -41,36 +41,35 @@ class Plan:
         scheduled = sorted(scheduled, key=lambda item: item.count > table.options.decode_query_len)
         requests, rows = [table.by_id[item.id] for item in scheduled], []
         for item, request in zip(scheduled, requests, strict=True):
-            samples = item.start + item.count - item.num_drafts >= len(request.tokens)
-            rows.append(
-                (request.req_index, item.start, item.count, item.num_drafts, samples, request.speculated)
-            )
+            start, count, num_drafts = item.start, item.count, item.num_drafts
+            samples = start + count - num_drafts >= len(request.tokens)
+            rows.append((request.req_index, start, count, num_drafts, samples, request.speculated))
         rows += [(table.padding_req_index, 0, count, 0, False, False) for count in padding]
         return cls([item.id for item in scheduled], requests, graph_rows, *np.array(rows, np.int64).T)
 
     def exact_start(self) -> np.ndarray:
-        """With drafts this waits for the last step, to learn how many were accepted."""
+        """Each row's cached tokens. With drafts this waits for the last step, to learn how many it kept."""
         start = self.start.copy()
         for row, request in enumerate(self.requests):
             if request.speculated and request.last_step:
-                pending, its_row = request.last_step
-                start[row] = pending.wait().num_computed_tokens[its_row, 0]
+                pending, last_row = request.last_step
+                start[row] = pending.wait().num_computed_tokens[last_row, 0]
         return start
 
-    def remember(self, pending: Pending) -> Pending:
+    def note_result(self, pending: Pending) -> Pending:
         """Tell each request where this step's results will be."""
         for row, request in enumerate(self.requests):
-            request.note_step(pending, row, tested_drafts=bool(self.num_drafts[row]))
+            request.note_step(pending, row, had_drafts=bool(self.num_drafts[row]))
         return pending
 
 
 class Inputs:
-    """Typed views of a byte buffer, on the host or the device. B rows, T tokens."""
+    """A step's input tensors, as views of one byte buffer on the host or the device."""
 
     def __init__(self, buffer: Tensor, rows: int, tokens: int) -> None:
         self.buffer, self.size = buffer, 0
         self.req_index = self.take(torch.int64, rows)
-        self.start = self.take(torch.int64, rows)  # negative: use the device's own count
+        self.start = self.take(torch.int64, rows)  # -1 where only the device knows it
         self.count = self.take(torch.int64, rows)
         self.num_drafts = self.take(torch.int64, rows)
         self.capacity = self.take(torch.int64, rows)
@@ -81,9 +80,10 @@ class Inputs:
         self.lora_index = self.take(torch.int64, rows)
         self.query_ends = self.take(torch.int32, rows)
         self.token_to_req = self.take(torch.int64, tokens)  # each token's row
-        self.offset = self.take(torch.int64, tokens)  # and its place there
+        self.offset = self.take(torch.int64, tokens)  # each token's index among its row's new tokens
 
     def take(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """A view of the buffer's next unused bytes."""
         first, length = self.size, math.prod(shape) * dtype.itemsize
         self.size += -(-length // ALIGNMENT) * ALIGNMENT
         return self.buffer[first : first + length].view(dtype).view(shape)
@@ -124,7 +124,7 @@ class InputBuffer:
         self.buffer = torch.zeros(size, dtype=torch.uint8, device=table.device.torch)
 
     def size(self, rows: int, tokens: int) -> int:
-        """A bound on `Inputs.size`."""
+        """An upper bound on `Inputs.size`, in bytes."""
         return 96 * rows + 16 * tokens + 16 * ALIGNMENT
 
     def views(self, plan: Plan) -> Inputs:

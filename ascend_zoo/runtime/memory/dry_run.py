@@ -45,9 +45,7 @@ class Operand:
     @property
     def nbytes(self) -> int:
         """A broadcast dimension counts once."""
-        sizes = (
-            size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True)
-        )
+        sizes = (n if stride else min(n, 1) for n, stride in zip(self.shape, self.strides, strict=True))
         return math.prod(sizes) * self.dtype.itemsize
 
 
@@ -73,21 +71,23 @@ class Recorder(TorchDispatchMode):
         self.trace, self.layers = Trace(), [""]
         self.made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.in_twin = False
-        self.forms: dict[object, Callable[[], Tensor]] = {}
+        self.result_makers: dict[object, Callable[[], Tensor]] = {}
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, schema = kwargs or {}, operator._schema
         if self.in_twin:
             return operator(*args, **kwargs)
         # torch works shapes out in Python, slowly, and each layer repeats the last one's calls.
-        form = operator, outline([args, *kwargs.items()])
-        known = self.forms.get(form)
+        key = operator, outline([args, *kwargs.items()])
+        known = self.result_makers.get(key)
         results = known() if known else operator(*args, **kwargs)
         given = {x.untyped_storage() for x in tensors([args, kwargs])}
         fresh = [x for x in tensors(results) if x.untyped_storage() not in given]
         if fresh and not known and isinstance(results, Tensor):
             layout = results.shape, results.stride()
-            self.forms[form] = partial(torch.empty_strided, *layout, dtype=results.dtype, device="meta")
+            self.result_makers[key] = partial(
+                torch.empty_strided, *layout, dtype=results.dtype, device="meta"
+            )
         self.count(fresh)
         name = schema.name.removeprefix("aten::")
         if (fresh or (given and schema.is_mutable)) and "empty" not in name:
@@ -96,7 +96,7 @@ class Recorder(TorchDispatchMode):
         return results
 
     def count(self, results: list[Tensor]) -> None:
-        """In the order of the results, on which the allocator's reserve depends."""
+        """Track new tensors until they are freed. Their order affects what the allocator reserves."""
         for storage in dict.fromkeys(x.untyped_storage() for x in results):
             self.made.add(storage)
             self.resize(storage.nbytes())
@@ -124,9 +124,8 @@ class Recorder(TorchDispatchMode):
             return Operand(tuple(x.shape), x.dtype, x.stride(), x.untyped_storage() not in self.made)
 
         arguments = tree_map_only(Tensor, describe, arguments)
-        self.trace.calls.append(
-            Call(kind, name, self.layers[-1], arguments, [*map(describe, tensors(results))])
-        )
+        outputs = [describe(x) for x in tensors(results)]
+        self.trace.calls.append(Call(kind, name, self.layers[-1], arguments, outputs))
 
     def enter(self, name: str, *_: Any) -> None:
         self.layers.append(name)
@@ -142,6 +141,7 @@ def tensors(tree: Any) -> list[Tensor]:
 
 
 def outline(value: Any) -> object:
+    """A hashable key for a call's arguments, in which a tensor counts by its shape, strides and type."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device
     return tuple(map(outline, value)) if isinstance(value, list | tuple) else (type(value), value)
@@ -149,7 +149,7 @@ def outline(value: Any) -> object:
 
 @contextmanager
 def recording(layers: dict[str, Layer]) -> Iterator[Trace]:
-    """Operators only check their limits, and collectives reach nobody."""
+    """Trace the calls made in the block. Operators only check their limits, and collectives send nothing."""
     with torch.inference_mode(), bound("shapes"), Recorder() as recorder, ExitStack() as undo:
         vars(ops).update({name: partial(recorder.vendor, name) for name in TWINS})
         undo.callback(vars(collectives).update, dict(vars(collectives)))
@@ -166,12 +166,12 @@ class NoDevice(Device):
 
 
 class DryRun:
-    """Takes models as a Loader lists them, before `load`. With a proposer, every step also drafts."""
+    """Takes models with shape-only weights, as a new `Loader` leaves them. With a proposer, steps draft."""
 
     def __init__(self, model: Model, proposer: Proposer | None, options: Options) -> None:
         with recording({}) as buffers:
             self.runner = runner = Runner(model, proposer, options, NoDevice())
-        self.buffers = buffers  # the runner's own, beside weights and caches
+        self.buffers = buffers  # the runner's own allocations, beside weights and caches
         self.options = options
         blocks = options.max_requests * blocks_for(options.positions, runner.caches.block_size)
         runner.caches.allocate(1 + blocks, options.max_tokens, runner.device.torch)
@@ -185,9 +185,9 @@ class DryRun:
     def step(
         self, counts: Sequence[int], cached: Sequence[int], modes: Sequence[str], *, captured: bool
     ) -> Trace:
-        """Row i brings counts[i] tokens after cached[i]. Decodes come first, and all replicas are alike.
+        """Row i brings counts[i] tokens after cached[i]. Decodes come first, and all DP ranks are alike.
 
-        It runs once for each variant of the head, while the earlier results are kept.
+        The step runs once for each of the head's `modes`. Earlier results stay allocated, as in graphs.
         """
         runner = self.runner
         plan = Plan.of((), runner.table, counts)
@@ -202,5 +202,5 @@ class DryRun:
 
     def decode(self, rows: int, context: int, modes: Sequence[str] = ("greedy",)) -> Trace:
         """The graph for `rows` requests, each of which has `context` tokens with this step's."""
-        width = self.options.decode_query_len
-        return self.step([width] * rows, [context - width] * rows, modes, captured=True)
+        query_len = self.options.decode_query_len
+        return self.step([query_len] * rows, [context - query_len] * rows, modes, captured=True)

@@ -23,7 +23,7 @@ class Footprint:
     communication: int
     activations: int
     graphs: int
-    rounding: int  # what the allocator's segments hold beyond those
+    rounding: int  # what the allocator reserves beyond the tensors' own bytes
     caches: KVCache
     calls: list[Call]  # of the largest step and of the largest decode
 
@@ -36,12 +36,11 @@ class Footprint:
         runner, sizes = run.runner, run.runner.graphs.sizes
         variants = runner.head.variants
         largest = run.record(lambda: largest_step(runner))
-        rows = max(sizes, default=options.most_decodes)
+        rows = max(sizes, default=options.max_decode_requests)
         decode = run.decode(rows, options.max_length, variants if sizes else variants[:1])
-        # Graphs share one pool. The smaller ones fit in what the largest leave, beside each one's result.
-        kept = (
-            len(variants) * sum(sizes) * options.decode_query_len * model.hidden_size * model.dtype.itemsize
-        )
+        # Graphs share one pool: the smaller ones reuse the largest one's memory, but each keeps its output.
+        output_tokens = len(variants) * sum(sizes) * options.decode_query_len
+        output_bytes = output_tokens * model.hidden_size * model.dtype.itemsize
         calls = largest.calls + decode.calls
         held = Segments()
         for size in weights:
@@ -53,7 +52,7 @@ class Footprint:
             run.buffers.live_bytes + runner.caches.padding_bytes(runner.padding_slots),
             communication_bytes(calls, mesh),
             largest.peak_bytes,
-            max(decode.peak_bytes, kept) if sizes else 0,
+            max(decode.peak_bytes, output_bytes) if sizes else 0,
             rounding + sum(each.segments.reserved - each.peak_bytes for each in steps),
             runner.caches,
             calls,
@@ -61,9 +60,8 @@ class Footprint:
 
     @property
     def total(self) -> int:
-        return (
-            self.weights + self.buffers + self.communication + self.activations + self.graphs + self.rounding
-        )
+        tensors = self.weights + self.buffers + self.activations + self.graphs
+        return tensors + self.communication + self.rounding
 
     def given_cache(self, blocks: int | None, size: int | None) -> int | None:
         """The cache's bytes, if --num-gpu-blocks-override or --kv-cache-memory-bytes sets them."""
@@ -82,13 +80,13 @@ class Footprint:
         return ((cache - caches.bytes_for(0)) // caches.block_bytes - 1) * caches.block_size
 
     def tokens(self, cache: int, length: int) -> int:
-        """As vLLM logs it: how many requests of full length fit, times that length."""
+        """The cache's size in tokens, as vLLM logs it: how many requests of `length` fit, times `length`."""
         whole = max(cache, 0) // self.caches.block_bytes * self.caches.block_bytes
         return whole * length // self.caches.bytes_for(length)
 
 
 def communication_bytes(calls: list[Call], mesh: Mesh) -> int:
-    """HCCL gives each communicator two windows when it is first used. The fused exchange has its own."""
+    """HCCL allocates two buffers for each communicator used. MoE dispatch has one of a different size."""
     used = {id(call.arguments["ranks"]) for call in calls if call.kind == "collective"}
-    ordinary = len(used) + 2 * (mesh.pp.size > 1)  # a pipeline has a way forth and a way back
+    ordinary = len(used) + 2 * (mesh.pp.size > 1)  # a pipeline has one for each direction
     return 2 * MIB * (ordinary * BUFFER_MIB + mesh.buffer_mib * (mesh.dispatch.size > 1))

@@ -22,12 +22,11 @@ class Need(NamedTuple):
 
     def shortfall(self, budget: int) -> str | None:
         """Why it does not fit, if it does not."""
-        weights, cache, missing = (size / GIB for size in (self.weights, self.cache, sum(self[:2]) - budget))
-        if missing <= 0:
+        weights, cache = self.weights / GIB, self.cache / GIB
+        if (missing := (self.weights + self.cache - budget) / GIB) <= 0:
             return None
-        remedy = (
-            "lower --max-model-len" if self.weights < budget else "use more devices or a smaller checkpoint"
-        )
+        weights_fit = self.weights < budget
+        remedy = "lower --max-model-len" if weights_fit else "use more devices or a smaller checkpoint"
         return (
             f"The model does not fit, by {missing:.2f} GiB a device: its weights take {weights:.2f} GiB and "
             f"the cache for one request of {self.tokens} tokens {cache:.2f} GiB, but the device offers "
@@ -42,10 +41,10 @@ def modest_cache_bytes(caches: KVCache) -> int:
 
 
 def largest_step(runner: Runner) -> None:
-    """The most rows and the most tokens, with prompts as long as they get. All of it is padding."""
+    """Run the step that needs the most memory: most rows, most tokens and longest prompts, all padding."""
     options = runner.options
     counts = np.ones(min(options.max_requests, options.max_tokens), np.int64)
-    room = (options.max_length - 1) * np.arange(len(counts))[::-1]  # in the rows after each
+    room = (options.max_length - 1) * np.arange(len(counts))[::-1]  # further tokens that later rows take
     counts += (options.max_tokens - len(counts) - room).clip(0, options.max_length - 1)
     plan = Plan.of((), runner.table, counts.tolist())
     context = max(layer.peak_context for layer in runner.layers.values())

@@ -17,7 +17,7 @@ class Segments:
         self.pools: dict[bool, list[tuple[int, int]]] = {False: [], True: []}  # free (size, address), sorted
 
     def take(self, size: int) -> Callable[[], None]:
-        """Returns the function that gives it back."""
+        """Allocate `size` bytes. Returns the function that frees them."""
         size = align(size + 32, 512)  # the vendor pads each tensor
         small = size <= MIB
         pool = self.pools[small]
@@ -30,7 +30,7 @@ class Segments:
         return lambda: release(pool, room, address)
 
     def grow(self, size: int, small: bool) -> None:
-        """By a page at the end of the one segment, or else by a segment apart from the others."""
+        """Reserve more memory: extend the expandable segment, or else add a segment that touches no other."""
         room = 2 * MIB if small else 20 * MIB
         if not self.expandable and size >= 10 * MIB:
             room = align(size, 2 * MIB)
@@ -40,6 +40,7 @@ class Segments:
 
 
 def release(pool: list[tuple[int, int]], size: int, address: int) -> None:
+    """Return a range to the pool, merged with any free neighbours."""
     for room, start in [(room, start) for room, start in pool if address in (start + room, start - size)]:
         pool.remove((room, start))
         size, address = size + room, min(address, start)

@@ -1,4 +1,4 @@
-"""Stands between the kernels and the device's operators, and holds each new call to its host twin."""
+"""Intercepts calls to the device's operators, and compares each new kind of call with its host twin."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -17,12 +17,12 @@ from ascend_zoo.kernels.limits import PACKED_SIZE
 from ascend_zoo.kernels.table import CAST, ops
 from ascend_zoo.runtime.device import Device
 
-# Of a row's norm. Rounding every intermediate value to bf16 costs up to 0.03, and wrong maths,
+# Relative to a row's norm. Rounding every intermediate value to bf16 costs up to 0.03, and wrong maths,
 # such as another rotary pairing, scale or mask, several times as much.
 TOLERANCE = 0.1
 NEAR_TIES = 0.02  # the share of tokens that rounding may send to another expert
 DISPATCH, COMBINE = "npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"
-OPAQUE = (2, 4, 5, 6)  # the results of DISPATCH that only the vendor's way back can read
+OPAQUE = (2, 4, 5, 6)  # the results of DISPATCH that only the vendor's COMBINE can read
 
 
 class Compared(NamedTuple):
@@ -41,7 +41,7 @@ class Compared(NamedTuple):
 
 
 class Comparer:
-    """The model goes on with the twin's results, so that one wrong operator does not condemn the next."""
+    """The model continues with the twin's results, so that one wrong operator cannot make later ones fail."""
 
     def __init__(
         self,
@@ -50,9 +50,9 @@ class Comparer:
         trying: Callable[[str], AbstractContextManager[None]],
         trusted: Collection[str],
     ) -> None:
-        """`host_groups` gives each communicator's double on the host. `trying` wraps each call on trial."""
+        """`host_groups` maps HCCL group names to the twins' gloo ones. `trying` wraps each device call."""
         self.device, self.host_groups, self.trying = device, host_groups, trying
-        # The way back can be tried only after the vendor's own way there.
+        # COMBINE reads the results of the vendor's DISPATCH, so it can be tried only if DISPATCH is.
         self.untried = {*trusted, *[COMBINE] * (DISPATCH in trusted)}
         self.on_device = {name: getattr(ops, name) for name in TWINS}
         self.compared: dict[tuple[str, str], Compared] = {}  # by operator and operands
@@ -88,9 +88,8 @@ class Comparer:
                 except torch.OutOfMemoryError:
                     raise
                 except RuntimeError as error:
-                    result = Compared(
-                        name, operands, math.inf, " ".join(str(error).split())[:500] or repr(error)
-                    )
+                    message = " ".join(str(error).split())[:500] or repr(error)
+                    result = Compared(name, operands, math.inf, message)
                 else:
                     results, changed = tree_map_only(Tensor, Tensor.cpu, (actual, written))
                     in_results = difference(name, tensors(results), tensors(expected), host_args[0])
@@ -107,8 +106,8 @@ class Comparer:
         results = tree_map_only(Tensor, lambda x: x.to(self.device.torch), expected)
         if name == DISPATCH and actual:
             return tuple(
-                self.stand_in(actual[place], expected[place]) if place in OPAQUE else result
-                for place, result in enumerate(results)
+                self.stand_in(actual[index], expected[index]) if index in OPAQUE else result
+                for index, result in enumerate(results)
             )
         return results
 
@@ -136,7 +135,7 @@ class Comparer:
 
 def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The operands that the vendor's schema marks as written."""
-    if not hasattr(torch.ops.npu, name):  # then all of them may be
+    if not hasattr(torch.ops.npu, name):  # without a schema, any tensor may be written
         return [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     arguments = getattr(torch.ops.npu, name).default._schema.arguments
     given = dict(zip((argument.name for argument in arguments), args, strict=False), **kwargs)
@@ -159,20 +158,20 @@ def difference(name: str, actual: list[Any], expected: list[Tensor], first_opera
         return math.inf
     pairs = [
         (one, other)
-        for place, (one, other) in enumerate(zip(actual, expected, strict=True))
-        if is_defined(other) and not (name == DISPATCH and place in OPAQUE)
+        for index, (one, other) in enumerate(zip(actual, expected, strict=True))
+        if is_defined(other) and not (name == DISPATCH and index in OPAQUE)
     ]
     if any(one is None or (one.shape, one.dtype) != (other.shape, other.dtype) for one, other in pairs):
         return math.inf
     if name.endswith("lightning_indexer"):
-        return chosen_error(*pairs[0])
+        return topk_indices_error(*pairs[0])
     if name == "npu_moe_gating_top_k":
         ours, theirs = (by_expert(weights, ids, first_operand) for weights, ids, _ in (actual, expected))
         swapped = ((ours > 0) != (theirs > 0)).any(1)
         if swapped.sum() <= len(swapped) * NEAR_TIES:
             ours[swapped] = theirs[swapped]
         pairs[:2] = [(ours, theirs)]
-    # An int8 row cannot be NaN, but its scale is where the row is undefined.
+    # The twins mark an undefined int8 row by a NaN scale, since the row itself cannot hold NaN.
     scales = (x for x in expected if x is not None and x.ndim == 1 and x.dtype == torch.float32 and len(x))
     scale = next(scales, None)
     errors = [0.0]
@@ -185,6 +184,7 @@ def difference(name: str, actual: list[Any], expected: list[Tensor], first_opera
 
 
 def is_defined(result: Tensor | None) -> bool:
+    """The twins fill a result that the vendor leaves undefined with NaN, or with the smallest integer."""
     if result is None:
         return False
     poison = result.isnan() if result.is_floating_point() else result == torch.iinfo(result.dtype).min
@@ -197,7 +197,7 @@ def row_error(actual: Tensor, expected: Tensor) -> float:
 
 def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
     """Each row's ‖actual - expected‖ / ‖expected‖. A tiny row is held to a tenth of the mean norm."""
-    if expected.dtype == torch.int8 and expected.shape[2:] == (1, PACKED_SIZE):  # some bytes are of floats
+    if expected.dtype == torch.int8 and expected.shape[2:] == (1, PACKED_SIZE):  # a packed MLA cache
         actual, expected = unpack(actual, torch.bfloat16), unpack(expected, torch.bfloat16)
     width = expected.shape[-1] if expected.ndim > 1 else 1
     actual, expected = actual.float().reshape(-1, width), expected.float().reshape(-1, width)
@@ -207,8 +207,8 @@ def row_errors(actual: Tensor, expected: Tensor) -> Tensor:
     return (wrong / norms.clamp(min=float(norms.mean()) / 10 + 1e-30)).nan_to_num(math.inf, math.inf)
 
 
-def chosen_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest share of a query's positions that one side lacks. Near ties may fall either way."""
+def topk_indices_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest share of a query's expected positions that is missing. Near ties may fall either way."""
     if ((actual < 0) != (expected < 0)).any():  # attention needs the padding last
         return 1.0
     rows = zip(actual.flatten(1), expected.flatten(1), strict=True)
@@ -216,9 +216,9 @@ def chosen_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def by_expert(weights: Tensor, ids: Tensor, logits: Tensor) -> Tensor:
-    """Experts with equal logits share a column, and an id that is out of range lands in one of its own."""
+    """Routing weights as [T, experts + 1]. Experts with equal logits share a column; bad ids get the last."""
     experts = logits.shape[1]
     known = ids.long().clamp(0, experts - 1)
     first_equal = (logits.gather(1, known)[..., None] == logits[:, None]).byte().argmax(2)
-    places = first_equal.where(known == ids, experts)
-    return torch.zeros(len(ids), experts + 1).scatter_add_(1, places, weights.float())
+    columns = first_equal.where(known == ids, experts)
+    return torch.zeros(len(ids), experts + 1).scatter_add_(1, columns, weights.float())

@@ -12,15 +12,15 @@ from ascend_zoo.checkpoint import Listing
 from ascend_zoo.checkpoint.files.sources import TYPES, Index, Wanted
 
 INT8_SPREAD = 74  # the root mean square of uniform int8 values
-USUAL_INPUTS = 4096  # for a layer whose scales are read before its matrix
+USUAL_INPUTS = 4096  # the input size assumed for a layer whose scales are read before its matrix
 PERIOD = 1_000_003  # a prime, so that no two rows or tiles of a matrix are alike
-STEP = 1 / 32  # of a static quantizer
+STEP = 1 / 32  # the scale of static int8 quantization
 
 
 @dataclass
 class RandomWeights(Listing):
     packs_int4: bool = True
-    inputs: dict[str, int] = field(default_factory=dict)  # of each int8 layer, for its scales
+    inputs: dict[str, int] = field(default_factory=dict)  # each int8 layer's input size, to set its scales
 
     def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
         """Ranks that read the same part get the same values."""

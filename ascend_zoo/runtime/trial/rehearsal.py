@@ -1,4 +1,4 @@
-"""One rank's rehearsal: a layer of each kind, with random weights, in the real runtime on an NPU."""
+"""One rank's operator trial: the real runtime runs one layer of each kind on an NPU, with random weights."""
 
 import re
 from collections import defaultdict
@@ -27,7 +27,7 @@ from ascend_zoo.runtime.trial.comparison import Compared, Comparer, row_errors
 from ascend_zoo.runtime.trial.random_weights import RandomWeights
 from ascend_zoo.runtime.types import NewRequest, Options, Sampling, Schedule, ScheduledRequest
 
-GRAPH = "graph replay"  # it is tried and named as an operator is
+GRAPH = "graph replay"  # stands in for an operator's name, in messages and in trusted_ops
 CHUNK = 136  # tokens of each prompt in the prefill: more than a block
 CONTEXT = 2304  # cached tokens of the second prompt: more than an indexer keeps, or the causal mask covers
 DECODES = 2
@@ -44,7 +44,7 @@ def distinct_layers(listing: Listing) -> tuple[int, ...]:
 
 
 class Trial:
-    """All ranks make the same calls. `announce` wraps each risky thing, as a fault may end the process."""
+    """All ranks make the same calls. `announce` names what is being tried, in case it kills the process."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Trial:
     def compare(
         self, model: Model, proposer: Proposer | None, loaders: Sequence[Loader], trusted: Collection[str]
     ) -> list[Compared]:
-        """Give the listed layers random weights, and hold each form of call in their steps to its twin."""
+        """Give the layers random weights, run some steps, and compare each kind of call with its twin."""
         self.model, self.proposer = model, proposer
         comparer = Comparer(self.device, self.host_groups, self.trying, trusted)
         with comparer.comparing():
@@ -108,7 +108,7 @@ class Trial:
 
     def start(self, *, graphs: bool) -> tuple[Runner, Schedule]:
         """A runner whose next step prefills a new prompt and the end of a long one."""
-        rows = min(2, self.options.most_decodes)
+        rows = min(2, self.options.max_decode_requests)
         options = replace(self.options, max_requests=rows, graph_sizes=[rows] * graphs, prefix_caching=False)
         runner = Runner(self.model, self.proposer, options, self.device)
         prefill, blocks = prefill_of(runner, self.model.vocab_size)
@@ -121,42 +121,39 @@ class Trial:
 def decode(runner: Runner, prefill: Schedule) -> Tensor:
     """The logits of the decodes that follow the prefill."""
     options, logits = runner.options, []
-    for ahead in range(0, DECODES * options.decode_query_len, options.decode_query_len):
-        work = [
-            ScheduledRequest(
-                w.id, w.start + w.count + ahead, options.decode_query_len, options.num_speculative_tokens
-            )
-            for w in prefill.scheduled
+    query_len = options.decode_query_len
+    for ahead in range(0, DECODES * query_len, query_len):
+        scheduled = [
+            ScheduledRequest(r.id, r.start + r.count + ahead, query_len, options.num_speculative_tokens)
+            for r in prefill.scheduled
         ]
-        runner.update(Schedule(work))
+        runner.update(Schedule(scheduled))
         runner.launch({}).wait()
         assert isinstance(runner.head, GenerateHead)  # a trial has no pipeline
-        logits.append(runner.head.sampler.reported[: len(work), 0].cpu())
+        logits.append(runner.head.sampler.reported[: len(scheduled), 0].cpu())
     return torch.cat(logits)
 
 
-def prefill_of(runner: Runner, vocabulary: int) -> tuple[Schedule, int]:
-    """The step, which brings all the blocks that the decodes will need too, and the cache's size."""
+def prefill_of(runner: Runner, vocab_size: int) -> tuple[Schedule, int]:
+    """A prefill step that also allocates the later decodes' blocks, and how many blocks the cache needs."""
     options, caches = runner.options, runner.caches
     size, later = caches.block_size, (DECODES + 2) * options.decode_query_len
     chunk = max(min(CHUNK, options.max_tokens // options.max_requests, options.max_length - later), 1)
     context = max(min(blocks_for(CONTEXT, size), (options.max_length - chunk - later) // size), 0) * size
     unused, generator = count(1), torch.Generator().manual_seed(0)
     sampling = Sampling(allowed_tokens=[1])  # so that rounding cannot send two runs different ways
-    arrivals, work = list[NewRequest](), list[ScheduledRequest]()
+    new_requests, scheduled = list[NewRequest](), list[ScheduledRequest]()
     for start in (context, 0)[: options.max_requests]:
-        name, tokens = (
-            f"request-{len(work)}",
-            torch.randint(vocabulary, (start + chunk,), generator=generator),
-        )
+        name = f"request-{len(scheduled)}"
+        tokens = torch.randint(vocab_size, (start + chunk,), generator=generator)
         pages = list(islice(unused, blocks_for(start + chunk + later, size)))
         states = [
             [0] * (start // size) + list(islice(unused, options.decode_query_len))
             for _ in range(caches.num_state_groups)
         ]
-        arrivals.append(NewRequest(name, tokens.tolist(), len(tokens), sampling))
-        work.append(ScheduledRequest(name, start, chunk, 0, [pages, *states]))
-    return Schedule(work, arrivals), next(unused)
+        new_requests.append(NewRequest(name, tokens.tolist(), len(tokens), sampling))
+        scheduled.append(ScheduledRequest(name, start, chunk, 0, [pages, *states]))
+    return Schedule(scheduled, new_requests), next(unused)
 
 
 def fill_caches(runner: Runner) -> None:
