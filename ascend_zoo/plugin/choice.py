@@ -13,14 +13,14 @@ DEVICE_FILES = Path("/dev")
 
 
 def is_ascend_host() -> bool:
-    """Device files, or else CANN's environment beside torch_npu: then missing devices are a fault."""
+    """True with NPU device files. Also true with CANN and torch_npu, so that missing devices are reported."""
     if any(DEVICE_FILES.glob("davinci[0-9]*")):
         return True
     return "ASCEND_HOME_PATH" in os.environ and importlib.util.find_spec("torch_npu") is not None
 
 
 def another_platform_works() -> bool:
-    """One of vLLM's own, or one that another package adds."""
+    """Whether one of vLLM's own platforms, or another plugin's, finds its hardware."""
     from vllm.platforms import builtin_platform_plugins
     from vllm.plugins import load_plugins_by_group
 

@@ -53,8 +53,8 @@ def declare_pages(**fields: Any) -> Any:
     return kv_cache_interface.FullAttentionSpec(**fields)
 
 
-def declare_state(span: int, size: int, options: Options) -> Any:
-    spec = MambaSpec(span, ((size,),), (torch.int8,))
+def declare_state(block_size: int, size: int, options: Options) -> Any:
+    spec = MambaSpec(block_size, ((size,),), (torch.int8,))
     if NAMED_MANAGERS:
         return managers.MambaManager.layer_config(
             spec,
@@ -70,7 +70,7 @@ def is_state(declared: Any) -> bool:
 
 
 def cache_group(declared: dict[str, Any]) -> Any:
-    """Declared caches that share a block table: paged ones, or one state."""
+    """vLLM's group for caches that share a block table: all the paged caches, or one recurrent state."""
     if NAMED_MANAGERS:
         return kv_cache_interface.KVCacheGroup.from_layers(declared)
     spec = next(iter(declared.values()))
@@ -96,15 +96,15 @@ def append_output(outputs: Any, output: Any) -> None:
 def reject_unseen_drafts(step: SchedulerOutput, table: Requests) -> None:
     """Before 0.35, vLLM shows drafts to the grammars only in a step that waits for the one before it.
 
-    In any other, the masks that follow a draft allow every token, so no draft may stand.
+    In any other, the masks that follow a draft allow every token, so every draft must be rejected.
     """
     if hasattr(step, "has_structured_output_spec_decode"):
         return
     if step.pending_structured_output_tokens or not step.has_structured_output_requests:
         return
     cached = step.scheduled_cached_reqs
-    for name, start in zip(cached.req_ids, cached.num_computed_tokens, strict=True):
-        if -1 in (drafts := step.scheduled_spec_decode_tokens.get(name, ())):
-            end = start + step.num_scheduled_tokens[name]
+    for req_id, start in zip(cached.req_ids, cached.num_computed_tokens, strict=True):
+        if -1 in (drafts := step.scheduled_spec_decode_tokens.get(req_id, ())):
+            end = start + step.num_scheduled_tokens[req_id]
             with torch.inference_mode():
-                table.token_ids[table.by_id[name].req_index, end - len(drafts) : end].fill_(NO_DRAFT)
+                table.token_ids[table.by_id[req_id].req_index, end - len(drafts) : end].fill_(NO_DRAFT)

@@ -1,7 +1,7 @@
-"""Why a launch ended. vLLM buries the cause in its processes' tracebacks, and often exits with status 0.
+"""Reports why a server stopped. vLLM buries the cause in tracebacks, and often exits with status 0.
 
-So each worker and engine keeps a connection to the process that launched it, over which it sends what to
-report should it end now. The first one to fail gives the cause, since its end brings the others down.
+So each worker and engine keeps a connection to the launcher, the process that started them all. It sends the
+message to report if it should end now. The first to fail gives the cause, since the others fail after it.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from functools import cache, partial
 from multiprocessing import parent_process
 from multiprocessing.connection import Client, Connection, Listener
 from multiprocessing.util import Finalize
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -29,9 +29,15 @@ WAIT_SECONDS = 15
 HEAD_START_SECONDS = 0.5
 
 
+class Ending(NamedTuple):
+    time: float
+    pid: int
+    message: str  # the last that the process sent
+
+
 class Launcher:
     def __init__(self) -> None:
-        self.endings: list[tuple[float, int, str]] = []  # each process's time, id and last message
+        self.endings: list[Ending] = []
         self.processes: list[psutil.Process] = []
         self.signals, self.signal_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         # A forked child inherits the handlers, and its own signals must not count.
@@ -56,8 +62,9 @@ class Launcher:
                 self.processes.append(psutil.Process(pid))
             while True:
                 message = connection.recv_bytes().decode()
-        # A kill closes all of a process's sockets at once, so a peer's complaint may be read first.
-        self.endings.append((time.monotonic() - HEAD_START_SECONDS * (message == RUNNING), pid, message))
+        # A killed process's peers may report their own errors before its end is seen, so date it earlier.
+        ended_at = time.monotonic() - HEAD_START_SECONDS * (message == RUNNING)
+        self.endings.append(Ending(ended_at, pid, message))
 
     def note_stop_signals(self) -> None:
         """vLLM kills its processes in an orderly shutdown too, so only the signal tells the two apart."""
@@ -81,9 +88,8 @@ class Launcher:
     def report(self) -> None:
         """A program that uses `LLM` keeps its own exit status, and may end its engines when it likes."""
         if not is_vllm_serve():
-            for _, _, cause in sorted(self.endings)[:1]:
-                if cause not in (RUNNING, ORDERLY):
-                    print(f"\nascend-zoo stopped: {cause}", file=sys.stderr)
+            if self.endings and (cause := min(self.endings).message) not in (RUNNING, ORDERLY):
+                print(f"\nascend-zoo stopped: {cause}", file=sys.stderr)
         elif (self.processes or self.endings) and not self.was_asked_to_stop():
             psutil.wait_procs(self.processes, WAIT_SECONDS)  # orphaned workers may still be printing
             sys.stdout.flush()
@@ -91,11 +97,13 @@ class Launcher:
             os._exit(1)
 
     def cause(self) -> str:
-        _, pid, message = min((each for each in self.endings if each[2] != ORDERLY), default=(0, 0, ORDERLY))
+        failures = (ending for ending in self.endings if ending.message != ORDERLY)
+        _, pid, message = min(failures, default=Ending(0, 0, ORDERLY))
         if message not in (RUNNING, ORDERLY):
             return message
         own_error = getattr(sys, "last_value", None)
-        if isinstance(own_error, Exception) and not isinstance(own_error, RuntimeError):  # vLLM's, on a death
+        # vLLM raises RuntimeError when a child dies, and that says nothing of the cause.
+        if isinstance(own_error, Exception) and not isinstance(own_error, RuntimeError):
             return describe(own_error)
         if message == ORDERLY:
             return "A worker or an engine was told to stop, but this process was not. See the log above."
@@ -128,17 +136,17 @@ def listen() -> None:
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """In the launcher, where pydantic would bury the message of a refused launch in its own."""
+    """Report an error in the configuration as the cause, since pydantic would bury it in its own message."""
     try:
         yield
     except Exception as error:
         if is_vllm_serve() and is_launcher():
-            launcher().endings.append((time.monotonic(), os.getpid(), describe(error)))
+            launcher().endings.append(Ending(time.monotonic(), os.getpid(), describe(error)))
         raise
 
 
 def join() -> None:
-    """In a worker or an engine. It does nothing in the launcher itself, or on a host that has none."""
+    """Connect a worker or an engine to the launcher. It does nothing unless the launcher is an ancestor."""
     global to_launcher
     pid, _, address = os.environ.get(ADDRESS, "").partition(" ")
     if to_launcher is None and pid in (str(parent.pid) for parent in psutil.Process().parents()):
@@ -156,7 +164,7 @@ def send(message: str) -> None:
 
 @contextmanager
 def blaming(cause: str) -> Iterator[None]:
-    """For a block that may end the process without an exception."""
+    """Have `cause` reported if the process dies inside the block, where no exception would tell why."""
     send(cause)
     try:
         yield
@@ -165,7 +173,7 @@ def blaming(cause: str) -> Iterator[None]:
 
 
 def leave(cause: str | None = None) -> None:
-    """This process is ending: for the given cause, or by the error now being handled, or else in order."""
+    """Tell the launcher why this process ends: `cause`, or the error being handled, or an orderly stop."""
     error = sys.exception()
     send(cause or (describe(error) if isinstance(error, Exception) else ORDERLY))
     if to_launcher:
@@ -173,7 +181,7 @@ def leave(cause: str | None = None) -> None:
 
 
 def describe(error: Exception) -> str:
-    """The package's own errors end in their remedy."""
+    """A message with a remedy. This package's own errors already end in one."""
     if isinstance(error, torch.OutOfMemoryError):
         return f"{str(error).partition('. ')[0]}. Lower --gpu-memory-utilization or --max-num-batched-tokens."
     if isinstance(error, ValueError | MemoryError | OSError):

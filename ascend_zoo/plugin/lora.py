@@ -30,9 +30,9 @@ class LoraExecutor(Executor):
         super().__init__(vllm_config, *args, **kwargs)
 
     def assign_version(self, request: Request) -> None:
-        """vLLM counts ids against --max-loras, and hashes the salt into the prefix and offload caches."""
+        """Use the version as the adapter's id and as the cache salt, so that versions share no blocks."""
         adapter = request.lora_request
-        version = 1 + secrets.randbits(60)  # no folder has it, so the workers will refuse, with the cause
+        version = 1 + secrets.randbits(60)  # if loading fails, workers refuse this version, and say why
         with suppress(Exception):  # vLLM's executors differ in the type that a worker's error gets
             self.add_lora(adapter)
             version = self.versions[adapter.lora_int_id, adapter.lora_path]
@@ -43,14 +43,15 @@ class LoraExecutor(Executor):
         self.requests.add(request)
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        number, path = key = lora_request.lora_int_id, lora_request.lora_path
+        lora_id, path = key = lora_request.lora_int_id, lora_request.lora_path
         if lora_request.load_inplace or key not in self.versions:
-            older = {version for (n, p), version in self.versions.items() if n == number or p == path}
+            older = {version for (n, p), version in self.versions.items() if n == lora_id or p == path}
             waiting = {name: version for name, version in self.unfinished() if version in older}
             self.versions[key] = self.collective_rpc("add_adapter", args=(path, waiting))[0]
         return True
 
     def unfinished(self) -> Iterable[tuple[str, int]]:
+        """The id and adapter version of each unfinished request."""
         return ((r.request_id, r.lora_request.lora_int_id) for r in self.requests if not r.is_finished())
 
     def remove_lora(self, lora_id: int) -> bool:

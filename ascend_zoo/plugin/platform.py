@@ -65,19 +65,15 @@ class AscendPlatform(Platform):
     @naming_missing_interfaces()
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from ascend_zoo.plugin.config.hooks import apply_defaults
-        from ascend_zoo.plugin.exits import refusing
 
-        with refusing():
-            apply_defaults(vllm_config)
+        apply_defaults(vllm_config)
 
     @classmethod
     @naming_missing_interfaces()
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from ascend_zoo.plugin.config.hooks import check_and_update
-        from ascend_zoo.plugin.exits import refusing
 
-        with refusing():
-            check_and_update(vllm_config)
+        check_and_update(vllm_config)
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
@@ -99,12 +95,12 @@ class AscendPlatform(Platform):
 
     @classmethod
     def supports_eplb(cls) -> bool:
-        """Its flags change no answer, so they are accepted, with a warning."""
+        """Experts are not balanced, but the flags change no output, so they are accepted with a warning."""
         return True
 
     @classmethod
     def check_and_update_eplb_config(cls, parallel_config: Any) -> None:
-        """Nothing reads it."""
+        """The EPLB configuration is ignored, so there is nothing to check."""
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
@@ -116,7 +112,7 @@ class AscendPlatform(Platform):
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
-        """For vLLM's own tensors, which never reach the device."""
+        """This concerns only vLLM's own tensors, which are never copied to the device."""
         return False
 
     @classmethod

@@ -41,7 +41,7 @@ def naming_missing_interfaces() -> Iterator[None]:
 
 
 def lacking_module(error: ImportError | AttributeError) -> str:
-    """The module of whatever was asked for the missing name."""
+    """The module in which a name was not found, or that defines the object that lacks the attribute."""
     if isinstance(error, ImportError):
         return error.name or ""
     return getattr(error.obj, "__module__", None) or getattr(error.obj, "__name__", "")

@@ -22,10 +22,10 @@ class Scheduler(scheduler.Scheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.alone: WeakSet[Any] = WeakSet()  # requests that met NaN, and now take no prefix hits
-        # A request's bad blocks are offered to host memory in the steps already scheduled, and the next.
+        self.retried: WeakSet[Any] = WeakSet()  # requests that met NaN, and now run without prefix hits
+        # The steps already scheduled, and the next, may still offload a failed request's blocks.
         self.lately_failed: deque[set[str]] = deque(maxlen=self.vllm_config.max_concurrent_batches + 2)
-        self.bad_stores: set[int] = set()
+        self.bad_stores: set[int] = set()  # the ids of unfinished jobs that offload such blocks
 
     def add_request(self, request: Any) -> None:
         if request.lora_request and self.lora_config:
@@ -44,8 +44,8 @@ class Scheduler(scheduler.Scheduler):
         if not (refused or has_nan):
             return super().update_from_output(step, result)
         self.forget_blocks(step, {*refused, *has_nan})
-        errors = {name: RequestError("internal_error", NAN) for name in has_nan if not self.retry(name)}
-        errors |= {name: RequestError("validation_error", reason) for name, reason in refused.items()}
+        errors = {req_id: RequestError("internal_error", NAN) for req_id in has_nan if not self.retry(req_id)}
+        errors |= {req_id: RequestError("validation_error", reason) for req_id, reason in refused.items()}
         failed = self.finish_requests(list(errors), RequestStatus.FINISHED_ERROR)
         outputs = super().update_from_output(step, result)
         for request in failed:
@@ -55,35 +55,38 @@ class Scheduler(scheduler.Scheduler):
             compat.append_output(outputs.setdefault(request.client_index, EngineCoreOutputs()), ending)
         return outputs
 
-    def forget_blocks(self, step: Any, names: set[str]) -> None:
-        """They hold NaN, or the base's keys under a refused adapter's name, and must not be prefix hits."""
-        tables = [
-            table for r in translate.scheduled_requests(step) if r.id in names for table in r.new_blocks
-        ]
-        for name in names & self.requests.keys():
-            tables += self.kv_cache_manager.get_block_ids(name)
+    def forget_blocks(self, step: Any, req_ids: set[str]) -> None:
+        """Evict failed requests' blocks from the prefix cache: they hold NaN, or lack a refused adapter."""
+        failed = [request for request in translate.scheduled_requests(step) if request.id in req_ids]
+        tables = [table for request in failed for table in request.new_blocks]
+        for req_id in req_ids & self.requests.keys():
+            tables += self.kv_cache_manager.get_block_ids(req_id)
         self.kv_cache_manager.evict_blocks({block for table in tables for block in table})
 
-    def drop_stores(self, step: Any, result: Any, names: set[str]) -> None:
+    def drop_stores(self, step: Any, result: Any, req_ids: set[str]) -> None:
         """Report these requests' copies to host memory as failed, so that vLLM never offers them as hits."""
-        self.lately_failed.append(names)
+        self.lately_failed.append(req_ids)
         failed, jobs = set().union(*self.lately_failed), step.kv_connector_metadata.store_jobs
         self.bad_stores |= {number for number, job in jobs.items() if job.req_id in failed}
         if result.kv_connector_output and (progress := result.kv_connector_output.kv_connector_worker_meta):
             progress.failed_jobs |= self.bad_stores & progress.completed_jobs.keys()
             self.bad_stores -= progress.completed_jobs.keys()
 
-    def retry(self, name: str) -> bool:
-        """Its NaN may be another's: a mask does not cancel one, so it spoils the prefix before it too."""
-        if (request := self.requests.get(name)) is None:
+    def retry(self, req_id: str) -> bool:
+        """Run a request that met NaN once more, without the prefix cache. False if that has been tried.
+
+        The NaN may come from another request's blocks: attention's mask does not hide NaN, so a later
+        token's NaN also reaches the shared prefix.
+        """
+        if (request := self.requests.get(req_id)) is None:
             return True
         if request.status != RequestStatus.RUNNING or request.num_stale_output_tokens:
             request.drop_stale_output = True  # the step is from before a preemption
             return True
-        if request in self.alone:
-            logger.error("Request %s: %s", name, NAN)
+        if request in self.retried:
+            logger.error("Request %s: %s", req_id, NAN)
             return False
-        self.alone.add(request)
+        self.retried.add(request)
         request.prefix_cache_hit_limit = 0
         self.running.remove(request)
         self._preempt_request(request, time.monotonic(), drop_stale_output=True)
@@ -101,14 +104,14 @@ class Scheduler(scheduler.Scheduler):
         return finished
 
 
-PATIENCE = 4  # the steps in a row that a decoding request may sit out
+PATIENCE = 4  # the most consecutive steps that may skip a decoding request
 
 
 class PrefillFirst(Scheduler):
-    """Decodes sit out while a prompt can advance. After PATIENCE such steps comes one of vLLM's own."""
+    """Skips decodes while a prefill can run. After PATIENCE such steps, vLLM schedules one as usual."""
 
     steps_held = 0
-    blocked = False  # the last try ran no prompt, for want of blocks, say. Trying again would waste steps
+    blocked = False  # the last step without decodes ran no prefill either, e.g. for lack of free blocks
 
     def schedule(self, throttle_prefills: bool = False) -> Any:
         running, waiting = self.get_request_counts()

@@ -25,6 +25,7 @@ from ascend_zoo.plugin.planner.sizing import LayoutPlanner, settle_layout, this_
 from ascend_zoo.runtime.environment import variable_faults, variable_warnings
 
 
+@exits.refusing()
 def apply_defaults(config: VllmConfig) -> None:
     """Nothing is compiled, and only decode steps are captured."""
     compilation = config.compilation_config
@@ -47,7 +48,7 @@ def apply_defaults(config: VllmConfig) -> None:
 
 
 def apply_overrides(model: ModelConfig) -> None:
-    """vLLM overrides the parsed config, which loses rope_theta and leaves derived lists as they were."""
+    """Apply --hf-overrides before parsing. vLLM does so after, losing rope_theta and derived lists."""
     if not model.hf_overrides or callable(model.hf_overrides):
         return
     stored = get_hf_file_to_dict("config.json", model.hf_config_path or model.model, model.revision)
@@ -59,13 +60,10 @@ def apply_overrides(model: ModelConfig) -> None:
 
 
 def review(config: VllmConfig, settings: Settings) -> list[Note]:
-    """The settings of a launch that are ignored. Those that are refused raise, all in one error."""
+    """Returns a note for each setting that is ignored. Raises one error that lists all that are refused."""
     notes = [*review_keys(config.additional_config, Settings.model_fields), *review_variables(os.environ)]
-    faults = [
-        *flag_faults(config),
-        *variable_faults(),
-        *(note.text for note in notes if note.verdict == "refused"),
-    ]
+    faults = [*flag_faults(config), *variable_faults()]
+    faults += [note.text for note in notes if note.verdict == "refused"]
     if config.model_config.enforce_eager and settings.torchair_graph_config.enabled:
         faults.append("torchair_graph_config asks for graphs and --enforce-eager for none; drop one.")
     if faults:
@@ -83,7 +81,7 @@ def review(config: VllmConfig, settings: Settings) -> list[Note]:
 def warn_of_eager_batches(config: VllmConfig) -> None:
     """Capture sizes count tokens, so with drafts a list easily stops short of the largest batch."""
     options = runtime_options(config)
-    covered, most = max(options.graph_sizes or [0]), options.most_decodes
+    covered, most = max(options.graph_sizes or [0]), options.max_decode_requests
     if wants_graphs(config) and covered < most:
         logger.warning(
             "Decode batches of more than %d requests have no graph and will be slow; "
@@ -102,11 +100,12 @@ def choose_scheduler(config: VllmConfig, *, prefill_first: bool) -> None:
 
 
 def check_headers(planner: LayoutPlanner) -> None:
-    """Hold the weights that are already here to the model, before any worker starts. doctor has its own."""
+    """Check local weight files against the model before any worker starts. doctor checks them itself."""
     if not planner.settings.planning and any(Path(planner.config.model_config.model).glob("*.safetensors*")):
         planner.stages(planner.layout)[-1].check_local_files()
 
 
+@exits.refusing()
 def check_and_update(config: VllmConfig) -> None:
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = "ascend_zoo.plugin.worker.worker.Worker"
@@ -126,9 +125,10 @@ def check_and_update(config: VllmConfig) -> None:
     # vLLM calls again in the engine's process, once a hybrid model's larger block size is set.
     if config.cache_config.num_gpu_blocks is None:
         config.cache_config.block_size = BLOCK_SIZE
-    planner = LayoutPlanner(
-        config, None if settled else settings.planning.host if settings.planning else this_host()
-    )  # only the layout's choice needs the host
+    host = None  # only the choice of a layout needs it
+    if not settled:
+        host = settings.planning.host if settings.planning else this_host()
+    planner = LayoutPlanner(config, host)
     if not settled:
         for note in notes:
             logger.log(logging.WARNING if note.verdict == "costly" else logging.INFO, "%s", note.text)

@@ -1,4 +1,4 @@
-"""Judges a launch script written for vllm-ascend, by the table in migration.yaml."""
+"""Sorts vllm-ascend's variables and keys into honoured, ignored and refused, by migration.yaml."""
 
 import json
 import os
@@ -37,14 +37,14 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 
 def is_on(value: Any) -> bool:
-    """Scripts also write switches as strings, and a section may hold its own."""
+    """Whether a setting is switched on. It may be a string, or a section with an `enabled` key."""
     if isinstance(value, dict):
         switches = [value[name] for name in ("enabled", "enable") if name in value]
         return any(map(is_on, switches or value.values()))
     return bool(value) and str(value).strip().lower() not in ("0", "false", "no", "off", "none", "auto")
 
 
-def planner(name: str, shown: str, value: Any, rule: Rule) -> Iterator[Note]:
+def apply_rule(name: str, shown: str, value: Any, rule: Rule) -> Iterator[Note]:
     if rule.verdict == "foreign" or (rule.verdict == "refused" and is_on(value)):
         yield Note(name, "refused", f"ascend-zoo does not support {shown}. {rule.text}")
     elif rule.verdict in ("ignored", "costly"):
@@ -55,7 +55,7 @@ def planner(name: str, shown: str, value: Any, rule: Rule) -> Iterator[Note]:
 def review_variables(environ: Mapping[str, str]) -> Iterator[Note]:
     for name, value in environ.items():
         if value and name in VARIABLES:
-            yield from planner(name, f"{name}={value}", value, VARIABLES[name])
+            yield from apply_rule(name, f"{name}={value}", value, VARIABLES[name])
         elif name.startswith("VLLM_ASCEND_") and name not in VARIABLES:
             # No refusal: Kubernetes makes such variables for a service that is called vllm-ascend.
             text = f"Ignoring {name}, which is unknown. The nearest known is {nearest(name, VARIABLES)}."
@@ -75,7 +75,7 @@ def review_keys(additional_config: Mapping[str, Any], own: Iterable[str]) -> Ite
     for key, value in flatten(additional_config):
         if key in KEYS:
             shown = key if isinstance(value, dict) else f"{key}: {json.dumps(value, default=str)}"
-            yield from planner(key, f"--additional-config {shown}", value, KEYS[key])
+            yield from apply_rule(key, f"--additional-config {shown}", value, KEYS[key])
         elif key in SECTIONS:
             yield Note(key, "refused", f"--additional-config {key} must be a JSON object.")
         elif key not in own:
@@ -97,7 +97,7 @@ def honoured(additional_config: Mapping[str, Any], own: Iterable[str]) -> dict[s
 
 @contextmanager
 def variables_hidden() -> Iterator[None]:
-    """For vLLM's check of the environment, which would report them again as unknown, or stop on them."""
+    """Hide vllm-ascend's variables from vLLM's own check, which would warn of them again, or stop."""
     names = [name for name in os.environ if name in VARIABLES or name.startswith("VLLM_ASCEND_")]
     hidden = {name: os.environ.pop(name) for name in names}
     try:

@@ -42,33 +42,29 @@ def graph_requests(config: VllmConfig) -> list[int]:
     if torchair.enabled and torchair.graph_batch_sizes and wants_graphs(config):
         # The runtime cuts each size to the largest batch that can decode.
         return [*torchair.graph_batch_sizes, config.scheduler_config.max_num_seqs]
-    compilation, width = config.compilation_config, 1 + config.num_speculative_tokens
+    compilation, decode_query_len = config.compilation_config, 1 + config.num_speculative_tokens
     if not compilation.cudagraph_capture_sizes:
         return []
-    most_tokens = compilation.max_decode_cudagraph_capture_tokens or math.inf
-    return sorted(
-        size for size in compilation.decode_cudagraph_capture_request_sizes if size * width <= most_tokens
-    )
+    max_tokens = compilation.max_decode_cudagraph_capture_tokens or math.inf
+    sizes = compilation.decode_cudagraph_capture_request_sizes
+    return sorted(size for size in sizes if size * decode_query_len <= max_tokens)
 
 
 def runtime_options(config: VllmConfig) -> Options:
-    model, drafts, reasoning = config.model_config, config.num_speculative_tokens, None
-    if (marks := config.reasoning_config) and marks.reasoning_start_token_ids:
-        reasoning = Reasoning(
-            marks.reasoning_start_token_ids,
-            marks.natural_reasoning_end_token_ids,
-            marks.reasoning_end_token_ids,
-        )
-    replica, state = config.parallel_config.data_parallel_index, config.cache_config.mamba_ssm_cache_dtype
+    model, reasoning = config.model_config, None
+    if (given := config.reasoning_config) and given.reasoning_start_token_ids:
+        start, end = given.reasoning_start_token_ids, given.natural_reasoning_end_token_ids
+        reasoning = Reasoning(start, end, forced_end=given.reasoning_end_token_ids)
+    dp_rank, state = config.parallel_config.data_parallel_index, config.cache_config.mamba_ssm_cache_dtype
     return Options(
         max_requests=config.scheduler_config.max_num_seqs,
         max_tokens=config.scheduler_config.max_num_batched_tokens,
         max_length=model.max_model_len,
-        num_speculative_tokens=drafts,
+        num_speculative_tokens=config.num_speculative_tokens,
         graph_sizes=graph_requests(config),
         logprobs_mode=model.logprobs_mode,
         reasoning=reasoning,
-        seed=model.seed + (replica << 32),  # replicas must not sample alike
+        seed=model.seed + (dp_rank << 32),  # DP ranks must not draw the same random numbers
         state_dtype=torch.bfloat16 if state == "bfloat16" else torch.float32,
         prefix_caching=config.cache_config.enable_prefix_caching,
     )

@@ -85,6 +85,7 @@ def spelled(value: object) -> str:
 
 
 def unmet(setting: str, value: object, honoured: tuple[object, ...]) -> Iterator[str]:
+    """Yields one error message if the value is not among those honoured."""
     if value is not compat.ABSENT and value not in honoured:
         given = f"{setting} {spelled(value)}" if type(value) in (str, int, float, torch.dtype) else setting
         choices = " or ".join(spelled(choice) for choice in honoured if choice)
@@ -97,16 +98,12 @@ def flag_faults(config: VllmConfig) -> Iterator[str]:
         yield from unmet(flag, compat.setting(config, path), honoured)
     for flag in CHOSEN_FOR_YOU:
         yield from unmet(flag, flag in Settings.read(config.additional_config).given_flags, OFF)
-    yield from unmet(
-        "head_dtype in config.json",
-        getattr(config.model_config.hf_config, "head_dtype", None),
-        (None, "model"),
-    )
+    head_dtype = getattr(config.model_config.hf_config, "head_dtype", None)
+    yield from unmet("head_dtype in config.json", head_dtype, (None, "model"))
+    dp_size = config.parallel_config.data_parallel_size
     if lora := config.lora_config:
         yield from unmet("--lora-dtype", lora.lora_dtype, ("auto", config.model_config.dtype))
-        yield from unmet(
-            "--enable-lora with --data-parallel-size", config.parallel_config.data_parallel_size, (1,)
-        )
+        yield from unmet("--enable-lora with --data-parallel-size", dp_size, (1,))
         yield from unmet("--lora-target-modules", lora.target_modules, OFF)
         yield from unmet("--default-mm-loras", lora.default_mm_loras, OFF)
     if config.speculative_config:
@@ -114,9 +111,9 @@ def flag_faults(config: VllmConfig) -> Iterator[str]:
     yield from int8_cache_faults(config)
     if config.scheduler_config.max_num_seqs > MAX_REQUESTS:
         yield f"ascend-zoo runs at most {MAX_REQUESTS} requests in a step; lower --max-num-seqs."
-    lockstep = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
+    lockstep = dp_size > 1 and config.model_config.is_moe
     if lockstep and config.scheduler_config.async_scheduling and config.max_concurrent_batches > 2:
-        # vLLM could then hold back a step for its grammars while the other replicas wait for it.
+        # vLLM could then hold back a step for its grammars while the other DP ranks wait for it.
         yield (
             "Replicas that share experts cannot have more than two steps in flight; drop "
             "--async-scheduling-depth, and under --pipeline-parallel-size add --no-async-scheduling."
@@ -145,9 +142,8 @@ def speculation_faults(config: VllmConfig) -> Iterator[str]:
     for key, honoured in SPECULATION.items():
         yield from unmet(f"--speculative-config {key}", compat.setting(speculation, key), honoured)
     if speculation.method == "mtp":  # its layer comes from the target's own checkpoint
-        yield from unmet(
-            "--speculative-config model", speculation.draft_model_config.model, (config.model_config.model,)
-        )
+        draft_model = speculation.draft_model_config.model
+        yield from unmet("--speculative-config model", draft_model, (config.model_config.model,))
     if config.parallel_config.pipeline_parallel_size > 1 and not config.scheduler_config.async_scheduling:
         yield (
             "vLLM mis-schedules drafts under --pipeline-parallel-size with --no-async-scheduling; "
@@ -164,12 +160,8 @@ def refuse_request(params: Any) -> None:
         if not isinstance((params.extra_args or {}).get(name), dict | None):
             raise VLLMValidationError(f"{name} must be a JSON object.", parameter=name)
     if params.prompt_logprobs is not None and not params.skip_reading_prefix_cache:
-        raise VLLMValidationError(
-            "prompt_logprobs needs the whole prompt computed; leave skip_reading_prefix_cache unset.",
-            parameter="skip_reading_prefix_cache",
-        )
+        message = "prompt_logprobs needs the whole prompt computed; leave skip_reading_prefix_cache unset."
+        raise VLLMValidationError(message, parameter="skip_reading_prefix_cache")
     if sum(map(len, params.bad_words or ())) > MAX_BAD_WORD_CHARACTERS:
-        raise VLLMValidationError(
-            f"bad_words may hold {MAX_BAD_WORD_CHARACTERS} characters in all; send fewer.",
-            parameter="bad_words",
-        )
+        message = f"bad_words may hold {MAX_BAD_WORD_CHARACTERS} characters in all; send fewer."
+        raise VLLMValidationError(message, parameter="bad_words")

@@ -3,16 +3,8 @@
 import os
 from typing import Any
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    InstanceOf,
-    PositiveInt,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-)
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, PositiveInt, ValidationError
 
 from ascend_zoo.checkpoint.formats.detect import Fp8Weights
 from ascend_zoo.kernels.host import TWINS
@@ -47,7 +39,7 @@ class Settings(Section):
     enable_sparse_li_c8: bool | None = None
     ascend_scheduler_config: Scheduling = Scheduling()
     torchair_graph_config: TorchairGraphs = TorchairGraphs()
-    unsmoothed_base: bool = False  # the operator's word that a quantized model may take LoRA adapters
+    unsmoothed_base: bool = False  # the user declares a quantized model unsmoothed, so LoRA adapters fit it
     given_flags: list[str] = []  # written by the parser (arguments.py), not by users
     planning: InstanceOf[Planning] | None = Field(None, exclude=True)  # written by `ascend-zoo doctor`
 
@@ -56,9 +48,9 @@ class Settings(Section):
         halves = {"latents": self.enable_sparse_sfa_c8, "keys": self.enable_sparse_li_c8}
         return [part for part, on in halves.items() if (self.enable_sparse_c8 if on is None else on)]
 
-    @field_validator("plain_ops", "trusted_ops")
+    @pydantic.field_validator("plain_ops", "trusted_ops")
     @classmethod
-    def known_operators(cls, names: list[str], info: ValidationInfo) -> list[str]:
+    def known_operators(cls, names: list[str], info: pydantic.ValidationInfo) -> list[str]:
         known = [*TWINS, GRAPH] if info.field_name == "trusted_ops" else list(TWINS)
         for name in names:
             if name not in known:

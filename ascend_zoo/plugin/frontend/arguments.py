@@ -1,14 +1,17 @@
-"""The arguments that vLLM acts on before any other hook of ours sees them."""
+"""Adapts the arguments that vLLM acts on before our other hooks see them, and adds our middleware."""
 
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ascend_zoo.checkpoint import CheckpointError
 from ascend_zoo.checkpoint.files.folder import check_folder
+from ascend_zoo.plugin import exits
 
+GRACE_SECONDS = 5  # how long open connections may delay the API server's exit
 # vLLM's configuration cannot tell these flags' defaults from the same values given by the user.
 NOTED = {
     "--all2all-backend",
@@ -22,13 +25,11 @@ NOTED = {
 
 
 class NotingAction(Action):
-    """Stores a flag's value, and adds the flag to `given_flags` in --additional-config, which reaches us."""
+    """Stores a flag's value, and lists the flag under `given_flags` in --additional-config, for our hooks."""
 
     def __call__(self, parser: Any, namespace: Namespace, values: Any, option_string: Any = None) -> None:
-        given = {
-            *namespace.additional_config.get("given_flags", ()),
-            *NOTED.intersection(self.option_strings),
-        }
+        given = NOTED.intersection(self.option_strings)
+        given.update(namespace.additional_config.get("given_flags", ()))
         setattr(namespace, self.dest, values)
         if given:
             namespace.additional_config = {**namespace.additional_config, "given_flags": sorted(given)}
@@ -43,7 +44,7 @@ def adapt_parser(parser: ArgumentParser) -> None:
         elif action.dest == "hf_overrides" and callable(action.type):
             action.type = partial(with_yarn_length, action.type)
         elif action.dest == "middleware":
-            action.default = [*action.default, "ascend_zoo.plugin.frontend.shutdown.BoundedShutdown"]
+            action.default = [*action.default, f"{__name__}.BoundedShutdown"]
 
 
 def checked_model(name: str) -> str:
@@ -55,7 +56,7 @@ def checked_model(name: str) -> str:
 
 
 def with_yarn_length(read: Callable[[str], Any], text: str) -> Any:
-    """Older vLLM releases took the length that YaRN reaches for the model's, and launches rely on that."""
+    """Extend the model's length by YaRN's factor, as older vLLM releases did and existing scripts expect."""
     overrides = read(text)
     for key in ("rope_parameters", "rope_scaling") if isinstance(overrides, dict) else ():
         match rope := overrides.get(key):
@@ -63,3 +64,20 @@ def with_yarn_length(read: Callable[[str], Any], text: str) -> Any:
                 if rope.get("rope_type", rope.get("type")) == "yarn":
                     overrides.setdefault("max_position_embeddings", int(factor * length))
     return overrides
+
+
+@dataclass
+class BoundedShutdown:
+    """ASGI middleware that sets uvicorn's graceful shutdown timeout, for which vLLM has no flag.
+
+    Once the engine has stopped, uvicorn waits for every connection without limit. vLLM often fails to tell
+    an open stream that the engine is gone, and a client may stall, so the process would stay for ever.
+    """
+
+    app: Callable[..., Awaitable[None]]
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":
+            scope["app"].state.server.config.timeout_graceful_shutdown = GRACE_SECONDS
+            exits.listen()
+        await self.app(scope, receive, send)

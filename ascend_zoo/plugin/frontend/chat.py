@@ -8,7 +8,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from ascend_zoo.log import logger
 
-EXP_TOOL_MARKER = "tool▁calls▁begin"  # V3.1's template, which -Exp ships. V3.2 ships none
+EXP_TOOL_MARKER = "tool▁calls▁begin"  # in V3.1's template, which V3.2-Exp ships. V3.2 ships none
 TOOLS = (
     "For tool calls and reasoning add --enable-auto-tool-choice --reasoning-parser deepseek_v3 "
     "--tool-call-parser"
@@ -16,11 +16,10 @@ TOOLS = (
 
 
 def has_exp_template(model: ModelConfig) -> bool:
+    markers = EXP_TOOL_MARKER, json.dumps(EXP_TOOL_MARKER)[1:-1]  # JSON may escape it
     for name in ("chat_template.jinja", "tokenizer_config.json"):
         text = get_hf_file_bytes(name, model.tokenizer, model.tokenizer_revision)
-        if text and any(
-            marker.encode() in text for marker in (EXP_TOOL_MARKER, json.dumps(EXP_TOOL_MARKER)[1:-1])
-        ):
+        if text and any(marker.encode() in text for marker in markers):
             return True
     return False
 

@@ -15,7 +15,7 @@ from ascend_zoo.runtime.cache.host_cache import HostCache, Transfer
 
 
 class HostSpec(CPUOffloadingSpec):
-    """vLLM's own sums know neither unequal stages nor ranks that keep one copy between them."""
+    """Takes its sizes from offload_config.py. vLLM's ignore unequal stages, and ranks that share a copy."""
 
     cpu_info: Any
 
@@ -47,16 +47,16 @@ class HostSize(NamedTuple):
 
 def cpu_block_ids(device: Any, host: Any, blocks_per_chunk: int) -> np.ndarray:
     """A host block for each block of a job. Each cache group has its own chunks, and may start inside one."""
-    chunks, slots = host.block_ids.astype(np.int64), []
+    chunks, cpu_blocks = host.block_ids.astype(np.int64), []
     for count, first in zip(device.group_sizes, device.block_indices, strict=True):
         if count:
-            chunk, place = np.divmod(first % blocks_per_chunk + np.arange(count), blocks_per_chunk)
-            slots.append(chunks[chunk] * blocks_per_chunk + place)
+            chunk, offset = np.divmod(first % blocks_per_chunk + np.arange(count), blocks_per_chunk)
+            cpu_blocks.append(chunks[chunk] * blocks_per_chunk + offset)
             chunks = chunks[chunk[-1] + 1 :]
-    return np.concatenate(slots)
+    return np.concatenate(cpu_blocks)
 
 
-class Batch(NamedTuple):
+class JobBatch(NamedTuple):
     """A step's jobs in one direction."""
 
     jobs: Mapping[int, Any]
@@ -69,43 +69,44 @@ class Connector:
 
     def __init__(self, cache: HostCache, blocks_per_chunk: int) -> None:
         self.cache, self.blocks_per_chunk = cache, blocks_per_chunk
-        self.under_way: deque[Batch] = deque()
-        self.stores: dict[int, Any] = {}  # of blocks that the coming step may yet write
+        self.in_flight: deque[JobBatch] = deque()
+        self.stores: dict[int, Any] = {}  # store jobs put off until the coming step has written their blocks
         self.load: Transfer | None = None
 
-    def before_step(self, orders: Any) -> None:
-        """The blocks of `jobs_to_flush` have a new owner from this step on."""
-        flushed, self.stores = orders.jobs_to_flush or set(), dict(orders.store_jobs)
+    def before_step(self, metadata: Any) -> None:
+        """Start the loads. This step reuses the blocks of `jobs_to_flush`, so it must wait for those jobs."""
+        flushed, self.stores = metadata.jobs_to_flush or set(), dict(metadata.store_jobs)
         self.start({job: self.stores.pop(job) for job in flushed & self.stores.keys()}, is_load=False)
-        for batch in self.under_way:
+        for batch in self.in_flight:
             if not flushed.isdisjoint(batch.jobs):
                 self.cache.hold_steps(batch.transfer)
-        self.load = self.start(orders.load_jobs, is_load=True)
+        self.load = self.start(metadata.load_jobs, is_load=True)
 
     def after_step(self) -> KVConnectorOutput | None:
-        """Once the step is queued. Returns what has ended since the last call."""
+        """Start the stores, once the step is queued. Returns the jobs that have ended since the last call."""
         if self.load:
             self.cache.exchange(self.load)
         self.start(self.stores, is_load=False)
         ended = []
-        while self.under_way and self.cache.is_done(self.under_way[0].transfer):
-            ended.append(self.under_way.popleft())
+        while self.in_flight and self.cache.is_done(self.in_flight[0].transfer):
+            ended.append(self.in_flight.popleft())
         return report(ended) if ended else None
 
     def start(self, jobs: Mapping[int, Any], *, is_load: bool) -> Transfer | None:
         if not jobs:
             return None
-        blocks, slots = [], []
+        blocks, cpu_blocks = [], []
         for job in jobs.values():
             device, host = (job.dst_spec, job.src_spec) if is_load else (job.src_spec, job.dst_spec)
             blocks.append(device.block_ids.astype(np.int64))
-            slots.append(cpu_block_ids(device, host, self.blocks_per_chunk))
+            cpu_blocks.append(cpu_block_ids(device, host, self.blocks_per_chunk))
         begin = self.cache.load if is_load else self.cache.store
-        self.under_way.append(Batch(jobs, begin(np.concatenate(blocks), np.concatenate(slots)), is_load))
-        return self.under_way[-1].transfer
+        transfer = begin(np.concatenate(blocks), np.concatenate(cpu_blocks))
+        self.in_flight.append(JobBatch(jobs, transfer, is_load))
+        return transfer
 
 
-def report(ended: list[Batch]) -> KVConnectorOutput:
+def report(ended: list[JobBatch]) -> KVConnectorOutput:
     """The scheduler recomputes a request whose load failed, and forgets the chunks of a failed store."""
     progress = OffloadingWorkerMetadata()
     output = KVConnectorOutput(finished_recving=set(), kv_connector_worker_meta=progress)

@@ -41,7 +41,7 @@ class Offloading(Section):
 
 
 def accept_offloading(config: VllmConfig) -> None:
-    """Runs before vLLM tries to import the connector, and spells out --kv-offloading-size."""
+    """Turn --kv-offloading-size into --kv-transfer-config, and check that before vLLM imports a connector."""
     if (size := config.cache_config.kv_offloading_size) is not None:
         transfer = config.kv_transfer_config or KVTransferConfig(kv_connector=CONNECTOR, kv_role="kv_both")
         extra = transfer.kv_connector_extra_config | {"cpu_bytes_to_use": size * GIB}
@@ -116,19 +116,18 @@ def chunk_blocks(asked: Offloading, caches: KVCache) -> int:
     if caches.states and not caches.options.prefix_caching:
         raise ValueError("Offloading recurrent states needs prefix caching; drop --no-enable-prefix-caching.")
     if caches.states and blocks > 1:
-        # A state is kept at a prompt's last block edge, which is seldom a chunk's, and would fill a chunk.
+        # A state is saved at a prompt's last block boundary, which is seldom also a chunk boundary.
         logger.warning("A model with recurrent state is offloaded block by block, not in chunks")
         return 1
     return blocks
 
 
 def refuse_beyond_host(config: VllmConfig, limit: int) -> None:
-    """The limit is one replica's, whose ranks may be on several hosts."""
+    """Refuse more than this host's memory. `limit` is for one DP rank, whose workers may span hosts."""
     parallel, total = config.parallel_config, psutil.virtual_memory().total
     wanted = limit * local_ranks(parallel) // parallel.world_size
-    elsewhere = parallel.use_ray or (
-        (planning := Settings.read(config.additional_config).planning) and planning.elsewhere
-    )
+    planning = Settings.read(config.additional_config).planning
+    elsewhere = parallel.use_ray or (planning and planning.elsewhere)
     if wanted > total and not elsewhere:
         raise ValueError(
             f"Offloading would take {wanted / GIB:.1f} GiB on this host, which has {total / GIB:.1f} GiB; "

@@ -11,7 +11,7 @@ from ascend_zoo.runtime.cache.kv_cache import KVCache
 
 
 def declare_caches(caches: KVCache) -> dict[str, Any]:
-    """Pages of unequal widths form one group, with one block table."""
+    """Describe the caches to vLLM: an entry for each paged cache, and one for each group of states."""
     declared = {}
     for name, cache in caches.paged.items():
         (heads, size), dtype = cache.spec.row_shape, cache.spec.dtype
@@ -19,7 +19,7 @@ def declare_caches(caches: KVCache) -> dict[str, Any]:
             block_size=caches.block_size, num_kv_heads=heads, head_size=size, head_size_v=0, dtype=dtype
         )
     options = caches.options
-    span = caches.block_size if options.prefix_caching else options.max_length  # of one block of state
+    span = caches.block_size if options.prefix_caching else options.max_length  # tokens that a state covers
     for group in range(caches.num_state_groups):
         declared[f"states.{group}"] = compat.declare_state(span, caches.block_bytes, options)
     return declared
@@ -29,7 +29,7 @@ class SharedPool(KVCacheConfigBuilder):
     """vLLM's own builder would regroup the layers and enlarge attention's blocks."""
 
     def get_kv_cache_groups(self, vllm_config: VllmConfig, layer_configs: dict[str, Any]) -> list[Any]:
-        """All the paged caches, then each state entry alone: it already stands for a group of layers."""
+        """One group for all paged caches, and one for each state entry, which already covers many layers."""
         exits.join()  # this is the first of our code that runs in the engine's own process
         states = {name: entry for name, entry in layer_configs.items() if compat.is_state(entry)}
         paged = {name: entry for name, entry in layer_configs.items() if name not in states}

@@ -1,1 +1,1 @@
-"""Plans a launch before any worker starts."""
+"""Checks a command line and chooses its parallel layout, before any worker starts."""

@@ -1,4 +1,4 @@
-"""What `vllm serve` makes of its command line before it starts anything."""
+"""Parses a `vllm serve` command line and builds its configuration, without starting anything."""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -27,14 +27,14 @@ class Parser(FlexibleArgumentParser):
 
 @cache
 def parser() -> Parser:
-    """Building it also loads vLLM's plugins, and so registers the zoo."""
+    """Building it also loads vLLM's plugins, and so registers our models."""
     top = Parser(prog="vllm")
     make_arg_parser(top.add_subparsers(dest="subparser").add_parser("serve"))
     return top
 
 
 def parse(words: Sequence[str]) -> Namespace:
-    """`words` follow `vllm serve`."""
+    """`words` are the arguments after `vllm serve`."""
     arguments = deepcopy(parser().parse_args(["serve", *words]))  # vLLM changes the parser's defaults
     arguments.model = arguments.model_tag or arguments.model
     validate_parsed_serve_args(arguments)

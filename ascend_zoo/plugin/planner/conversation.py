@@ -1,4 +1,4 @@
-"""A trial conversation, put through a launch's tokenizer, chat template and tool-call parser."""
+"""A trial conversation, put through a server's tokenizer, chat template and tool-call parser."""
 
 import json
 from argparse import Namespace
@@ -33,7 +33,7 @@ class Conversation:
         return self.tokenizer.apply_chat_template(messages, **self.settings | settings, tokenize=False)
 
     def tool_call(self) -> str | None:
-        """A call as the template writes it, and so as the model has learnt to. None if it writes none."""
+        """A tool call as the chat template renders it, and so as the model would. None if it renders none."""
         for arguments in (ARGUMENTS, json.dumps(ARGUMENTS)):  # templates differ in which they take
             call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": NAME, "arguments": arguments}}
             with suppress(Exception):

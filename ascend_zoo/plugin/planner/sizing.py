@@ -30,16 +30,13 @@ SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
 def describe_npus() -> Host:
-    return Host(
-        npu().device_count(),
-        npu().get_device_properties(0).total_memory,
-        generation(npu().get_device_name(0)),
-    )
+    memory = npu().get_device_properties(0).total_memory
+    return Host(npu().device_count(), memory, generation(npu().get_device_name(0)))
 
 
 @cache
 def this_host() -> Host | None:
-    """None on a CPU. Asking starts the device, which takes memory and rules out a fork, so a child asks."""
+    """None on a CPU. A child process asks, since starting the NPU takes memory and rules out later forks."""
     if current_platform.device_type != "npu":
         return None
     if npu().is_initialized():
@@ -59,18 +56,17 @@ def flags(layout: Layout) -> str:
 
 
 class LayoutPlanner:
-    """What a launch's model needs in each layout. Listing a model is slow, so it lists each layout once."""
+    """The memory that a model needs in each parallel layout. Each is worked out once, as that is slow."""
 
     def __init__(self, config: VllmConfig, host: Host | None) -> None:
         self.config, self.options, self.host = config, runtime_options(config), host
         self.settings = Settings.read(config.additional_config)
-        self.listed: dict[Layout, list[Models]] = (
-            self.settings.planning.listed if self.settings.planning else {}
-        )
+        planning = self.settings.planning
+        self.listed: dict[Layout, list[Models]] = planning.listed if planning else {}
 
     @property
     def layout(self) -> Layout:
-        """As the configuration now has it."""
+        """The layout that the configuration has now, which `adopt` may have changed."""
         return given_layout(self.config, self.host.hardware if self.host else "a2")
 
     @property
@@ -89,15 +85,15 @@ class LayoutPlanner:
         return self.listed[layout]
 
     def caches(self) -> list[KVCache]:
-        """Of each stage of the launch's layout."""
+        """The KV cache of each pipeline stage, not yet allocated."""
         stages = self.stages(self.layout)
         return [KVCache(all_layers(each.target, each.proposer), self.options) for each in stages]
 
     def need(self, layout: Layout) -> Need:
-        """Of the fullest stage."""
+        """The memory needed by the pipeline stage that needs the most."""
         return max((stage.need for stage in self.stages(layout)), key=lambda need: need.weights + need.cache)
 
-    def roomy(self, layout: Layout, *, any_length: bool = False) -> bool:
+    def fits_with_room(self, layout: Layout, *, any_length: bool = False) -> bool:
         need = self.need(layout)
         return need.weights + need.cache * (not any_length) <= ROOM * self.budget
 
@@ -118,7 +114,7 @@ class LayoutPlanner:
                 yield layout
 
     def flags_for(self, layout: Layout) -> list[str]:
-        """The flags that, after the launch's own, give it this layout on as few hosts as will hold it."""
+        """The flags to append to the command line to get this layout, on as few hosts as will hold it."""
         parallel, words = self.config.parallel_config, flags(layout).split()
         hosts = -(-layout.ranks // self.host.devices) if self.host else 1
         for flag, now, wanted in (
@@ -131,7 +127,8 @@ class LayoutPlanner:
         return words + ["--nnodes", str(hosts)] * (hosts != parallel.nnodes and not parallel.use_ray)
 
     def advice(self) -> str:
-        found = "; ".join(" ".join(self.flags_for(layout)) for layout in islice(self.working(self.roomy), 2))
+        layouts = islice(self.working(self.fits_with_room), 2)
+        found = "; ".join(" ".join(self.flags_for(layout)) for layout in layouts)
         doctor = "Put `ascend-zoo doctor` in place of `vllm serve` for other changes that fit."
         return f"Layouts that work: {found}. {doctor}" if found else doctor
 
@@ -142,7 +139,7 @@ class LayoutPlanner:
         return None
 
     def fault(self) -> str | None:
-        """Why the launch cannot start as it is."""
+        """Why the server cannot start as configured, if it cannot."""
         try:
             fault = self.need(self.layout).shortfall(self.budget)
         except CheckpointError:
@@ -169,10 +166,10 @@ def settle_layout(planner: LayoutPlanner) -> None:
 
 
 def choose_layout(planner: LayoutPlanner, devices: int) -> bool:
-    """At full length if that fits somewhere. Otherwise, unless a length was asked for, at any length."""
+    """Adopt the smallest layout that fits. If none does, and --max-model-len is unset, shorten requests."""
     asked = planner.config.model_config.original_max_model_len is not None
     for any_length in (False,) if asked else (False, True):
-        layout = next(planner.working(partial(planner.roomy, any_length=any_length)), None)
+        layout = next(planner.working(partial(planner.fits_with_room, any_length=any_length)), None)
         if layout and layout.ranks <= devices:
             adopt(planner.config, layout, any_length)
             return True
@@ -180,7 +177,7 @@ def choose_layout(planner: LayoutPlanner, devices: int) -> bool:
 
 
 def limit_requests(planner: LayoutPlanner) -> None:
-    """Each running request holds recurrent states. Buffers for more than can run would waste the cache."""
+    """Lower --max-num-seqs to the requests whose recurrent states fit, so that buffers waste no memory."""
     scheduler, cache = planner.config.scheduler_config, planner.config.cache_config
     models, caches = planner.stages(planner.layout)[0], planner.caches()[0]
     if caches.states and not (cache.kv_cache_memory_bytes or cache.num_gpu_blocks_override):

@@ -1,4 +1,4 @@
-"""What a failure on one rank does to the others: all end, or all refuse and go on."""
+"""Keeps ranks consistent after a failure: either all of them end, or all refuse the call and go on."""
 
 import os
 import threading
@@ -20,8 +20,10 @@ GRACE_SECONDS = 10  # in an orderly shutdown, this process has ended by then
 
 
 def watch_neighbour() -> None:
-    """vLLM watches only the workers that one process started. So each rank waits on the next for a
-    message that never comes: the wait fails when that rank's process ends, and the end goes round."""
+    """End this process if another rank dies, since vLLM watches only the workers that one process started.
+
+    Each rank waits for a message that the next rank never sends. The wait fails when that rank dies.
+    """
     group: Any = dist.new_group(timeout=timedelta(days=36500))
     neighbour = (dist.get_rank() + 1) % dist.get_world_size()
 
@@ -37,7 +39,7 @@ def watch_neighbour() -> None:
 
 
 def fatal(method: Method) -> Method:
-    """vLLM only logs an error on a rank that does not reply, and the others would wait for it for ever."""
+    """End the process on an error. vLLM may only log it, and then the other ranks would wait for ever."""
 
     @wraps(method)
     def guarded(worker: Any, *args: Any, **kwargs: Any) -> Any:
@@ -54,8 +56,8 @@ def fatal(method: Method) -> Method:
 
 
 def refusable(method: Method) -> Method:
-    """For a call that all ranks refuse alike. Only the last raises, since vLLM reads their replies until
-    one fails, and would take the rest for the next call's."""
+    """For a call that all ranks may refuse with a ValueError. Only the last rank raises it: vLLM stops
+    reading replies at the first error, and would mistake the unread ones for replies to its next call."""
 
     @wraps(method)
     def guarded(worker: Any, *args: Any, **kwargs: Any) -> Any:

@@ -54,7 +54,7 @@ class Models:
                     loader.open(Path(source.model), pickle=source.trust_remote_code)
 
     def open(self, config: VllmConfig) -> list[Files]:
-        """Download what is missing and check the headers. A bad draft must not wait for the target."""
+        """Download what is missing and check the headers. The draft goes first, to fail early."""
         with naming_mtp(self.target):
             return [
                 loader.open(fetch_weights(config, source), pickle=source.trust_remote_code)
@@ -90,11 +90,9 @@ def fetch_weights(config: VllmConfig, model: ModelConfig) -> Path:
 
 
 def plan(config: VllmConfig, model: ModelConfig, layers: list[Layer], context: BuildContext) -> Loader:
-    """`context` is complete but for the checkpoint's format."""
-    settings, stored = (
-        Settings.read(config.additional_config),
-        getattr(model.hf_config, "quantization_config", None),
-    )
+    """Detect the checkpoint's format, which `context` still lacks, and make the layers' loader."""
+    settings = Settings.read(config.additional_config)
+    stored = getattr(model.hf_config, "quantization_config", None)
     assumed = settings.planning and settings.planning.assumed_format(model)
     format = assumed or detect_format(fetch(config, model, "*.json"), stored, settings.fp8_weights)
     if model.quantization and type(format) is Format:
@@ -151,7 +149,7 @@ def plan_models(config: VllmConfig, options: Options, mesh: Mesh) -> Models:
 
 @contextmanager
 def naming_mtp(model: CausalLM) -> Iterator[None]:
-    """Exports often drop the draft's tensors, and then the remedy is another one."""
+    """Give a specific remedy when the missing tensors are the MTP layer's, which exports often drop."""
     try:
         yield
     except CheckpointError as error:

@@ -19,14 +19,14 @@ from ascend_zoo.plugin.worker.failures import watch_neighbour
 
 class Ranks(NamedTuple):
     mesh: Mesh
-    replicas: Group  # the data-parallel group again, on the host
-    results: Group  # the pipeline's group again, for the way back
-    peers: Group  # under --enable-lora, the ranks of this replica, on the host
-    everyone: Group  # on the host, and patient enough to wait for another host's download
+    dp_group: Group  # the DP ranks, as a CPU group
+    result_group: Group  # a second group of the pipeline's stages, for sampled tokens
+    peers: Group  # under --enable-lora, the workers of this DP rank, as a CPU group
+    everyone: Group  # a CPU group whose timeout allows for another host's download
 
 
 def given_layout(config: VllmConfig, hardware: Hardware) -> Layout:
-    """Replicas of a model without experts share nothing, so each is a layout of its own."""
+    """The layout that the flags ask for. DP ranks of a dense model share nothing, so each has dp = 1."""
     parallel, depth = config.parallel_config, config.model_config.hf_text_config.num_hidden_layers
     pp = parallel.pipeline_parallel_size
     stages = [get_pp_indices(depth, rank, pp) for rank in range(pp)]
@@ -53,29 +53,23 @@ def device_index(config: VllmConfig, local_rank: int) -> int:
 
 
 def join(worker: Any, hardware: Hardware) -> Ranks:
-    """vLLM makes the world, on the host, since its executors build their queues on it."""
+    """Create all groups. vLLM creates the world group, with gloo, since its executors' queues use it."""
     layout, parallel = given_layout(worker.vllm_config, hardware), worker.parallel_config
     if layout.ranks == 1:
         return Ranks(Mesh.of(layout), ALONE, ALONE, ALONE, ALONE)
     seconds = parallel.distributed_timeout_seconds
-    timeout, on_host = (
-        None if seconds is None else timedelta(seconds=seconds),
-        parallel.cpu_distributed_timeout,
-    )
-    address = worker.distributed_init_method
-    init_distributed_environment(
-        parallel.world_size, worker.rank, address, worker.local_rank, "gloo", timeout
-    )
+    timeout = None if seconds is None else timedelta(seconds=seconds)
+    cpu_timeout, address = parallel.cpu_distributed_timeout, worker.distributed_init_method
+    world_size, has_lora = parallel.world_size, bool(worker.vllm_config.lora_config)
+    init_distributed_environment(world_size, worker.rank, address, worker.local_rank, "gloo", timeout)
     rank, backend = dist.get_rank(), current_platform.dist_backend
     if layout.dp > 1 or parallel.nnodes > 1:
         watch_neighbour()
     return Ranks(
         Mesh.of(layout, rank, backend, timeout),
-        meshes.join(layout, "dp", rank, "gloo", timeout=on_host),
+        meshes.join(layout, "dp", rank, "gloo", timeout=cpu_timeout),
         meshes.join(layout, "pp", rank, backend, timeout=timeout),
-        meshes.join(layout, "replica", rank, "gloo", timeout=on_host)
-        if worker.vllm_config.lora_config
-        else ALONE,
+        meshes.join(layout, "replica", rank, "gloo", timeout=cpu_timeout) if has_lora else ALONE,
         meshes.join(layout, "all", rank, "gloo", timeout=timeout or timedelta(seconds=START_UP_SECONDS)),
     )
 

@@ -1,4 +1,4 @@
-"""vLLM's scheduler output into the runtime's types, and the runtime's result back."""
+"""Converts vLLM's `SchedulerOutput` to a `Schedule`, and a step's `Result` to vLLM's output."""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.sampling_params import SamplingParams
-from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import (
     AsyncModelRunnerOutput,
     KVConnectorOutput,
@@ -19,9 +19,10 @@ from ascend_zoo.runtime.outputs import Pending
 from ascend_zoo.runtime.types import Adapter, NewRequest, Sampling, Schedule, ScheduledRequest
 
 
-def sampling(params: SamplingParams, vocabulary: int) -> Sampling:
+def sampling(params: SamplingParams, vocab_size: int) -> Sampling:
     def how_many(count: int | None) -> int | None:
-        return count and (vocabulary if count == -1 else min(count, vocabulary))
+        """The number of logprobs to report. In vLLM, -1 means all."""
+        return count and (vocab_size if count == -1 else min(count, vocab_size))
 
     return Sampling(
         temperature=params.temperature,
@@ -51,43 +52,34 @@ def scheduled_requests(step: SchedulerOutput) -> list[ScheduledRequest]:
     counts, drafts = step.num_scheduled_tokens, step.scheduled_spec_decode_tokens
     # Only the number of drafts counts: their ids are placeholders, and the device holds the real ones.
     return [
-        ScheduledRequest(name, start, counts[name], len(drafts.get(name, ())), more or ())
-        for name, start, more in progress
+        ScheduledRequest(req_id, start, counts[req_id], len(drafts.get(req_id, ())), new_blocks or ())
+        for req_id, start, new_blocks in progress
     ]
 
 
-def schedule(step: SchedulerOutput, vocabulary: int) -> Schedule:
-    return Schedule(
-        scheduled_requests(step),
-        [
-            NewRequest(
-                r.req_id,
-                r.prefill_token_ids,
-                r.prompt_len,
-                sampling(r.sampling_params, vocabulary),
-                r.lora_request and Adapter(r.lora_request.lora_int_id, r.lora_request.lora_path),
-            )
-            for r in step.scheduled_new_reqs
-        ],
-        list(step.finished_req_ids),
-        list(step.preempted_req_ids or ()),
-    )
+def new_request(data: NewRequestData, vocab_size: int) -> NewRequest:
+    adapter = data.lora_request and Adapter(data.lora_request.lora_int_id, data.lora_request.lora_path)
+    params = sampling(data.sampling_params, vocab_size)
+    return NewRequest(data.req_id, data.prefill_token_ids, data.prompt_len, params, adapter)
 
 
-def grammars(output: GrammarOutput | None, width: int) -> dict[str, np.ndarray]:
+def schedule(step: SchedulerOutput, vocab_size: int) -> Schedule:
+    new_requests = [new_request(data, vocab_size) for data in step.scheduled_new_reqs]
+    finished, preempted = list(step.finished_req_ids), list(step.preempted_req_ids or ())
+    return Schedule(scheduled_requests(step), new_requests, finished, preempted)
+
+
+def grammars(output: GrammarOutput | None, decode_query_len: int) -> dict[str, np.ndarray]:
+    """Each structured-output request's token bitmask, [decode_query_len, V / 32]."""
     if output is None:
         return {}
-    names = output.structured_output_request_ids
-    return dict(zip(names, output.grammar_bitmask.reshape(len(names), width, -1), strict=True))
+    req_ids = output.structured_output_request_ids
+    return dict(zip(req_ids, output.grammar_bitmask.reshape(len(req_ids), decode_query_len, -1), strict=True))
 
 
 @dataclass
 class Output(ModelRunnerOutput):
     refused: dict[str, str] = field(default_factory=dict)  # why these requests cannot have their adapters
-
-
-def output(ids: list[str], tokens: list[list[int]], transfers: KVConnectorOutput | None) -> Output:
-    return Output(req_ids=ids, sampled_token_ids=tokens, kv_connector_output=transfers)
 
 
 @dataclass
@@ -100,17 +92,21 @@ class AsyncOutput(AsyncModelRunnerOutput):
     transfers: KVConnectorOutput | None
 
     def get_output(self) -> Output:
-        result, width = self.pending.result(), self.pending.sampled.token_ids.shape[1]
-        reply = output(result.ids, result.tokens, self.transfers)
-        reply.refused, reply.num_nans_in_logits = self.refused, dict.fromkeys(result.has_nan, 1)
+        result, decode_query_len = self.pending.result(), self.pending.sampled.token_ids.shape[1]
+        reply = Output(
+            req_ids=result.ids,
+            sampled_token_ids=result.tokens,
+            kv_connector_output=self.transfers,
+            num_nans_in_logits=dict.fromkeys(result.has_nan, 1),
+            refused=self.refused,
+        )
         if result.logprobs:
-            reply.logprobs = LogprobsLists(
-                *result.logprobs, list(range(0, len(result.logprobs.ranks) + 1, width))
-            )
-        for name, scores in result.prompt_logprobs.items():
-            reply.prompt_logprobs_dict[name] = LogprobsTensors(*map(torch.from_numpy, scores))
+            first_rows = list(range(0, len(result.logprobs.ranks) + 1, decode_query_len))
+            reply.logprobs = LogprobsLists(*result.logprobs, first_rows)
+        for req_id, logprobs in result.prompt_logprobs.items():
+            reply.prompt_logprobs_dict[req_id] = LogprobsTensors(*map(torch.from_numpy, logprobs))
         if self.tokens is not None:
-            padded = self.pending.graph_rows * width or self.tokens
+            padded = self.pending.graph_rows * decode_query_len or self.tokens
             mode = "FULL" if self.pending.graph_rows else "NONE"
             reply.cudagraph_stats = CUDAGraphStat(self.tokens, padded, padded - self.tokens, mode)
         return reply

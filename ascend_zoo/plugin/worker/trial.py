@@ -1,4 +1,4 @@
-"""Before an NPU loads anything: tries the launch's operators, and replaces those that fail."""
+"""Before an NPU loads any weights: tries the operators that the model needs, and replaces those that fail."""
 
 import faulthandler
 import gc
@@ -31,27 +31,27 @@ VOCABULARY = 1024
 def try_operators(
     config: VllmConfig, models: Models, options: Options, device: Npu, mesh: Mesh, everyone: Group
 ) -> Options:
-    """Bind the composed form of each operator that fails on any rank. The options say if graphs remain."""
+    """Replace each operator that fails on any rank. Returns the options, without graphs if those fail."""
     began, trusted = time.monotonic(), Settings.read(config.additional_config).trusted_ops
     # Hosts may differ in their variables and in their CANN.
     ops.nz_caches = all(everyone.gather_objects(ops.nz_caches))
     graphs = bool(options.graph_sizes) and not any(everyone.gather_objects(launches_block()))
     warn = logger.warning if everyone.rank == 0 else logger.debug
 
-    rehearsal = Trial(device, mesh, everyone.rank, options, announce)
+    trial = Trial(device, mesh, everyone.rank, options, announce)
     small = shrunk(config, mesh)
     part = replace(mesh, layout=replace(mesh.layout, only_layers=distinct_layers_of(models)), pp=ALONE)
 
-    replaced = replace_failures(partial(compare_layers, rehearsal, small, options, part, trusted), everyone)
+    replaced = replace_failures(partial(compare_layers, trial, small, options, part, trusted), everyone)
     for name, fault in replaced.items():
         warn("%s", f"{name} failed its trial on this device. {fault}. {cost(name)} {overruling(name)}")
     graphs = graphs and can_capture(ops.plain)
     if graphs and GRAPH not in trusted:
-        error = max(everyone.gather_objects(rehearsal.replay_error()))
+        error = max(everyone.gather_objects(trial.replay_error()))
         if not (graphs := error <= TOLERANCE):
             text = f"Replayed decodes differ from eager ones by {error:.0%}, so graphs are off."
             warn("%s", f"{text} Decoding will be several times slower. {overruling(GRAPH)}")
-    del rehearsal
+    del trial
     gc.collect()
     device.new_pool()
     if everyone.rank == 0:
@@ -60,13 +60,14 @@ def try_operators(
 
 
 def distinct_layers_of(models: Models) -> tuple[int, ...]:
-    """One of each kind among the target's layers on this rank."""
+    """The index of one layer of each kind, among the target model's layers on this rank."""
     depth = models.target.model.depth  # an MTP layer is numbered after them
-    return tuple(number for number in distinct_layers(models.loaders[0][1].listing) if number < depth)
+    _, target_loader = models.loaders[0]
+    return tuple(number for number in distinct_layers(target_loader.listing) if number < depth)
 
 
 def shrunk(config: VllmConfig, mesh: Mesh) -> VllmConfig:
-    """With narrow MLPs and a small vocabulary, which are most of the weights. The heads stay as they are."""
+    """A copy with narrow MLPs and a small vocabulary, to save memory. Attention keeps its real sizes."""
     config = copy(config)
     config.model_config = copy(config.model_config)
     model = config.model_config.hf_text_config = deepcopy(config.model_config.hf_text_config)
@@ -80,15 +81,15 @@ def shrunk(config: VllmConfig, mesh: Mesh) -> VllmConfig:
 
 
 def compare_layers(
-    rehearsal: Trial, config: VllmConfig, options: Options, mesh: Mesh, trusted: Collection[str]
+    trial: Trial, config: VllmConfig, options: Options, mesh: Mesh, trusted: Collection[str]
 ) -> list[Compared]:
     """The layers are built anew, since they choose among the operators as they load."""
     models = plan_models(config, options, mesh)
-    return rehearsal.compare(models.target, models.proposer, [each for _, each in models.loaders], trusted)
+    return trial.compare(models.target, models.proposer, [each for _, each in models.loaders], trusted)
 
 
 def replace_failures(compare: Callable[[], list[Compared]], everyone: Group) -> dict[str, str]:
-    """Each replaced operator's fault. The composed forms are tried in turn, and may bring other operators."""
+    """Returns each replaced operator's fault. It repeats, since a replacement may call other operators."""
     replaced: dict[str, str] = {}
     while True:
         mine = {each.operator: each.fault for each in compare() if each.fault}
@@ -124,17 +125,16 @@ def overruling(name: str) -> str:
 @contextmanager
 def announce(name: str) -> Iterator[None]:
     """Should the process abort or hang inside, the launcher names the operator."""
-    way_out = (
-        "Add --enforce-eager" if name == GRAPH else f'Add "plain_ops": ["{name}"] to --additional-config'
-    )
-    # Unlike a timer thread, this one needs no GIL, which a hung operator may hold.
+    plain_op = f'Add "plain_ops": ["{name}"] to --additional-config'
+    remedy = "Add --enforce-eager" if name == GRAPH else plain_op
+    # Unlike a timer thread, faulthandler's needs no GIL, which a hung operator may hold.
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=sys.__stderr__ or sys.stderr)
     try:
-        with exits.blaming(f"The trial of {name} ended its process or hung for {HANG_SECONDS} s. {way_out}."):
+        with exits.blaming(f"The trial of {name} ended its process or hung for {HANG_SECONDS} s. {remedy}."):
             yield
     except RuntimeError as error:
         raise ValueError(
-            f"The trial of {name} failed, and the device may be unusable ({error}). {way_out}."
+            f"The trial of {name} failed, and the device may be unusable ({error}). {remedy}."
         ) from error
     finally:
         faulthandler.cancel_dump_traceback_later()

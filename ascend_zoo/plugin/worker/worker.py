@@ -55,8 +55,8 @@ class Worker(compat.OlderCalls, WorkerBase):
 
     @fatal
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        """Whatever can fail does so, on every rank, before any rank begins the long part."""
-        config, (mesh, replicas, results, peers, everyone) = self.vllm_config, self.ranks
+        """Every rank finishes its checks before any rank starts the slow download or reads the weights."""
+        config, mesh, everyone = self.vllm_config, self.ranks.mesh, self.ranks.everyone
         options = runtime_options(config)
         models = plan_models(config, options, mesh)
         if shortfall := models.need.shortfall(self.budget):
@@ -64,7 +64,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         if isinstance(self.hardware, Npu):
             choices = ops.plain, ops.nz_caches
             options = try_operators(config, models, options, self.hardware, mesh, everyone)
-            if choices != (ops.plain, ops.nz_caches):
+            if choices != (ops.plain, ops.nz_caches):  # layers choose their operators as they are planned
                 models = plan_models(config, options, mesh)
             self.check_footprint(models, options)
         else:
@@ -76,13 +76,14 @@ class Worker(compat.OlderCalls, WorkerBase):
         # HCCL makes a communicator at its first use, and then waits only minutes for the other ranks.
         ranks.wait_for(everyone)
         self.model = models.target
-        parts = self.model, models.proposer, options, self.hardware, replicas, peers
-        self.runner = (
-            Runner(*parts) if mesh.pp.size == 1 else PipelineRunner(*parts, forth=mesh.pp, back=results)
-        )
+        args = self.model, models.proposer, options, self.hardware, self.ranks.dp_group, self.ranks.peers
+        if mesh.pp.size == 1:
+            self.runner = Runner(*args)
+        else:
+            self.runner = PipelineRunner(*args, pp_group=mesh.pp, result_group=self.ranks.result_group)
 
     def check_footprint(self, models: Models, options: Options) -> None:
-        """The least that start-up will measure after loading. The trial has made HCCL take its buffers."""
+        """Refuse before loading if the estimated memory cannot fit. HCCL's buffers are already allocated."""
         footprint, cache = models.footprint(self.vllm_config, options, self.ranks.mesh), self.cache_config
         given = footprint.given_cache(cache.num_gpu_blocks_override, cache.kv_cache_memory_bytes)
         parts = {
@@ -108,7 +109,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         return ("generate",)
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
-        """The layout is ours, whatever its name. The offloading connector asks for the second."""
+        """The runtime lays out the cache itself, so any name will do. Offloading asks for LBHNC."""
         return ["LBNHC", "LBHNC"]
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
@@ -130,7 +131,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         return min(memory.modest_cache_bytes(self.runner.caches), self.hardware.free_bytes())
 
     def update_max_model_len(self, max_model_len: int) -> None:
-        """It only ever shrinks, so the runtime's tables stay large enough."""
+        """vLLM only ever lowers the length, so the runtime's tables stay large enough."""
         self.model_config.max_model_len = max_model_len
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
@@ -149,7 +150,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         return CompilationTimes(time.perf_counter() - began, 0.0)
 
     def get_kv_connector_handshake_metadata(self) -> None:
-        """Offloading has no peer to greet."""
+        """Offloading has no remote peer, and so no handshake."""
 
     @fatal
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
@@ -158,15 +159,17 @@ class Worker(compat.OlderCalls, WorkerBase):
             self.connector.before_step(scheduler_output.kv_connector_metadata)
         self.runner.update(translate.schedule(scheduler_output, self.vocab_size))
         compat.reject_unseen_drafts(scheduler_output, self.runner.table)
-        return None if self.runner.scheduled else translate.output([], [], self.transfers())
+        if self.runner.scheduled:
+            return None
+        return translate.Output(req_ids=[], sampled_token_ids=[], kv_connector_output=self.transfers())
 
     @fatal
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> translate.AsyncOutput:
         self.profiler.step()
         pending = self.runner.launch(translate.grammars(grammar_output, self.runner.options.decode_query_len))
         self.log_steps()
-        counted = self.observability_config.cudagraph_metrics
-        tokens = sum(work.count for work in self.runner.scheduled) if counted else None
+        wants_metrics = self.observability_config.cudagraph_metrics
+        tokens = sum(request.count for request in self.runner.scheduled) if wants_metrics else None
         refused = dict(self.adapters.refused) if self.lora_config else {}
         return translate.AsyncOutput(pending, tokens, refused, self.transfers())
 
@@ -176,8 +179,8 @@ class Worker(compat.OlderCalls, WorkerBase):
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         if not self.ranks.mesh.is_last_stage:
             return None
-        names = [work.id for work in self.runner.scheduled]
-        return DraftTokenIds(names, [self.runner.last_drafts(name) for name in names])
+        req_ids = [request.id for request in self.runner.scheduled]
+        return DraftTokenIds(req_ids, [self.runner.last_drafts(req_id) for req_id in req_ids])
 
     @property
     def adapters(self) -> Adapters:
@@ -198,7 +201,7 @@ class Worker(compat.OlderCalls, WorkerBase):
     def list_adapters(self) -> set[int]:
         return set(self.adapters.loaded)
 
-    # vLLM's own executor calls these, so the server was started without adapters.
+    # Only vLLM's own executors call these, and they are used only without --enable-lora.
     @refusable
     def add_lora(self, lora_request: Any) -> bool:
         raise ValueError("LoRA adapters need --enable-lora")
@@ -229,12 +232,12 @@ class Worker(compat.OlderCalls, WorkerBase):
 
     @fatal
     def probe_forward(self) -> None:
-        """vLLM would take a returned error, but the other ranks would stay in their collectives."""
+        """vLLM accepts an error here, but it is fatal: the other ranks would hang in their collectives."""
         self.runner.launch({}, dummy=True).wait()
 
     @fatal
     def execute_dummy_batch(self) -> None:
-        """A step of padding alone."""
+        """An idle DP rank runs a step of padding, to take part in the other ranks' collectives."""
         self.runner.launch({}, dummy=True)
         self.log_steps()
 
@@ -245,9 +248,8 @@ class Worker(compat.OlderCalls, WorkerBase):
     def log_steps(self) -> None:
         if time.monotonic() - self.logged_at >= LOG_SECONDS:
             self.logged_at = time.monotonic()
-            logger.info(
-                "So far: %s", ", ".join(f"{count} {name}" for name, count in self.step_counts().items())
-            )
+            counts = ", ".join(f"{count} {name}" for name, count in self.step_counts().items())
+            logger.info("So far: %s", counts)
 
     def shutdown(self) -> None:
         exits.leave()
@@ -256,4 +258,4 @@ class Worker(compat.OlderCalls, WorkerBase):
         self.hardware.record_event()()
 
     def reset_encoder_cache(self) -> None:
-        """Text models have none."""
+        """Text models have no encoder cache."""
