@@ -1,5 +1,6 @@
-"""Downloads from the hub that vLLM would use: Hugging Face, or ModelScope under VLLM_USE_MODELSCOPE."""
+"""Finds a checkpoint's folder. It downloads from Hugging Face, or ModelScope under VLLM_USE_MODELSCOPE."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -80,3 +81,23 @@ def folder_of(name: str | Path, patterns: list[str], **options: Any) -> Path:
         return download(name, patterns, **options)
     except (OSError, ValueError) as error:
         raise OSError(f"{name} is not a folder, and the hub did not supply it: {error}") from error
+
+
+def locate(name: str | Path, *, weights: bool = True, **options: str | None) -> Path:
+    """A hub name is fetched from the hub that vLLM would use, with `options` such as a revision."""
+    return folder_of(name, ["*.json", "*.safetensors"] if weights else ["*.json"], **options)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        config["architectures"][0]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        cause = f"{folder} has no config.json that names an architecture ({error!r})"
+        raise ValueError(f"{cause}: give a model's folder") from None
+    return config
+
+
+def has_tokenizer(folder: Path) -> bool:
+    patterns = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+    return any(any(folder.glob(pattern)) for pattern in patterns)

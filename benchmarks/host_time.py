@@ -45,9 +45,9 @@ class StubStep(Step):
     """Samples token 5 and accepts every draft. This stands for the device, so its time is not counted."""
 
     def __call__(self, inputs: Inputs, lengths: Lengths, variant: str) -> StepOutput:
-        began, width = time.thread_time(), self.table.options.decode_query_len
-        ends = inputs.exact_start(self.table) + inputs.count
-        self.table.num_computed_tokens[inputs.req_index] = ends
+        began, width = time.thread_time(), self.requests.options.decode_query_len
+        ends = inputs.exact_start(self.requests) + inputs.count
+        self.requests.num_computed_tokens[inputs.req_index] = ends
         fives = torch.full((len(ends), width), 5)
         packed = Sampled(inputs.num_drafts[:, None], ends[:, None], fives, 0 * fives, fives[:, 1:]).pack()
         dense = any(getattr(layer, "reads_host_lengths", False) for layer in self.model.modules())

@@ -1,5 +1,6 @@
 """Settings for the whole suite, and the rule for tests that need ../shared."""
 
+import gc
 import json
 import os
 import subprocess
@@ -13,6 +14,10 @@ os.environ.update(RAY_USAGE_STATS_ENABLED="0")
 # The queue costs a virtual NPU a switch of threads for each launch. A few tests ask for it.
 os.environ.setdefault("TASK_QUEUE_ENABLE", "0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # two test processes and their servers already fill the cores
+# Unmapping each freed tensor and collecting among vLLM's objects would take a tenth of the time.
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(1 << 28))
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(1 << 25))
+gc.set_threshold(50_000, 20, 100)
 
 LONGEST = ("e2e/", "worker/test_trial", "doctor/", "gates/test_faults", "parallel/", "speed/", "models/")
 

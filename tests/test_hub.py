@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
+from ascend_zoo import hub
 from ascend_zoo.checkpoint import adapter
 from ascend_zoo.cli.quantize.source import Source
-from ascend_zoo.gates import hub
 from ascend_zoo.hub import download, download_weights
 from tests.support.serving.server import SMOLLM
 

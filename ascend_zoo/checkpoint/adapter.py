@@ -34,9 +34,9 @@ UNSUPPORTED = {
 
 
 class LoraLimits(NamedTuple):
-    slots: int  # adapters on the device, and so in one step
+    max_loras: int  # adapters on the device, and so in one step
     rank: int
-    kept: int  # adapters in host memory
+    max_cpu_loras: int  # adapters in host memory
     fully_sharded: bool = False
 
 

@@ -34,7 +34,7 @@ def check_acceptance(client: Client, checkpoint: Checkpoint | None) -> list[Chec
         messages, length = [{"role": "user", "content": prompt}], min(MAX_TOKENS, client.max_length // 2)
         client.post("/v1/chat/completions", messages=messages, max_tokens=length, temperature=0, **NEUTRAL)
 
-    client.together(ask, PROMPTS, "acceptance")
+    client.map_concurrently(ask, PROMPTS, "acceptance")
     expected = checkpoint.acceptance.get(method) if checkpoint and method else None
     why = f"gate.yaml has no {method} range for this checkpoint" if method else "give --speculative-config"
     return judge_acceptance(before, client.counters(), expected, why)

@@ -6,24 +6,31 @@ N heads, D the head size and E experts. "Half" means bfloat16 or float16, and NZ
 
 # ruff: noqa: F401
 from ascend_zoo.kernels.attention.dense_mla import absorbed_attention, merge_attention, packed_attention
-from ascend_zoo.kernels.attention.int8_cache import CacheScale, int8_attention, quantize_heads, widen_blocks
+from ascend_zoo.kernels.attention.int8_cache import (
+    CacheScale,
+    dequantize_blocks,
+    int8_attention,
+    quantize_heads,
+)
 from ascend_zoo.kernels.attention.mla import (
+    lightning_indexer,
     mla_prolog,
     mla_prolog_fits,
     rope_interleaved,
-    select_positions,
     sparse_attention,
     write_latent,
 )
 from ascend_zoo.kernels.attention.paged import (
+    as_nz,
     causal_mask,
     padded_head_size,
     paged_attention,
+    qkv_prolog,
+    qkv_prolog_fits,
     rope,
     write_kv,
     write_rows,
 )
-from ascend_zoo.kernels.attention.qkv import as_nz, qkv_prolog, qkv_prolog_fits
 from ascend_zoo.kernels.collective import (
     Matrix,
     collect_from_experts,
@@ -36,12 +43,18 @@ from ascend_zoo.kernels.delta import Chunks, chunked_delta_rule, recurrent_delta
 from ascend_zoo.kernels.limits import BLOCK_SIZE, INT4_ALIGNMENT
 from ascend_zoo.kernels.matmul import (
     constant,
+    grouped_int4_matmul,
+    grouped_weight_only_matmul,
     head_matmul,
+    int4_operands,
+    int4_to_nz,
     int8_matmul,
     linear,
     matmul_scale,
     overwrite,
     to_nz,
+    weight_only_bias_dtype,
+    weight_only_matmul,
 )
 from ascend_zoo.kernels.moe import (
     combine,
@@ -54,14 +67,6 @@ from ascend_zoo.kernels.moe import (
     grouped_scale,
     grouped_static_matmul,
     route,
-)
-from ascend_zoo.kernels.narrow import (
-    grouped_int4_matmul,
-    grouped_narrow_matmul,
-    int4_operands,
-    int4_to_nz,
-    narrow_bias_dtype,
-    narrow_matmul,
 )
 from ascend_zoo.kernels.norm import add_rms_norm, add_rms_norm_dynamic_quant, add_rms_norm_quant, rms_norm
 from ascend_zoo.kernels.quantize import (

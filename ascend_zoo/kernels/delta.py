@@ -24,13 +24,13 @@ def recurrent_delta_rule(
     states: Tensor,
     *,
     lengths: Tensor,
-    slots: Tensor,
-    resume: Tensor,
+    state_indices: Tensor,
+    num_accepted_tokens: Tensor,
 ) -> Tensor:
-    """Decode sequences of 1 to 8 tokens. The state after token t is written to `states[slots[t]]`.
+    """Decode sequences of 1 to 8 tokens. The state after token t is written to `states[state_indices[t]]`.
 
-    Sequence b starts from the state at its `resume[b]`-th entry of `slots`, counted from 1. That is the
-    state after the last token that the previous step accepted.
+    Sequence b starts from the state after the last token that the previous step accepted. That is its
+    `num_accepted_tokens[b]`-th entry of `state_indices`, counted from 1.
     """
     return ops.npu_recurrent_gated_delta_rule(
         q.contiguous(),
@@ -40,8 +40,8 @@ def recurrent_delta_rule(
         beta=beta.contiguous(),
         scale=q.shape[-1] ** -0.5,
         actual_seq_lengths=lengths,
-        ssm_state_indices=slots,
-        num_accepted_tokens=resume,
+        ssm_state_indices=state_indices,
+        num_accepted_tokens=num_accepted_tokens,
         g=g.contiguous(),
     )
 

@@ -9,5 +9,5 @@ TILE_SIZE = 128  # how many latent values share a scale in an int8 MLA cache
 # The bytes in a row of an int8 MLA cache: the int8 latent, the half rotary key and the tiles' float32 scales.
 PACKED_PARTS = (LATENT_SIZE, 2 * ROPE_SIZE, 4 * LATENT_SIZE // TILE_SIZE)
 PACKED_SIZE = sum(PACKED_PARTS)
-MOST_INT8_POSITIONS = 2048  # the largest index_topk that the int8 indexer takes
+MAX_INT8_INDEX_TOPK = 2048  # the largest index_topk that the int8 indexer takes
 INT4_ALIGNMENT = 64  # an int4 grouped matmul needs k and n to be multiples of this, which is 32 bytes

@@ -21,7 +21,7 @@ from ascend_zoo.kernels.table import ops
 
 aten = torch.ops.aten
 # A recording keeps every result alive. A step that makes more than this is compute-bound and is not recorded.
-MOST_BYTES = 32 << 20
+MAX_BYTES = 32 << 20
 
 
 class Recording(TorchDispatchMode):
@@ -96,7 +96,7 @@ class Recording(TorchDispatchMode):
 
     def keep(self, call: Callable[[], object], results: list[Tensor]) -> None:
         self.bytes += sum(result.nbytes for result in results)
-        if self.bytes > MOST_BYTES:
+        if self.bytes > MAX_BYTES:
             self.abandon()
         if self.whole:
             self.calls.append(call)

@@ -28,14 +28,14 @@ class LowRank(Layer):
     b: Tensor
     all_a: Tensor
     all_b: Tensor
-    unused: Tensor  # [max tokens, S, 1]: false only at a token's lora_index. The runtime owns and fills it
+    lora_mask: Tensor  # [max tokens, S, 1]: false only at a token's lora_index. The runtime owns and fills it
 
     def __init__(self, parts: Sequence[Shard], *, row_parallel: bool = False) -> None:
         """`row_parallel` means that ranks split the inputs, and will sum their results."""
         super().__init__()
         weights = parts[0].weights
         assert weights.lora
-        self.parts, self.rank, max_loras = parts, weights.lora.rank, weights.lora.slots
+        self.parts, self.rank, max_loras = parts, weights.lora.rank, weights.lora.max_loras
         ranks = weights.mesh.tp if weights.lora.fully_sharded else ALONE
         self.splits_a, self.splits_b = (ALONE, ranks) if row_parallel else (ranks, ALONE)
         self.fused_rank, self.outputs = len(parts) * self.rank, sum(part.height for part in parts)
@@ -69,13 +69,13 @@ class LowRank(Layer):
 
     def expand(self, low: Tensor, rows: Tensor | slice | None = None) -> Tensor:
         """B·low, for low = A·x [T, S * R]. `rows` selects among the step's tokens, if low has only some."""
-        unused = self.unused[: len(low)] if rows is None else self.unused[rows]
+        lora_mask = self.lora_mask[: len(low)] if rows is None else self.lora_mask[rows]
         low = low.reshape(len(low), len(self.a), -1)
         if self.splits_a.size > 1:
             low = self.splits_a.gather_columns(low.flatten(0, 1), self.fused_rank)
             low = low.unflatten(0, (-1, len(self.a)))
         # Multiplying by a mask would let one adapter's overflow reach another's tokens as NaN.
-        low = self.splits_b.all_reduce(low.masked_fill(unused, 0))
+        low = self.splits_b.all_reduce(low.masked_fill(lora_mask, 0))
         return kernels.linear(low.flatten(1), self.all_b)
 
     def forward(self, x: Tensor, y: Tensor, rows: Tensor | slice | None = None) -> Tensor:

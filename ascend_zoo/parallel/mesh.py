@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ascend_zoo.parallel.group import ALONE, Group
 
 Hardware = Literal["a2", "a3"]
-AXES = {"dp": (0,), "pp": (1,), "tp": (2,), "ep": (0, 2), "replica": (1, 2), "all": (0, 1, 2)}
+AXES = {"dp": (0,), "pp": (1,), "tp": (2,), "ep": (0, 2), "pp_tp": (1, 2), "all": (0, 1, 2)}
 BUFFER_MIB = 200  # HCCL's default. A communicator takes twice its size
 NODE = 8  # the devices that have fast links to each other, on any hardware
 

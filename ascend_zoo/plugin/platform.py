@@ -8,7 +8,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from ascend_zoo.plugin.choice import VARIABLE, usable_device
-from ascend_zoo.plugin.releases import check_release, naming_missing_interfaces
+from ascend_zoo.plugin.releases import check_release, explain_missing_interfaces
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -36,7 +36,7 @@ class AscendPlatform(Platform):
         return [torch.bfloat16, torch.float16]
 
     @classmethod
-    @naming_missing_interfaces()
+    @explain_missing_interfaces()
     def pre_register_and_update(cls, parser: Any = None) -> None:
         check_release()
         from ascend_zoo.plugin.config.quantization import register_quantization_names
@@ -62,14 +62,14 @@ class AscendPlatform(Platform):
             raise unsupported(f"Quantization {quant!r}")
 
     @classmethod
-    @naming_missing_interfaces()
+    @explain_missing_interfaces()
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from ascend_zoo.plugin.config.hooks import apply_defaults
 
         apply_defaults(vllm_config)
 
     @classmethod
-    @naming_missing_interfaces()
+    @explain_missing_interfaces()
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from ascend_zoo.plugin.config.hooks import check_and_update
 

@@ -19,7 +19,7 @@ def check_release() -> None:
     """An untested release must at least have all that the plugin imports, before a model loads."""
     if ".".join(vllm.__version__.split(".")[:2]) in TESTED:
         return
-    with naming_missing_interfaces():
+    with explain_missing_interfaces():
         for module in pkgutil.walk_packages(plugin.__path__, f"{plugin.__name__}."):
             importlib.import_module(module.name)
     logger.warning(
@@ -28,7 +28,7 @@ def check_release() -> None:
 
 
 @contextmanager
-def naming_missing_interfaces() -> Iterator[None]:
+def explain_missing_interfaces() -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError) as error:

@@ -40,11 +40,11 @@ class Int4Linear(LinearMethod):
         pairs, scale = concat_parts(map(read_int4, parts))
         self.weight = weights.put(pairs.contiguous().view(torch.int32))
         self.scale = weights.put(scale, weights.dtype)
-        self.bias = float_bias(parts, kernels.narrow_bias_dtype(weights.dtype))
+        self.bias = float_bias(parts, kernels.weight_only_bias_dtype(weights.dtype))
 
     def __call__(self, x: Activation) -> Tensor:
         assert isinstance(x, Tensor)
-        return kernels.narrow_matmul(x, self.weight, self.scale, None, self.bias)
+        return kernels.weight_only_matmul(x, self.weight, self.scale, None, self.bias)
 
 
 class Int4Experts(ExpertsMethod):

@@ -24,11 +24,11 @@ class WeightOnlyLinear(LinearMethod):
         # The vendor advises a transposed weight, and documents NZ only for compiled graphs.
         self.weight = weights.put(matrix.T).T
         self.scale, self.offset = map(weights.put, values)
-        self.bias = float_bias(parts, kernels.narrow_bias_dtype(weights.dtype))
+        self.bias = float_bias(parts, kernels.weight_only_bias_dtype(weights.dtype))
 
     def __call__(self, x: Activation) -> Tensor:
         assert isinstance(x, Tensor)
-        return kernels.narrow_matmul(x, self.weight, self.scale, self.offset, self.bias)
+        return kernels.weight_only_matmul(x, self.weight, self.scale, self.offset, self.bias)
 
 
 class WeightOnlyExperts(ExpertsMethod):
@@ -37,6 +37,6 @@ class WeightOnlyExperts(ExpertsMethod):
 
     def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
         def matmul(x: Tensor, matrices: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
-            return kernels.grouped_narrow_matmul(x, matrices, scales, offsets, counts)
+            return kernels.grouped_weight_only_matmul(x, matrices, scales, offsets, counts)
 
         return matmul(kernels.swiglu(matmul(rows, *self.gate_up)), *self.down)

@@ -24,16 +24,16 @@ class Adapters:
     An adapter is identified by its version, a hash of its contents, since a name or folder can be reused.
     """
 
-    def __init__(self, model: Model, table: Requests, peers: Group) -> None:
+    def __init__(self, model: Model, requests: Requests, peers: Group) -> None:
         assert model.lora
-        self.model, self.limits, self.table, self.peers = model, model.lora, table, peers
-        self.layers, device = list(model.find(LowRank).values()), table.device.torch
-        max_tokens, max_loras = table.options.max_tokens, self.limits.slots
+        self.model, self.limits, self.requests, self.peers = model, model.lora, requests, peers
+        self.layers, device = list(model.find(LowRank).values()), requests.device.torch
+        max_tokens, max_loras = requests.options.max_tokens, self.limits.max_loras
         self.lora_indices = torch.arange(max_loras, device=device)[:, None]
         # True where a token does not use an adapter. Every LoRA layer reads this one mask.
-        self.unused = torch.ones(max_tokens, max_loras, 1, dtype=torch.bool, device=device)
+        self.lora_mask = torch.ones(max_tokens, max_loras, 1, dtype=torch.bool, device=device)
         for layer in self.layers:
-            layer.register_runtime_tensors(unused=self.unused)
+            layer.register_runtime_tensors(lora_mask=self.lora_mask)
         self.pinned: set[int] = set()
         self.loaded: OrderedDict[int, Contents] = OrderedDict()  # the least recently used first
         self.on_device: list[int | None] = [None] * max_loras  # the version at each lora_index
@@ -42,7 +42,7 @@ class Adapters:
 
     def select(self, lora_index: Tensor) -> None:
         """On the device: tell the layers each token's adapter. `lora_index` is [T]."""
-        self.unused[: len(lora_index)].copy_(lora_index[:, None, None] != self.lora_indices)
+        self.lora_mask[: len(lora_index)].copy_(lora_index[:, None, None] != self.lora_indices)
 
     def add(self, path: str, waiting: Mapping[str, int] | None = None) -> int:
         """Read a folder into host memory, and return its version. If it is refused, nothing changes.
@@ -71,7 +71,7 @@ class Adapters:
         """Evict down to --max-cpu-loras, but keep all pinned and used versions, and the latest other one."""
         needed = self.pinned | set(self.users.values())
         idle = [version for version in self.loaded if version not in needed]
-        for version in idle[: -max(self.limits.kept - len(needed), 1)]:
+        for version in idle[: -max(self.limits.max_cpu_loras - len(needed), 1)]:
             del self.loaded[version]
 
     def read(self, path: str, wanted: int | None = None) -> tuple[int, Contents]:
@@ -84,7 +84,7 @@ class Adapters:
             self.check_tables(file.tables)
             for layer in self.layers:
                 if pair := layer.arrange(factors):
-                    staged = (self.table.device.host_buffer(*x.shape, dtype=layer.a.dtype) for x in pair)
+                    staged = (self.requests.device.host_buffer(*x.shape, dtype=layer.a.dtype) for x in pair)
                     contents[layer] = list(map(Tensor.copy_, staged, pair))
         except Exception as error:  # a malformed adapter must not stop the engine
             fault = str(error) if isinstance(error, CheckpointError) else f"it cannot be read ({error!r})"
@@ -128,7 +128,7 @@ class Adapters:
         indices = {version: self.activate(version, needed) for version in needed}
         for item in schedule.scheduled:
             lora_index = indices[self.users[item.id]] if item.id in self.users else NO_ADAPTER
-            self.table.lora_index[self.table.by_id[item.id].req_index] = lora_index
+            self.requests.lora_index[self.requests.by_id[item.id].req_index] = lora_index
         self.trim()
 
     def activate(self, version: int, needed: list[int]) -> int:

@@ -162,7 +162,7 @@ class CopyStream:
     def is_done(self, event: Any) -> bool:
         return True
 
-    def hold_steps(self, event: Any) -> None:
+    def make_steps_wait(self, event: Any) -> None:
         """Steps queued from now on wait for the event. The host does not."""
 
 
@@ -179,5 +179,5 @@ class NpuCopyStream(CopyStream):
     def is_done(self, event: Any) -> bool:
         return event.query()
 
-    def hold_steps(self, event: Any) -> None:
+    def make_steps_wait(self, event: Any) -> None:
         npu().current_stream().wait_event(event)

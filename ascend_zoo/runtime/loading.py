@@ -59,6 +59,7 @@ class Loader:
 
         This loader's own layers load as usual, but each decoder block is then copied into `loaded` and freed.
         So fused and quantized weights need no second loading path, and only one block is ever held twice.
+        That uses this loader up: make a new one for each reload.
         """
         pairs = list(zip(self.layers, loaded, strict=True))
         for layer, old in pairs:

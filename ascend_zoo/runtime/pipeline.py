@@ -57,7 +57,7 @@ class PipelineRunner(Runner):
         sampled = Sampled.unpack(packed, decode_query_len)
         tokens = torch.cat([sampled.token_ids.gather(1, sampled.num_accepted), sampled.draft_token_ids], 1)
         rows = upload(plan.req_index.copy()), upload(plan.samples.astype(bool))
-        self.table.advance(*rows, sampled.num_computed_tokens, tokens)
+        self.requests.advance(*rows, sampled.num_computed_tokens, tokens)
         on_host = Sampled.unpack(self.device.download(packed), decode_query_len)
         plan.note_result(Pending(plan.ids, plan.samples, on_host, self.device.record_event()))
 

@@ -49,17 +49,17 @@ class Runner:
         self.layers = all_layers(model, proposer)
         self.reads_host_lengths = any(layer.reads_host_lengths for layer in self.layers.values())
         self.caches = KVCache(self.layers, options)
-        self.table = table = Requests(options, model.vocab_size, device, self.caches.block_size)
-        self.states = States(self.caches, table) if self.caches.states else None
-        self.head: Head = (
-            GenerateHead(model, proposer, table, self.states) if model.is_last_stage else PassOnHead(table)
-        )
-        self.adapters = Adapters(model, table, peers) if model.lora else None
-        self.input_buffer = InputBuffer(table)
+        self.requests = requests = Requests(options, model.vocab_size, device, self.caches.block_size)
+        self.states = States(self.caches, requests) if self.caches.states else None
+        self.head: Head = PassOnHead(requests)
+        if model.is_last_stage:
+            self.head = GenerateHead(model, proposer, requests, self.states)
+        self.adapters = Adapters(model, requests, peers) if model.lora else None
+        self.input_buffer = InputBuffer(requests)
         mask, received = kernels.causal_mask(device.torch), None
         if not model.is_first_stage:
             received = model.make_empty_intermediate_tensors(options.max_tokens, model.dtype, device.torch)
-        self.step = Step(model, self.head, table, self.caches, mask, self.states, self.adapters, received)
+        self.step = Step(model, self.head, requests, self.caches, mask, self.states, self.adapters, received)
         self.graphs = Graphs(self.step, self.input_buffer)
         self.padding_slots = options.max_requests * options.decode_query_len  # a KV slot for each token
         self.scheduled: Sequence[ScheduledRequest] = ()
@@ -74,10 +74,10 @@ class Runner:
     @torch.inference_mode()
     def update(self, schedule: Schedule) -> None:
         for request_id in (*schedule.finished_req_ids, *schedule.preempted_req_ids):
-            self.table.remove(request_id)
+            self.requests.remove(request_id)
         for request in schedule.new_requests:
-            self.table.add(request)
-        self.table.add_blocks(schedule.scheduled)
+            self.requests.add(request)
+        self.requests.add_blocks(schedule.scheduled)
         if self.states:
             self.states.update(schedule)
         if self.adapters:
@@ -98,7 +98,7 @@ class Runner:
         graph_rows = len(graph.lengths.counts) if graph else 0
         self.counts["replays" if graph else "eager steps"] += 1
         padding = [decode_query_len] * (max(graph_rows, 1) - len(scheduled))
-        plan = Plan.of(scheduled, self.table, padding, graph_rows)
+        plan = Plan.of(scheduled, self.requests, padding, graph_rows)
         self.input_buffer.send(plan)
         inputs = graph.inputs if graph else self.input_buffer.views(plan)
         variant = self.prepare(plan, inputs, grammars)
@@ -119,7 +119,7 @@ class Runner:
 
     def last_drafts(self, request_id: str) -> list[int]:
         """The draft tokens that the request's last step proposed. This waits for that step."""
-        if (last_step := self.table.by_id[request_id].last_step) is None:
+        if (last_step := self.requests.by_id[request_id].last_step) is None:
             return []
         pending, row = last_step
         return pending.wait().draft_token_ids[row].tolist() if pending.samples[row] else []

@@ -27,7 +27,7 @@ class Step:
 
     model: Model
     head: Head
-    table: Requests
+    requests: Requests
     caches: KVCache
     causal_mask: Tensor
     states: States | None
@@ -37,7 +37,7 @@ class Step:
     def __call__(self, inputs: Inputs, lengths: Lengths, variant: str) -> StepOutput:
         states = self.states.metadata(inputs, lengths) if self.states else None
         first_padding_slot = self.caches.first_padding_slot
-        batches = Batches(inputs, lengths, self.table, first_padding_slot, self.causal_mask, states)
+        batches = Batches(inputs, lengths, self.requests, first_padding_slot, self.causal_mask, states)
         if self.adapters:
             self.adapters.select(inputs.lora_index[inputs.token_to_req])
         input_ids = batches.input_ids.clamp(min=0)  # a missing draft is -1
@@ -69,15 +69,15 @@ class Captured(NamedTuple):
 class Graphs:
     def __init__(self, step: Step, input_buffer: InputBuffer) -> None:
         self.step, self.input_buffer = step, input_buffer
-        self.sizes = graph_sizes(step.table.options)
+        self.sizes = graph_sizes(step.requests.options)
         self.captured: dict[int, Captured] = {}
 
     def capture(self, *, warm_up: bool = False) -> None:
         """Capture the largest size first, so that smaller graphs reuse its memory in the shared pool."""
-        table, variants = self.step.table, self.step.head.variants
-        decode_query_len = table.options.decode_query_len
+        requests, variants = self.step.requests, self.step.head.variants
+        decode_query_len = requests.options.decode_query_len
         for size in reversed(self.sizes):
-            plan = Plan.of((), table, padding=[decode_query_len] * size)
+            plan = Plan.of((), requests, padding=[decode_query_len] * size)
             inputs = self.input_buffer.views(plan)
             lengths = Lengths(plan.count, decode_query_len, captured=True)
             self.input_buffer.send(plan)
@@ -85,7 +85,7 @@ class Graphs:
             if warm_up:  # CANN loads a kernel on its first use, which is not allowed during a capture
                 for run in runs.values():
                     run()
-            graphs = {variant: table.device.capture(run) for variant, run in runs.items()}
+            graphs = {variant: requests.device.capture(run) for variant, run in runs.items()}
             self.captured[size] = Captured(inputs, lengths, graphs)
 
     def find(self, rows: int) -> Captured | None:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from ascend_zoo.checkpoint import CheckpointError, Files, detect_format
-from ascend_zoo.checkpoint.files.folder import MOST_BYTES
+from ascend_zoo.checkpoint.files.folder import MAX_BYTES
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Device
 from tests.support.engine import Engine, load, random_tokens
@@ -148,7 +148,7 @@ def oversized(name, start=b"{"):
     def change(folder):
         with (folder / name).open("wb") as file:
             file.write(start)
-            file.truncate(MOST_BYTES + 16)
+            file.truncate(MAX_BYTES + 16)
 
     return change
 
@@ -177,7 +177,7 @@ FAULTS = {
     },
     **{f"{name} is a link to .*blobs": without_blob(name) for name in (SECOND, INDEX, DESCRIPTION)},
     **{f"{name} claims .* limit is 64 MiB": oversized(name) for name in ("config.json", INDEX, DESCRIPTION)},
-    f"header of .*{FIRST} claims .* 64 MiB": oversized(FIRST, (MOST_BYTES + 1).to_bytes(8, "little") + b"{"),
+    f"header of .*{FIRST} claims .* 64 MiB": oversized(FIRST, (MAX_BYTES + 1).to_bytes(8, "little") + b"{"),
     f"{SECOND} is truncated": lambda folder: rewrite(folder / SECOND, lambda data: data[:-1]),
     f"{FIRST} is truncated or damaged": written(FIRST, b"<html>403 Forbidden</html>"),
     f"aria2 has not finished .*{FIRST}": written(f"{FIRST}.aria2", b""),

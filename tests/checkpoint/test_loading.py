@@ -150,6 +150,7 @@ print((peak - before) / loader.device_bytes)
 """
 
 
+@pytest.mark.full
 def test_loading_holds_little_beside_the_weights():
     """Keeping or mapping the files would make this 2."""
     deep = miniature("llama", "fp8", num_hidden_layers=24, hidden_size=512, intermediate_size=4096)

@@ -78,5 +78,5 @@ def test_long_texts_are_cut_to_what_the_model_takes(words):
 
 
 def test_a_large_file_is_thinned_over_its_whole_length(words, monkeypatch):
-    monkeypatch.setattr(calibration, "MOST_TOKENS", 8)
+    monkeypatch.setattr(calibration, "MAX_TOKENS", 8)
     assert cut_samples([f"{n} x" for n in range(12)], words, 99) == (["0 x", "3 x", "6 x", "9 x"], 8)

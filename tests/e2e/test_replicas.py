@@ -82,11 +82,13 @@ def test_unequal_prompts_on_each_rank(server):
     assert_parity(server.model, first=samples[:2], second=samples[2:])
 
 
+@pytest.mark.full
 def test_one_rank_prefills_in_chunks_while_the_other_decodes(server):
     decoding, *prefilling = at_once(server, (0, 2, 80), (1, 100, 20), (1, 101, 20))
     assert_parity(server.model, decoding=[decoding], prefilling=prefilling)
 
 
+@pytest.mark.full
 def test_a_request_to_the_length_limit_beside_an_idle_rank_and_then_another(server):
     assert_parity(server.model, both=[ask(server, 0, 120, 8), ask(server, 1, 9, 40)])
 

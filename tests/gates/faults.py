@@ -197,7 +197,7 @@ def zero_state_on_hits(gated, patch):
     def clear(_, schedule):
         arrived = {arrival.id for arrival in schedule.new_requests}
         for work in (work for work in schedule.scheduled if work.id in arrived and work.start):
-            first = states.windows[states.table.by_id[work.id].req_index, :, 0]
+            first = states.windows[states.requests.by_id[work.id].req_index, :, 0]
             states.copy(torch.zeros_like(first), first)
 
     wrap(patch, states, "update", clear)

@@ -16,15 +16,9 @@ SOUND = [
     ("llama", "bf16", "ngram"),
     ("qwen3_next", "bf16", "ngram"),
 ]
-QUICK_SOUND = {
-    "deepseek_v3_2 w8a8",
-    "deepseek_v2 bf16",
-    "glm5 fp8",
-    "llama bf16",
-    "qwen3_moe w8a8",
-    "qwen3_next bf16",
-}
-# The pairs that `make test` runs, and where the gate must place each fault. `make test-full` runs them all.
+QUICK_SOUND = {"deepseek_v3_2 w8a8", "llama bf16", "qwen3_moe w8a8"}
+QUICK_FAULTY = {"deepseek_v3_2 bf16", "llama bf16", "llama w8a8", "qwen bf16", "qwen3_moe bf16"}
+# Where the gate must place a fault. `make test` runs those on QUICK_FAULTY's models.
 PLACES = {
     ("indexer RoPE in the other order", "deepseek_v3_2 bf16"): "layer 0, attention",
     ("routing scale lost", "deepseek_v2 bf16"): "layer 1, MLP",
@@ -40,7 +34,6 @@ PLACES = {
     ("a decode misses its newest key", "llama bf16"): "layer 0, attention",
     ("state not rolled back after a rejected draft", "qwen3_next bf16"): "layer 0, attention",
     ("greedy sampling reads half the vocabulary", "llama bf16"): "",
-    ("one all-reduce dropped", "llama bf16"): "",
     ("one replica's stale weights in one layer", "llama bf16"): "",
 }
 # It moves the model no further than its own int8 rounding does, so the gate sees it only on some seeds.
@@ -82,7 +75,7 @@ def test_a_sound_run_passes_every_check(seed, name, form, speculation):
 @pytest.mark.parametrize(
     ("name", "model"),
     [
-        case(name, model, quick=(name, model) in PLACES, shared="-" in model)
+        case(name, model, quick=(name, model) in PLACES and model in QUICK_FAULTY, shared="-" in model)
         for name, fault in FAULTS.items()
         for model in fault.models
     ],

@@ -14,14 +14,14 @@ import pytest
 import torch
 
 from ascend_zoo.gates.engine.protocol import TOP, EngineFailure, Traits
-from ascend_zoo.gates.hub import read_config
 from ascend_zoo.gates.parity.compare import Comparison
 from ascend_zoo.gates.parity.localise import NAME
 from ascend_zoo.gates.parity.workload import Observation, first_requests
-from ascend_zoo.gates.reference.expected import KEPT, Expected, Truth
+from ascend_zoo.gates.reference.expected import KEPT, Expected, ReferenceOutput
 from ascend_zoo.gates.reference.layerwise import run_reference
 from ascend_zoo.gates.reference.stored import tensor_names
 from ascend_zoo.gates.report import verdict
+from ascend_zoo.hub import read_config
 from tests.gates.faults import FAULTS, shorten_decodes, wrap
 from tests.support.engine import random_tokens
 from tests.support.gated import Gated, altered, failures, run_parity, small
@@ -52,6 +52,7 @@ def peak_growth(work):
     return status("VmHWM") - before
 
 
+@pytest.mark.full
 def test_the_reference_needs_memory_for_one_layer():
     depth, tokens = 16, random_tokens(8, 0)
     shallow, deep = small("deepseek_v3_2", "fp8"), small("deepseek_v3_2", "fp8", num_hidden_layers=depth)
@@ -83,6 +84,7 @@ def test_a_saved_reference_serves_another_launch_without_the_weights(expected, t
     assert checks["decode"].count > 100
 
 
+@pytest.mark.full
 def test_an_engine_that_always_leaves_the_saved_text_fails(expected, monkeypatch):
     """Few tokens must not turn a fail into "not checked"."""
     gated = Gated(small("llama"))
@@ -132,10 +134,10 @@ def test_kl_is_torchs_when_the_reported_tokens_hold_all_the_mass():
     rows = [
         Observation(0, at, "prefill", 0, 1, dict(enumerate(row.tolist()))) for at, row in enumerate(given)
     ]
-    compared = Comparison(rows, [Truth(tokens.int(), values, torch.ones(50), None, None)])
+    compared = Comparison(rows, [ReferenceOutput(tokens.int(), values, torch.ones(50), None, None)])
     wanted = torch.kl_div(given, true, log_target=True).sum(1)
     torch.testing.assert_close(compared.divergence().float(), wanted, atol=1e-4, rtol=0)
-    assert compared.same_first.tolist() == (true.argmax(1) == given.argmax(1)).tolist()
+    assert compared.top1_agrees.tolist() == (true.argmax(1) == given.argmax(1)).tolist()
 
 
 @pytest.mark.parametrize(
@@ -147,6 +149,7 @@ def test_an_unsuitable_reference_is_refused_before_any_request(served, other, me
         run_parity(small(*served.split()), object(), small(*other.split()))
 
 
+@pytest.mark.full
 def test_a_wrong_indexer_fails_where_twice_index_topk_is_out_of_reach(monkeypatch):
     folder = small("deepseek_v3_2", index_topk=320)
     gated = Gated(folder)
@@ -166,7 +169,7 @@ def test_a_full_size_model_always_gets_a_long_prompt(max_length, longest):
 def test_an_engine_sure_of_tokens_that_the_reference_never_kept_is_far_from_it():
     logprobs = torch.arange(0.0, -KEPT, -1).log_softmax(0)
     row = dict(enumerate(logprobs[:TOP].tolist(), 100))
-    truth = Truth(torch.arange(KEPT).int()[None], logprobs[None], torch.ones(1), None, None)
+    truth = ReferenceOutput(torch.arange(KEPT).int()[None], logprobs[None], torch.ones(1), None, None)
     assert Comparison([Observation(0, 0, "decode", 0, 1, row)], [truth]).divergence() > 5
 
 
@@ -183,7 +186,7 @@ def test_only_the_indexs_shards_are_read(tmp_path):
 
 def test_one_nan_fails(expected, monkeypatch):
     def spoil(answers, requests):
-        if len(requests) > 2 and requests[2].scores_prompt and len(requests[2].prompt) == 40:
+        if len(requests) > 2 and requests[2].prompt_logprobs and len(requests[2].prompt) == 40:
             answers[2].rows[5] = dict.fromkeys(answers[2].rows[5], math.nan)
         return answers
 
@@ -208,7 +211,10 @@ def test_fp8_as_int8_has_the_usual_limit_and_its_cost_apart():
     assert 0.3 < checks["cost of FP8 as int8"].value < 3
     # A reference from before the gate converted: FP8's own values, and none of the further runs.
     (old,), config = kept, read_config(folder)
-    truths = [Truth(*t[:5]) for t in run_reference(folder, config, [case.tokens[:-1] for case in old.cases])]
+    truths = [
+        ReferenceOutput(*t[:5])
+        for t in run_reference(folder, config, [case.tokens[:-1] for case in old.cases])
+    ]
     old = Expected(old.origin.model_copy(update={"config": config}), old.cases, truths)
     checks = run_parity(folder, reference=old)
     assert verdict(list(checks.values())) == "passed" and checks["decode"].allowed[1] == 6

@@ -14,7 +14,7 @@ from ascend_zoo.gates.engine.protocol import Counters, Request
 from ascend_zoo.gates.spec import MODELS, SCHEMES, Acceptance, Retrieval, Task, read_gate
 from ascend_zoo.gates.tasks.harness import load_task
 from ascend_zoo.gates.tasks.retrieval import check_retrieval
-from ascend_zoo.gates.tasks.scores import judge_share, judge_task
+from ascend_zoo.gates.tasks.scores import judge_accuracy, judge_task
 from ascend_zoo.gates.tasks.stage import TaskStage
 from ascend_zoo.runtime.heads.drafting import NgramProposer
 from tests.gates.faults import wrap
@@ -29,17 +29,17 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in SUMS)
     ("items", "expected", "rate"), [(1319, 0.95, 0.01), (100, 0.6, 0.05), (30, 0.87, 0.01)]
 )
 def test_false_alarms_and_the_detectable_drop_are_as_stated(items, expected, rate):
-    check = judge_share("task", expected, items, expected, 0, rate)
+    check = judge_accuracy("task", expected, items, expected, 0, rate)
     drop, fewest = check.details["detectable_drop"], round(check.allowed[0] * items)
     sound, worse = (np.random.default_rng(0).binomial(items, p, 200_000) for p in (expected, expected - drop))
     assert (sound < fewest).mean() <= rate < (sound <= fewest).mean()
     assert (worse < fewest).mean() == pytest.approx(0.9, abs=0.005)
-    edge = [judge_share("task", right / items, items, expected, 0, rate) for right in (fewest - 1, fewest)]
+    edge = [judge_accuracy("task", right / items, items, expected, 0, rate) for right in (fewest - 1, fewest)]
     assert [each.status for each in edge] == ["failed", "passed"]
 
 
 def test_a_share_beside_a_control_gets_fishers_test():
-    fewest = round(100 * judge_share("task", 0.9, 100, 0.9, 0, 0.01, control=100).allowed[0])
+    fewest = round(100 * judge_accuracy("task", 0.9, 100, 0.9, 0, 0.01, control=100).allowed[0])
     chances = [fisher_exact([[n, 100 - n], [90, 10]], "less").pvalue for n in (fewest - 1, fewest)]
     assert chances[0] <= 0.01 < chances[1]
 
@@ -54,7 +54,7 @@ def test_a_score_set_in_w8a8_allows_only_a_coarser_scheme_less(scheme, allowed):
 
 
 def test_a_run_that_could_not_fail_is_not_checked():
-    assert judge_share("task", 1.0, 3, 0.5, 0, 0.01).status == "not checked"
+    assert judge_accuracy("task", 1.0, 3, 0.5, 0, 0.01).status == "not checked"
 
 
 def test_a_quantized_model_gets_its_schemes_allowance():
@@ -126,7 +126,7 @@ class Reader:
     def __init__(self, window):
         self.window, self.longest = window, 0
 
-    def together(self, ask, items, _):
+    def map_concurrently(self, ask, items, _):
         return list(map(ask, items))
 
     def post(self, path, prompt, **_):

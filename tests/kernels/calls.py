@@ -48,12 +48,12 @@ def calls(dtype, device):
     w, counts, table = k.to_nz(int8(4, 64, 64)), ints([2, 0, 2, 2], torch.int64), ints([[1], [0]])
     encoded = scale(4, 64, encode=lambda scale: k.grouped_scale(scale, dtype))
     yield call(k.grouped_static_matmul, int8(6, 64), w, encoded, ints([[7] * 64] * 4), counts, dtype=dtype)
-    yield call(k.grouped_narrow_matmul, rand(6, 64), int8(4, 64, 32), rand(4, 32), rand(4, 32), counts)
+    yield call(k.grouped_weight_only_matmul, rand(6, 64), int8(4, 64, 32), rand(4, 32), rand(4, 32), counts)
     w, encoded = k.int4_to_nz(int8(4, 64, 32)), scale(4, 1, 64, encode=lambda s: s.view(torch.int32).long())
     yield call(k.grouped_int4_matmul, int8(6, 64), scale(6), w, encoded, scale(4, 64), counts, dtype=dtype)
-    bias = rand(32, dtype=k.narrow_bias_dtype(dtype))
-    yield call(k.narrow_matmul, x, int8(32, 64).T, rand(32), rand(32), bias)
-    yield call(k.narrow_matmul, x, int8(64, 16).view(torch.int32), rand(32), None, None, form=" int4")
+    bias = rand(32, dtype=k.weight_only_bias_dtype(dtype))
+    yield call(k.weight_only_matmul, x, int8(32, 64).T, rand(32), rand(32), bias)
+    yield call(k.weight_only_matmul, x, int8(64, 16).view(torch.int32), rand(32), None, None, form=" int4")
     rule = k.CacheScale(
         *(each.to(device) for each in k.CacheScale.of(torch.full((64,), 0.02), torch.ones(64), dtype))
     )
@@ -89,7 +89,7 @@ def calls(dtype, device):
     indices = ints([[[2, 0]], [[0, -1]], [[1, 0]]])
     yield call(k.rope_interleaved, rand(3, 2, 64), cos, sin)
     yield call(k.write_latent, rand(3, 576), rand(512), cos, sin, latents, ropes, slots, 1e-6)
-    yield call(k.select_positions, rand(3, 4, 128), rand(2, 128, 1, 128), rand(3, 4), count=2, **batch)
+    yield call(k.lightning_indexer, rand(3, 4, 128), rand(2, 128, 1, 128), rand(3, 4), count=2, **batch)
     yield call(
         k.sparse_attention, rand(3, 2, 512), rand(3, 2, 64), latents, ropes, indices, scale=0.1, **batch
     )
@@ -97,7 +97,7 @@ def calls(dtype, device):
     tiles, keys = (tiles.to(device), rand(0)), (int8(2, 128, 1, 128), rand(3, 4))
     yield call(k.write_latent, rand(3, 576), rand(512), cos, sin, *tiles, slots, 1e-6, form=" tiles")
     scales = scale(2, 128, 1, 1, encode=torch.Tensor.half)
-    yield call(k.select_positions, rand(3, 4, 128), *keys, count=2, key_scales=scales, form=" int8", **batch)
+    yield call(k.lightning_indexer, rand(3, 4, 128), *keys, count=2, key_scales=scales, form=" int8", **batch)
     queries = rand(3, 2, 512), rand(3, 2, 64)
     yield call(k.sparse_attention, *queries, *tiles, indices, scale=0.1, form=" tiles", **batch)
     for form, ends in (("", [1, 3]), (" single", [1, 2])):
@@ -139,7 +139,7 @@ def calls(dtype, device):
     q, key, v, states = (
         rand(*shape, dtype=torch.bfloat16) for shape in ((3, 1, 32),) * 2 + ((3, 2, 16), (4, 2, 16, 32))
     )
-    where = {"lengths": ints([2, 1]), "slots": ints([3, 0, 1]), "resume": ints([2, 1])}
+    where = {"lengths": ints([2, 1]), "state_indices": ints([3, 0, 1]), "num_accepted_tokens": ints([2, 1])}
     yield call(k.recurrent_delta_rule, q, key, v, -scale(3, 2), scale(3, 2).bfloat16(), states, **where)
 
 

@@ -54,8 +54,8 @@ def test_one_long_prompt_does_not_pad_the_short_ones():
     assert len(kernels.Chunks.of(np.array([9] * 50 + [6400]), torch.from_numpy).tokens) == 50 + 100
 
 
-def recur(given, states, lengths, slots, resume):
-    where = {"lengths": lengths, "slots": slots, "resume": resume}
+def recur(given, states, lengths, state_indices, num_accepted_tokens):
+    where = {"lengths": lengths, "state_indices": state_indices, "num_accepted_tokens": num_accepted_tokens}
     return kernels.recurrent_delta_rule(
         *given, states, **{k: torch.tensor(v).int() for k, v in where.items()}
     )
@@ -64,18 +64,18 @@ def recur(given, states, lengths, slots, resume):
 @pytest.mark.parametrize("kind", [torch.bfloat16, torch.float32])
 def test_a_decode_resumes_from_the_chosen_slot_and_stores_every_state(kind):
     given, before = operands(12, decay=5.0), torch.randn(14, *STATE).to(kind)
-    states, slots = before.clone(), torch.randperm(14).tolist()
-    o = recur(given, states, [3, 1, 8], slots[:12], [2, 1, 8])
+    states, state_indices = before.clone(), torch.randperm(14).tolist()
+    o = recur(given, states, [3, 1, 8], state_indices[:12], [2, 1, 8])
     for first, end, start in ((0, 3, 1), (3, 4, 3), (4, 12, 11)):
         for token in range(first, end):
-            theirs, state = expected(*(x[first : token + 1] for x in given), before[slots[start]])
+            theirs, state = expected(*(x[first : token + 1] for x in given), before[state_indices[start]])
             torch.testing.assert_close(o[token], theirs[-1].bfloat16())
-            torch.testing.assert_close(states[slots[token]], state.to(kind))
-    assert states[slots[12:]].equal(before[slots[12:]])
+            torch.testing.assert_close(states[state_indices[token]], state.to(kind))
+    assert states[state_indices[12:]].equal(before[state_indices[12:]])
 
 
 @pytest.mark.parametrize(
-    ("rows", "lengths", "slots", "resume", "limit"),
+    ("rows", "lengths", "state_indices", "num_accepted_tokens", "limit"),
     [
         (9, [9], range(9), [1], "1 to 8 tokens"),
         (9, [2, 0], [0, 1], [1, 1], "1 to 8 tokens"),
@@ -85,6 +85,12 @@ def test_a_decode_resumes_from_the_chosen_slot_and_stores_every_state(kind):
         (1, [2], [0, 0], [1], "a row for each token"),
     ],
 )
-def test_the_twin_refuses(rows, lengths, slots, resume, limit):
+def test_the_twin_refuses(rows, lengths, state_indices, num_accepted_tokens, limit):
     with pytest.raises(LimitError, match=limit):
-        recur(operands(len(slots)), torch.zeros(rows, *STATE), lengths, slots, resume)
+        recur(
+            operands(len(state_indices)),
+            torch.zeros(rows, *STATE),
+            lengths,
+            state_indices,
+            num_accepted_tokens,
+        )

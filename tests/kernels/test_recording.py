@@ -88,7 +88,7 @@ def test_a_step_may_not_read_a_value(read, mode):
 
 
 def test_steps_that_cannot_be_recorded_are_called(monkeypatch):
-    monkeypatch.setattr(recording, "MOST_BYTES", 100)
+    monkeypatch.setattr(recording, "MAX_BYTES", 100)
     x = torch.ones(2)
     large, reshaping = replayed(lambda: x.repeat(20)), replayed(lambda: (x + 1).unsqueeze_(0))
     x.fill_(3)

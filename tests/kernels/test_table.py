@@ -12,7 +12,7 @@ from tests.kernels.calls import calls, on_host
 from tests.support.paths import ROOT, VIRTUAL_NPU
 
 # These quantize, cast or join their operands first.
-INT8_CACHE_LAUNCHES = {"write_latent tiles": 7, "select_positions int8": 4, "sparse_attention tiles": 2}
+INT8_CACHE_LAUNCHES = {"write_latent tiles": 7, "lightning_indexer int8": 4, "sparse_attention tiles": 2}
 
 
 def outline(results):

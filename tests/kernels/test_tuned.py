@@ -173,7 +173,7 @@ def test_packing_keeps_each_weight_exactly_whatever_the_range(largest):
 def test_only_constant_weights_are_packed_and_only_so_many(monkeypatch, dtype, processor):
     x, weights = torch.randn(4, 512).to(dtype), list(torch.randn(3, 256, 512).to(dtype))
     monkeypatch.setattr(matmul, "constants", WeakTensorKeyDictionary({weight: {} for weight in weights[1:]}))
-    monkeypatch.setattr(matmul, "MOST_PACKED_BYTES", weights[0].nbytes)
+    monkeypatch.setattr(matmul, "MAX_PACKED_BYTES", weights[0].nbytes)
     for weight in weights:
         kernels.linear(x, weight)
     stale = [bool(kernels.linear(x, weight.zero_()).any()) for weight in weights]

@@ -7,7 +7,7 @@ from ascend_zoo.parallel import Group
 from tests.support.adapters import versioned
 from tests.support.engine import Engine, load, random_tokens, scored
 
-LIMITS = LoraLimits(slots=2, rank=16, kept=2)
+LIMITS = LoraLimits(max_loras=2, rank=16, max_cpu_loras=2)
 HOT = scored(temperature=100.0, seed=0)
 
 

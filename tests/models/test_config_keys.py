@@ -10,7 +10,7 @@ import torch
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint import BuildContext, Format
-from ascend_zoo.gates.hub import read_config
+from ascend_zoo.hub import read_config
 from ascend_zoo.overrides import with_overrides
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.loading import Loader

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import BuildContext, CheckpointError, Format
-from ascend_zoo.models.deepseek_v2 import context
+from ascend_zoo.models.deepseek_v2 import attention
 from ascend_zoo.models.deepseek_v2.mla import FusedProlog
 from ascend_zoo.models.deepseek_v2.model import DeepseekV3ForCausalLM
 from ascend_zoo.parallel import Mesh
@@ -82,7 +82,7 @@ def test_prefix_hits(v3):
 
 def test_context_is_expanded_in_bounded_chunks_that_span_requests(v3, monkeypatch):
     """One step holds a decode, and prefills with cached context around one with none."""
-    monkeypatch.setattr(context, "CHUNK", 50)
+    monkeypatch.setattr(attention, "CHUNK", 50)
     engine, prefix = Engine(*load(v3), prefix_caching=True, max_tokens=160), random_tokens(130, 0)
     engine.generate([prefix], 1)
     chunks, attend = [], kernels.packed_attention

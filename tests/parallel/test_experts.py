@@ -49,6 +49,7 @@ def test_the_fused_exchanges_capacity_follows_the_vendors_limits(hardware, chang
     assert kernels.dispatch_capacity(hardware, **v3 | changes) == tokens
 
 
+@pytest.mark.full
 def test_the_fused_operators_at_a2s_limit(ranks):
     generator = torch.Generator().manual_seed(0)
     x, weights = (

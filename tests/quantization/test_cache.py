@@ -9,8 +9,8 @@ from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Files, Format, Weights
 from ascend_zoo.layers import PagedCache
 from ascend_zoo.layers.attention import int8 as int8_attention
+from ascend_zoo.layers.attention.int8 import load_cache_scale
 from ascend_zoo.parallel import Group, Mesh
-from ascend_zoo.quantization.cache import load_cache_scale
 from ascend_zoo.runtime.heads.drafting import NgramProposer
 from tests.support.drafts import mtp_logits
 from tests.support.engine import Engine, load, random_tokens, scored
@@ -54,9 +54,11 @@ def test_long_contexts_take_turns_in_a_scratch_cache_of_fixed_size(folder, monke
     """Four prefills of two blocks each, and room for the five blocks of one longest request."""
     engine, prefix = Engine(*load(folder), prefix_caching=True, max_length=600), random_tokens(130, 0)
     engine.generate([prefix], 1)
-    widened, widen = [], kernels.widen_blocks
+    widened, widen = [], kernels.dequantize_blocks
     monkeypatch.setattr(int8_attention, "SCRATCH_BLOCKS", 1)
-    monkeypatch.setattr(kernels, "widen_blocks", lambda *a: widened.append((len(a[1]), a[3])) or widen(*a))
+    monkeypatch.setattr(
+        kernels, "dequantize_blocks", lambda *a: widened.append((len(a[1]), a[3])) or widen(*a)
+    )
     prompts = [prefix + random_tokens(length, length) for length in (3, 9, 20, 5)]
     jobs = engine.generate(prompts, 8, scored(prompt_logprobs=None))
     assert set(widened) == {(4, 5)}

@@ -21,7 +21,7 @@ from tests.support.parity import LIMIT, Parity, measure
 from tests.support.serving.server import LEAN, Server, output_sample, session, speculate
 
 ONE_ANSWER_LIMIT = 4 * LIMIT  # a median of 16 tokens is noisy
-MOST_GROWTH_MIB = 16
+MAX_GROWTH_MIB = 16
 FEWEST_PREEMPTIONS = 500
 # Miniature -> its settings, the tokens in one of its blocks, and the blocks that the server gets
 MINIATURES = {
@@ -177,7 +177,7 @@ def main():
     print(f"Memory grew by {growth:.1f} MiB in the second half. {len(survivors)} processes outlived SIGTERM.")
     soak.check_answers()
     assert preemptions >= FEWEST_PREEMPTIONS and hits, "too many blocks; lower --num-gpu-blocks-override"
-    return int(growth > MOST_GROWTH_MIB or bool(survivors))
+    return int(growth > MAX_GROWTH_MIB or bool(survivors))
 
 
 if __name__ == "__main__":

@@ -32,17 +32,23 @@ def test_in_each_scheme_with_an_int8_cache(tmp_path, kind):
     check_reload(*(export.write(tmp_path / str(number)) for number, export in enumerate(exports)))
 
 
+@pytest.mark.full
 def test_with_the_fused_prolog_and_sparse_attentions_int8_caches():
     folders = (rounding(miniature("deepseek_v3_2", "w8a8", seed=seed)) for seed in (0, 1))
     check_reload(*folders, int8_caches=INT8_CACHES)
 
 
-def test_graphs_that_an_npu_captured(on_npu):
-    firsts, seconds = (
-        [miniature("deepseek_v3_2", "w8a8", seed=n, **NARROW), miniature("qwen", seed=n)] for n in (0, 1)
-    )
-    for first, second, mtp in zip(firsts, seconds, (True, False), strict=True):
-        assert on_npu("reload", first, second, mtp=mtp)
+@pytest.mark.parametrize(
+    ("name", "form", "sizes"),
+    [
+        MODELS[1],
+        pytest.param(*MODELS[5], marks=pytest.mark.full),
+        pytest.param(*MODELS[6], marks=pytest.mark.full),
+    ],
+)
+def test_graphs_that_an_npu_captured(on_npu, name, form, sizes):
+    folders = (miniature(name, form, seed=seed, **sizes) for seed in (0, 1))
+    assert on_npu("reload", *folders, mtp=name in WITH_MTP)
 
 
 @pytest.mark.parametrize(

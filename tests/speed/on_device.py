@@ -1,16 +1,22 @@
 """Counts on the virtual NPU. test_counts.py runs them all in one process under the tool."""
 
+import os
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 
+from ascend_zoo.checkpoint import Format
+from ascend_zoo.cli.quantize.recipe import catalogue
 from ascend_zoo.parallel import Mesh
 from ascend_zoo.runtime.device import Npu
 from ascend_zoo.runtime.heads.drafting import EagleProposer, NgramProposer
 from ascend_zoo.runtime.types import Sampling
 from benchmarks import launches
+from benchmarks.roofline.deployment import ByRecipe
 from tests.lora.work import LIMITS
+from tests.speed import launches_v3_2
 from tests.speed.work import check_one_replay, decode_steps
 from tests.support.adapters import adapter, versioned
 from tests.support.engine import Engine, load, load_with_eagle3
@@ -31,6 +37,18 @@ def test_launches_in_a_qwen3_layer(fused, most):
     events = launches.ours(miniature("qwen"), fused=fused)
     assert 0 < len(events) <= most and all(event.startswith("launch") for event in events)
     assert ("launch aclnnQkvRmsNormRopeCache" in events) == fused
+
+
+@pytest.mark.parametrize(("scheme", "most", "prolog"), [("bf16", 30, "MlaProlog"), ("w8a8", 36, "Quantize")])
+def test_launches_in_a_v3_2_layer_whatever_the_expert_count(device, scheme, most, prolog):
+    format = Format() if scheme == "bf16" else ByRecipe(catalogue(1)["DeepseekV32ForCausalLM"][scheme])
+    with Path(os.environ["VIRTUAL_NPU_TRACE"]).open() as trace:
+        with_16, with_256 = (launches_v3_2.launches(device, trace, format, count) for count in (16, 256))
+    print(scheme, len(with_16), *with_16, sep="\n")
+    assert with_16 == with_256 and len(with_16) <= most
+    assert all(event.startswith("launch capture:aclnn") for event in with_16)
+    for operator in (prolog, "LightningIndexer", "SparseFlashAttention", "GroupedMatmul"):
+        assert any(operator in event for event in with_16)
 
 
 def test_a_recurrent_layer_takes_a_third_of_transformers_launches():

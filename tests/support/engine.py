@@ -140,7 +140,7 @@ class Engine:
     def poison(self, blocks):
         """A read of an unwritten slot must show. Late drafts read some under a mask, so those stay finite."""
         for cache in self.runner.caches.paged.values():
-            pages = cache.pages.unflatten(0, (-1, self.runner.table.pages))
+            pages = cache.pages.unflatten(0, (-1, self.runner.requests.pages))
             for block in blocks:
                 pages[block].fill_(127 if pages.dtype == torch.int8 else 1e4 if self.lookahead else torch.nan)
         for pool in self.runner.caches.regions["state"]:
@@ -187,7 +187,7 @@ class Engine:
     def has_room(self, job):
         """As vLLM, for at most as many adapters as there are slots."""
         adapters = {each.adapter.version for each in (*self.running, job) if each.adapter}
-        fits = not adapters or len(adapters) <= self.runner.adapters.limits.slots
+        fits = not adapters or len(adapters) <= self.runner.adapters.limits.max_loras
         return fits and len(self.running) < self.options.max_requests
 
     def admit(self, job):

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from ascend_zoo.cli import main
 from ascend_zoo.gates.engine.protocol import TOP, Answer, Counters, Traits
-from ascend_zoo.gates.hub import read_config
 from ascend_zoo.gates.parity.stage import ParityStage
 from ascend_zoo.gates.spec import find_gate, read_gate
+from ascend_zoo.hub import read_config
 from ascend_zoo.runtime.heads.drafting import NgramProposer
 from ascend_zoo.runtime.tracing import Tracer
 from ascend_zoo.runtime.types import Sampling
@@ -55,7 +55,9 @@ class Gated:
         )
 
     def generate(self, requests):
-        jobs = [self.engine.add(request.prompt, request.wanted, sampling(request)) for request in requests]
+        jobs = [
+            self.engine.add(request.prompt, request.max_tokens, sampling(request)) for request in requests
+        ]
         self.engine.drain()
         self.jobs += jobs
         return [Answer(job.output, rows(job)) for job in jobs]
@@ -82,7 +84,7 @@ class Replicas:
         self.counters, self.trace = engines[0].counters, engines[0].trace
 
     def generate(self, requests):
-        return self.engines[requests[0].replica or 0].generate(requests)
+        return self.engines[requests[0].dp_rank or 0].generate(requests)
 
 
 def sampling(request):
@@ -90,7 +92,7 @@ def sampling(request):
         temperature=float(request.seed is not None),
         seed=request.seed,
         logprobs=TOP,
-        prompt_logprobs=TOP if request.scores_prompt else None,
+        prompt_logprobs=TOP if request.prompt_logprobs else None,
     )
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from ascend_zoo.cli.miniature import write_miniature
-from ascend_zoo.gates.hub import locate, read_config
+from ascend_zoo.hub import locate, read_config
 from tests.support.reference import Reference
 
 SEED = int(os.environ.get("TEST_SEED", 0))  # `make test-seeds` tries others, for weights and for prompts

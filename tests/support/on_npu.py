@@ -186,7 +186,7 @@ def reload(words, **settings):
 
 def main():
     probed = host.run_probe("npu")
-    with doctor.own_output() as output, patch.object(host, "run_probe", lambda device: probed):
+    with doctor.exclusive_stdout() as output, patch.object(host, "run_probe", lambda device: probed):
         host.stay_offline()
         from ascend_zoo.cli.doctor import launch, operators  # noqa: F401
         from ascend_zoo.plugin.planner import command

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.cli.miniature.recipe import rename
-from ascend_zoo.gates.hub import locate, read_config
 from ascend_zoo.gates.reference.assembly import fill, skeleton
 from ascend_zoo.gates.reference.stored import Stored, draft_prefixes
+from ascend_zoo.hub import locate, read_config
 
 
 def renamed(stored: Stored, prefixes: dict[str, str | None]) -> Stored:

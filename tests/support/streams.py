@@ -22,7 +22,7 @@ class LateStream(CopyStream):
             self.queue.popleft()()
         return event not in self.queue
 
-    def hold_steps(self, event):
+    def make_steps_wait(self, event):
         self.holds += event in self.queue
         while event in self.queue:
             self.queue.popleft()()

@@ -158,7 +158,7 @@ def every_kernel(device, dtype, int8_prolog):
         k.write_kv(q, q * 2, keys, values, slots)
         k.write_rows(index_keys, q[:, 0].contiguous(), slots)
         k.write_latent(kv, kv_norm, x, x, *caches, slots, 1e-6)
-        chosen = k.select_positions(q, index_keys, x[:, :2], count=2, **paging)
+        chosen = k.lightning_indexer(q, index_keys, x[:, :2], count=2, **paging)
         return [
             k.rms_norm(x, gamma, 1e-6),
             k.add_rms_norm(x, x, gamma, 1e-6),

@@ -25,6 +25,7 @@ def test_checks_on_the_device(tmp_path):
     assert [event for event in trace.read_text().splitlines() if not re.fullmatch(line, event)] == []
 
 
+@pytest.mark.full
 def test_child_processes_share_the_options_and_the_trace(tmp_path):
     (tmp_path / "trace").write_text("earlier\n")
     options = ["--trace", "trace", "--memory", "0.5", "--devices", "4", "--soc", "a3"]

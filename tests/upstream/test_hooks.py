@@ -112,7 +112,7 @@ def test_a_missing_symbol_is_one_error_with_the_remedy(warnings_under, monkeypat
 
 
 def test_a_missing_field_is_named_and_our_own_slip_is_not_blamed_on_vllm():
-    with pytest.raises(RuntimeError, match=r"lacks .*'warmth'"), releases.naming_missing_interfaces():
+    with pytest.raises(RuntimeError, match=r"lacks .*'warmth'"), releases.explain_missing_interfaces():
         _ = vllm.SamplingParams().warmth
-    with pytest.raises(AttributeError), releases.naming_missing_interfaces():
+    with pytest.raises(AttributeError), releases.explain_missing_interfaces():
         _ = Worker.warmth

@@ -14,7 +14,7 @@ from ascend_zoo.checkpoint.errors import CheckpointError, some
 from ascend_zoo.log import logger
 
 # The limit for a JSON file or a safetensors header. The largest published ones hold about 20 MiB.
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 
 
 def first_bytes(path: Path) -> bytes:
@@ -39,9 +39,9 @@ def first_bytes(path: Path) -> bytes:
 
 
 def require_size(what: str, size: int) -> None:
-    if size > MOST_BYTES:
+    if size > MAX_BYTES:
         raise CheckpointError(
-            f"{what} claims {size:,} bytes, and the limit is {MOST_BYTES >> 20} MiB; download it again"
+            f"{what} claims {size:,} bytes, and the limit is {MAX_BYTES >> 20} MiB; download it again"
         )
 
 

@@ -1,6 +1,8 @@
 """Where tensors come from. A model loads twice: from a Listing, which costs nothing, then from Files."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.checkpoint.errors import CheckpointError, some
-from ascend_zoo.checkpoint.files.ahead import Index, Read, ReadAhead
 from ascend_zoo.checkpoint.files.folder import find_shards, visible
 from ascend_zoo.checkpoint.files.stored import Stored, in_pickle, in_safetensors
 from ascend_zoo.checkpoint.formats import fp8
@@ -19,6 +20,43 @@ FP8, FP8_SCALE = "F8_E4M3", "_scale_inv"
 FLOATS = ("BF16", "F16", "F32")
 TYPES = {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64} | dict.fromkeys(FLOATS, torch.float32)
 PICKLE = "pytorch_model.bin"  # many EAGLE3 drafts are published only in this form
+Index = tuple[slice, ...]
+THREADS = 4  # a network file system wants several reads in flight
+MAX_PENDING = 16 << 20  # no further read starts while this many elements are read ahead
+
+
+class Read(NamedTuple):
+    name: str
+    part: Index
+    values: int
+
+
+class ReadAhead:
+    """Reads tensors on other threads, in a listing's order, while earlier ones are converted and copied."""
+
+    def __init__(self, fetch: Callable[[str, Index], Tensor], plan: Iterable[Read] = ()) -> None:
+        self.fetch, self.plan, self.pool = fetch, deque(plan), ThreadPoolExecutor(THREADS, "read")
+        self.started: deque[tuple[Read, Future[Tensor]]] = deque()
+        self.pending = 0
+        self.start_more()
+
+    def start_more(self) -> None:
+        while self.plan and self.pending < MAX_PENDING:
+            read = self.plan.popleft()
+            self.started.append((read, self.pool.submit(self.fetch, read.name, read.part)))
+            self.pending += read.values
+
+    def take(self, name: str, part: Index) -> Tensor:
+        """The next tensor of the plan. Any other is read at once, on this thread."""
+        if not self.started or self.started[0][0][:2] != (name, part):
+            return self.fetch(name, part)
+        read, future = self.started.popleft()
+        self.pending -= read.values
+        self.start_more()
+        return future.result()
+
+    def close(self) -> None:
+        self.pool.shutdown(cancel_futures=True)
 
 
 class Wanted(NamedTuple):
@@ -156,3 +194,6 @@ class Files:
 
     def skip(self, name: str) -> None:
         """Does nothing, as `verify` has already checked the unused tensors."""
+
+
+Index = tuple[slice, ...]

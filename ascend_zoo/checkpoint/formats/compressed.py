@@ -23,6 +23,8 @@ class CompressedTensors(Format):
         self.ignored: list[str] = settings.get("ignore") or []
         self.groups: dict[str, Group] = settings.get("config_groups") or {}
         for name, group in self.groups.items():
+            if not group.get("targets"):
+                raise unsupported(f"compressed-tensors without targets in {name}")
             inputs = group.get("input_activations") or {}
             by_token = {"strategy": ("token",), "symmetric": (True,), "dynamic": (True,)}
             check(name, group, "weights", strategy=("channel", "tensor"), symmetric=(True,))

@@ -61,7 +61,7 @@ def _run(options: argparse.Namespace) -> None:
         raise ValueError("--hardware plans a launch, so give a MODEL too")
     if options.report:
         options.report.open("a").close()  # fail on an unwritable path before the slow checks
-    with own_output() as output:
+    with exclusive_stdout() as output:
         report = Report.begin(argv, None if options.json else output)
         try:
             examine(argv, options.hardware, report)
@@ -81,7 +81,7 @@ def temporary_path() -> Path:
 
 
 @contextmanager
-def own_output() -> Iterator[TextIO]:
+def exclusive_stdout() -> Iterator[TextIO]:
     """Yields the real stdout for the report, and discards what vLLM and CANN's libraries log to it."""
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w", buffering=1, errors="backslashreplace") as output:

@@ -71,7 +71,9 @@ class Advice:
         if fit.machine.devices and planner.missing_devices() and wanted(fit.layout):
             yield planner.flags_for(fit.layout)
         budget = planner.budget
-        for layout in planner.working(lambda each: wanted(each) and not planner.need(each).shortfall(budget)):
+        for layout in planner.layouts_that_fit(
+            lambda each: wanted(each) and not planner.need(each).shortfall(budget)
+        ):
             if layout != fit.layout:
                 yield planner.flags_for(layout)
 

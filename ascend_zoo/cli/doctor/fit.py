@@ -14,7 +14,7 @@ from ascend_zoo.plugin.planner.planning import Planning
 from ascend_zoo.plugin.planner.sizing import LayoutPlanner, flags
 from ascend_zoo.plugin.worker.models import Models
 from ascend_zoo.runtime.memory.footprint import Footprint
-from ascend_zoo.runtime.memory.profiling import modest_cache_bytes
+from ascend_zoo.runtime.memory.profiling import cpu_cache_bytes
 
 PARTS = ("weights", "buffers", "communication", "activations", "graphs", "rounding")
 MARGIN = GIB // 2  # an allowance for the vendor's workspaces, which are unknown
@@ -64,7 +64,8 @@ class Fit:
 
     def spare(self, layout: Layout, stage: Footprint) -> int:
         """The bytes left after the model and its cache: the given size, or else one request's worth."""
-        return self.budget(layout) - stage.total - (self.given_cache(stage) or stage.least_cache(self.length))
+        cache = self.given_cache(stage) or stage.min_cache_bytes(self.length)
+        return self.budget(layout) - stage.total - cache
 
     @property
     def tightest(self) -> Footprint:
@@ -79,7 +80,7 @@ class Fit:
         if self.planning.fault or self.planner.missing_devices():
             return False
         stage = self.tightest
-        holds_a_request = (self.given_cache(stage) or math.inf) >= stage.least_cache(self.length)
+        holds_a_request = (self.given_cache(stage) or math.inf) >= stage.min_cache_bytes(self.length)
         return holds_a_request and self.spare(self.layout, stage) >= self.margin
 
     def examine(self, report: Report, advice: Callable[[], str]) -> None:
@@ -103,7 +104,7 @@ class Fit:
         budget, stages = self.budget(self.layout), self.stages(self.layout)
         caches = [self.given_cache(each) or max(budget - each.total, 0) for each in stages]
         if not self.machine.devices and not self.given_cache(stage):
-            caches = list(map(min, caches, (modest_cache_bytes(each.caches) for each in stages)))
+            caches = list(map(min, caches, (cpu_cache_bytes(each.caches) for each in stages)))
         length = self.options.max_length
         if self.any_length:
             length = max(min(length, *map(Footprint.longest, stages, caches)), BLOCK_SIZE)
@@ -119,7 +120,7 @@ class Fit:
         figures, spare = report.memory, self.spare(self.layout, stage)
         parts = " + ".join(f"{figures[part] / GIB:.2f} {part}" for part in PARTS)
         text = f"Of {figures['budget'] / GIB:.2f} GiB on each device, {parts}"
-        least = stage.least_cache(self.length)
+        least = stage.min_cache_bytes(self.length)
         if (given := self.given_cache(stage)) and given < least:
             text = f"The cache is given {given:,} bytes, and one request needs {least:,}."
             remedy = f"Give --kv-cache-memory-bytes {least}, or lower --max-model-len."

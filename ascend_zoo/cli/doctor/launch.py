@@ -19,12 +19,12 @@ from ascend_zoo.cli.doctor.files import WEIGHTS, holds, local_folder, usual_w8a8
 from ascend_zoo.cli.doctor.fit import Fit
 from ascend_zoo.cli.doctor.host import Machine
 from ascend_zoo.cli.doctor.report import Report
-from ascend_zoo.gates.hub import has_tokenizer
+from ascend_zoo.hub import has_tokenizer
 from ascend_zoo.kernels.table import bound, has_nz_caches, ops
 from ascend_zoo.log import logger
 from ascend_zoo.plugin.planner import command
 from ascend_zoo.plugin.planner.planning import Host, Planning
-from ascend_zoo.plugin.worker.models import naming_mtp
+from ascend_zoo.plugin.worker.models import explain_missing_mtp
 from ascend_zoo.runtime.device import generation
 from ascend_zoo.runtime.memory.dry_run import DryRun
 
@@ -193,7 +193,7 @@ def check_chat(model: Any, arguments: Namespace, report: Report) -> None:
     if model.skip_tokenizer_init:
         report.note("launch", "chat", "Not checked, as there is no tokenizer.")
         return
-    from ascend_zoo.plugin.planner.conversation import Conversation
+    from ascend_zoo.plugin.planner.command import Conversation
 
     conversation = Conversation(model, arguments)
     if len(conversation.tokenizer) <= len(conversation.tokenizer.all_special_ids):
@@ -234,7 +234,7 @@ def check_tensors(fit: Fit, report: Report) -> None:
         if not holds(Path(source.model), *WEIGHTS):
             report.note("launch", "tensors", f"Not checked in {source.model}, which has no weights.")
             continue
-        with naming_mtp(models.target):
+        with explain_missing_mtp(models.target):
             files = loader.open(Path(source.model), pickle=source.trust_remote_code)
         text = f"The headers of {len(files.stored):,} in {source.model} fit the model."
         report.ok("launch", "tensors", text)

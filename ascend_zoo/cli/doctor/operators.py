@@ -21,7 +21,7 @@ from ascend_zoo.kernels.table import SEPARABLE
 from ascend_zoo.parallel import Layout
 from ascend_zoo.plugin.config.settings import Settings
 from ascend_zoo.plugin.planner.sizing import flags
-from ascend_zoo.plugin.worker.trial import cost, distinct_layers_of, overruling
+from ascend_zoo.plugin.worker.trial import cost, distinct_layers_of, how_to_trust
 from ascend_zoo.runtime.trial.comparison import TOLERANCE, Compared
 from ascend_zoo.runtime.trial.rehearsal import GRAPH
 
@@ -69,7 +69,7 @@ def examine(fit: Fit, report: Report) -> None:
         elif name in outcome.faults:
             report.fail("operators", name, f"As plain torch: {outcome.faults[name].rstrip('.')}.", REPORT_IT)
         elif name in outcome.replaced:
-            report.warn("operators", name, f"{outcome.replaced[name]}. {cost(name)}", overruling(name))
+            report.warn("operators", name, f"{outcome.replaced[name]}. {cost(name)}", how_to_trust(name))
         elif name in settings.trusted_ops:
             report.note("operators", name, "Not tried, since it is in trusted_ops.")
         elif name in outcome.errors:
@@ -98,7 +98,7 @@ def report_graph_and_collectives(outcome: Outcome, layout: Layout, report: Repor
         wrong = outcome.errors.get(what, 0) > TOLERANCE
         if what == GRAPH and wrong:
             text = f"Its logits are off by {outcome.errors[what]:.0%}, so start-up will turn graphs off."
-            report.warn("operators", what, text, overruling(GRAPH))
+            report.warn("operators", what, text, how_to_trust(GRAPH))
         elif wrong or what in outcome.faults:
             tell = report.warn if what == COLLECTIVE and layout.ranks == 1 else report.fail
             fault = outcome.faults.get(what, "Its results are wrong")

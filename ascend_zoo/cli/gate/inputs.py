@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ascend_zoo.gates.hub import has_tokenizer, locate, read_config
 from ascend_zoo.gates.spec import Checkpoint, Gate, find_gate, read_gate
+from ascend_zoo.hub import has_tokenizer, locate, read_config
 
 UNUSABLE_FLAGS = ("--uds", "--headless", "--worker-extension-cls", "--ssl-keyfile", "--ssl-certfile")
 

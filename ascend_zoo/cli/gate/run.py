@@ -24,11 +24,11 @@ from ascend_zoo.gates.acceptance import check_acceptance
 from ascend_zoo.gates.engine.client import Client
 from ascend_zoo.gates.engine.protocol import EngineFailure
 from ascend_zoo.gates.engine.server import serving
-from ascend_zoo.gates.hub import locate
 from ascend_zoo.gates.parity.stage import ParityStage
 from ascend_zoo.gates.reference.expected import Expected
 from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.tasks.stage import TaskStage
+from ascend_zoo.hub import locate
 
 PACKAGES = ("ascend-zoo", "vllm", "torch", "torch-npu", "transformers", "lm-eval")
 # lm-eval's own defaults

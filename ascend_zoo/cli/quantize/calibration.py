@@ -8,7 +8,7 @@ from typing import Any
 
 FIELDS = ("text", "inputs_pretokenized", "messages", "conversations", "content", "value")
 SAMPLE_TOKENS = 1024
-MOST_TOKENS = 131072  # msmodelslim holds every sample's activations at once
+MAX_TOKENS = 131072  # msmodelslim holds every sample's activations at once
 WHITESPACE = re.compile(r"\s*")
 
 
@@ -68,5 +68,5 @@ def cut_samples(texts: list[str], tokenizer: Any, positions: int) -> tuple[list[
     pieces = [(text, count) for text, count in pieces if count > 1]  # MTP's calibration drops a token
     if not pieces:
         raise ValueError("The calibration text is too short: give a few thousand tokens")
-    pieces = pieces[:: -(-sum(count for _, count in pieces) // MOST_TOKENS)]
+    pieces = pieces[:: -(-sum(count for _, count in pieces) // MAX_TOKENS)]
     return [text for text, _ in pieces], sum(count for _, count in pieces)

@@ -1,14 +1,12 @@
 """The model to quantize: a folder, or a hub name whose weights are fetched only once they are needed."""
 
-import json
 import shutil
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from ascend_zoo.cli.folders import write_json
-from ascend_zoo.hub import folder_of
+from ascend_zoo.hub import folder_of, read_config
 
 # What a served copy needs beside its weights, and the licence that must travel with it
 SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"]
@@ -17,13 +15,8 @@ SETTINGS = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "LICE
 class Source:
     def __init__(self, name: str) -> None:
         self.name = name
-        folder = self.fetch(["config.json"])
-        try:
-            self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
-            self.architecture: str = self.config["architectures"][0]
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            cause = f"{name} has no config.json that names an architecture ({error!r})"
-            raise ValueError(f"{cause}: give a model's folder") from error
+        self.config = read_config(folder := self.fetch(["config.json"]))
+        self.architecture: str = self.config["architectures"][0]
         self.quantization = self.config.pop("quantization_config", None)
         self.fp8 = bool(self.quantization and self.quantization.get("weight_block_size"))
         if any(folder.glob("quant_model_description*.json")) or (self.quantization and not self.fp8):

@@ -72,7 +72,7 @@ class Client:
         """Call a method of plugin/worker/inspection.py. Gives one result for each worker of DP rank 0."""
         return self.post("/collective_rpc", method=method, args=list(map(str, arguments)))["results"]
 
-    def together(self, ask: Callable[[Any], Any], items: Sequence[Any], label: str) -> list[Any]:
+    def map_concurrently(self, ask: Callable[[Any], Any], items: Sequence[Any], label: str) -> list[Any]:
         pool = ThreadPoolExecutor(MAX_CONCURRENCY)
         try:
             return list(tqdm(pool.map(ask, items), label, len(items), leave=False, disable=None))
@@ -81,25 +81,25 @@ class Client:
 
     def generate(self, requests: Sequence[Request]) -> list[Answer]:
         def ask(request: Request) -> Answer:
-            if request.replica is not None:
-                return self.answer(request, self.dp_ranks[request.replica])
+            if request.dp_rank is not None:
+                return self.answer(request, self.dp_ranks[request.dp_rank])
             # Each DP rank has its own prefix cache, so a long prompt always goes to the same one.
             dp_rank = self.dp_ranks[request.prompt[0] % len(self.dp_ranks)]
             return self.answer(request, dp_rank if len(request.prompt) >= SHORT else None)
 
-        return self.together(ask, requests, "requests")
+        return self.map_concurrently(ask, requests, "requests")
 
     def answer(self, request: Request, dp_rank: str | None) -> Answer:
         (choice,) = self.post(
             "/v1/completions",
             dp_rank,
             prompt=request.prompt,
-            max_tokens=request.wanted,
+            max_tokens=request.max_tokens,
             temperature=float(request.seed is not None),
             seed=request.seed,
             ignore_eos=True,
             logprobs=TOP,
-            prompt_logprobs=TOP if request.scores_prompt else None,
+            prompt_logprobs=TOP if request.prompt_logprobs else None,
             return_token_ids=True,
             return_tokens_as_token_ids=True,
             **NEUTRAL,

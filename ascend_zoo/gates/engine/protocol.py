@@ -28,10 +28,10 @@ class Traits:
 
 class Request(NamedTuple):
     prompt: list[int]
-    wanted: int  # the exact number of tokens to generate
+    max_tokens: int  # the exact number of tokens to generate
     seed: int | None  # None is greedy, and a number samples at temperature 1
-    scores_prompt: bool  # asks for prompt logprobs, which also bypasses the prefix cache
-    replica: int | None = None  # the DP rank; None leaves the choice to the engine
+    prompt_logprobs: bool  # asks for prompt logprobs, which also bypasses the prefix cache
+    dp_rank: int | None = None  # the DP rank; None leaves the choice to the engine
 
 
 class Answer(NamedTuple):

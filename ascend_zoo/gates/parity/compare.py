@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ascend_zoo.gates.engine.protocol import TOP
 from ascend_zoo.gates.parity.workload import MIN_TOKENS, PAGE, Observation, thresholds
-from ascend_zoo.gates.reference.expected import Truth
+from ascend_zoo.gates.reference.expected import ReferenceOutput
 from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.spec import Scheme
 
@@ -30,7 +30,7 @@ class Comparison:
     `given` and `true` are the engine's and the reference's logprobs of the engine's TOP tokens.
     """
 
-    def __init__(self, observations: Sequence[Observation], truths: Sequence[Truth]) -> None:
+    def __init__(self, observations: Sequence[Observation], truths: Sequence[ReferenceOutput]) -> None:
         self.observations = observations
         self.positions = torch.tensor([each.position for each in observations])
         self.requests = torch.tensor([each.request for each in observations])
@@ -50,7 +50,7 @@ class Comparison:
         self.error = (self.given - self.true).abs().mean(1).nan_to_num(torch.inf, torch.inf)
         self.truths, self.rows, self.place = truths, rows, place
         self.best, self.has_best = logprobs[:, 0], (tokens == likeliest[:, :1]).any(1)
-        self.same_first = ((tokens == likeliest[:, :1]) & (self.given == self.given[:, :1])).any(1)
+        self.top1_agrees = ((tokens == likeliest[:, :1]) & (self.given == self.given[:, :1])).any(1)
 
     def other_run(self, name: str) -> Tensor:
         """The logprobs of the engine's top tokens in the reference run `name`, or NaN where it has none."""
@@ -175,7 +175,7 @@ def conversion_cost(compared: Comparison) -> list[Check]:
 
 def distance_checks(compared: Comparison, groups: dict[str, Tensor], limits: Scheme) -> list[Check]:
     """A quantized model against its float source."""
-    kl, differs = compared.divergence(), 1 - compared.same_first.float()
+    kl, differs = compared.divergence(), 1 - compared.top1_agrees.float()
     agreement, max_differs = 1 - float(differs.mean()), ALLOWANCE * (1 - limits.top1)
     checks = [Check.of("parity", "top-1 agreement", agreement, limits.top1, None, count=len(kl))]
     for name, rows in groups.items():

@@ -21,7 +21,7 @@ def localise(engine: Engine, expected: Expected, compared: Comparison, rows: Ten
     worst = compared.observations[int(rows[0])]
     case, truth = expected.cases[worst.case], expected.truths[worst.case]
     first = len(case.tokens) - 1 - truth.streams.shape[1]
-    request = case.request(worst.start, scores_prompt=worst.phase != "prefix hits")
+    request = case.request(worst.start, prompt_logprobs=worst.phase != "prefix hits")
     traced = engine.trace(request, first, stride(expected.origin.config))
     if traced is None:
         return Check("parity", NAME, "not checked", note="let the gate start the engine: leave out --url")

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ascend_zoo.gates.engine.protocol import Engine
-from ascend_zoo.gates.hub import read_config
 from ascend_zoo.gates.parity import compare
 from ascend_zoo.gates.parity.localise import localise
 from ascend_zoo.gates.parity.workload import Run, first_requests
@@ -17,6 +16,7 @@ from ascend_zoo.gates.reference.layerwise import run_reference
 from ascend_zoo.gates.reference.stored import scheme_of, tensor_names
 from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.spec import Gate
+from ascend_zoo.hub import read_config
 from ascend_zoo.overrides import with_overrides
 
 SAME_MODEL = ("architectures", "vocab_size", "hidden_size", "num_hidden_layers")

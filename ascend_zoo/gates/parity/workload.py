@@ -24,8 +24,8 @@ class Case(NamedTuple):
     prompt_length: int
     seed: int | None
 
-    def request(self, start: int, *, scores_prompt: bool = False) -> Request:
-        return Request(self.tokens[:start], len(self.tokens) - start, self.seed, scores_prompt)
+    def request(self, start: int, *, prompt_logprobs: bool = False) -> Request:
+        return Request(self.tokens[:start], len(self.tokens) - start, self.seed, prompt_logprobs)
 
     def shared_with(self, answer: Answer, start: int) -> int:
         """How many leading tokens this case and the answer have in common."""
@@ -124,7 +124,7 @@ class Run:
             remedy = "raise it, or save another"
             raise ValueError(f"The saved reference needs a --max-model-len of {longest}: {remedy}")
         self.cases = list(cases)
-        batch = [(n, case.request(case.prompt_length, scores_prompt=True)) for n, case in enumerate(cases)]
+        batch = [(n, case.request(case.prompt_length, prompt_logprobs=True)) for n, case in enumerate(cases)]
         for short in (True, False):
             self.follow([each for each in batch if (len(each[1].prompt) < SHORT) == short], "decode")
 
@@ -141,7 +141,7 @@ class Run:
     def fill_batch(self) -> None:
         """Send a full batch of only greedy requests, since such batches have their own graphs."""
         every = [(number, case.request(case.prompt_length)) for number, case in enumerate(self.cases)]
-        short = [(n, each) for n, each in every if len(each.prompt) < SHORT and each.wanted > MIN_TOKENS]
+        short = [(n, each) for n, each in every if len(each.prompt) < SHORT and each.max_tokens > MIN_TOKENS]
         batch_size = max(self.engine.traits.max_num_seqs, len(short))
         self.follow(list(islice(cycle(short), batch_size)), "full batch")
 
@@ -149,8 +149,8 @@ class Run:
         """Rerun the short cases on a DP rank that load balancing may have skipped. Returns the phase."""
         phase = f"replica {dp_rank}"
         short = [(number, case) for number, case in enumerate(self.cases) if case.prompt_length < SHORT]
-        batch = [(number, case.request(case.prompt_length, scores_prompt=True)) for number, case in short]
-        self.follow([(number, each._replace(replica=dp_rank)) for number, each in batch], phase)
+        batch = [(number, case.request(case.prompt_length, prompt_logprobs=True)) for number, case in short]
+        self.follow([(number, each._replace(dp_rank=dp_rank)) for number, each in batch], phase)
         return phase
 
     def follow(self, batch: list[tuple[int, Request]], phase: str) -> None:
@@ -162,18 +162,18 @@ class Run:
             answers, asked, batch = self.ask([request for _, request in batch]), batch, []
             for (number, request), answer in zip(asked, answers, strict=True):
                 shared = self.record(number, request, answer, phase)
-                if len(request.prompt) + request.wanted - shared > 6:
+                if len(request.prompt) + request.max_tokens - shared > 6:
                     rest = self.cases[number].request(shared + 1)
-                    batch.append((number, rest._replace(replica=request.replica)))
+                    batch.append((number, rest._replace(dp_rank=request.dp_rank)))
 
     def ask(self, requests: Sequence[Request]) -> list[Answer]:
         answers = self.engine.generate(requests) if requests else []
         for request, answer in zip(requests, answers, strict=True):
-            rows = request.wanted + (len(request.prompt) - 1) * request.scores_prompt
-            if (len(answer.output), len(answer.rows)) != (request.wanted, rows):
+            rows = request.max_tokens + (len(request.prompt) - 1) * request.prompt_logprobs
+            if (len(answer.output), len(answer.rows)) != (request.max_tokens, rows):
                 raise EngineFailure(
                     f"{len(answer.output)} tokens and {len(answer.rows)} scored positions came back, "
-                    f"not {request.wanted} and {rows}"
+                    f"not {request.max_tokens} and {rows}"
                 )
         return answers
 
@@ -181,11 +181,11 @@ class Run:
         """Record an answer's rows until it diverges from its case. Returns how many tokens the two share."""
         start, case = len(request.prompt), self.cases[number]
         shared, self.requests = case.shared_with(answer, start), self.requests + 1
-        for position, row in enumerate(answer.rows, start + request.wanted - 1 - len(answer.rows)):
+        for position, row in enumerate(answer.rows, start + request.max_tokens - 1 - len(answer.rows)):
             if position < shared:
                 own_phase = "prefill" if phase in ("decode", "full batch") and position < start else phase
                 self.observations.append(Observation(number, position, own_phase, self.requests, start, row))
         if request.seed is None:
-            chosen = zip(answer.output, answer.rows[-request.wanted :], strict=True)
+            chosen = zip(answer.output, answer.rows[-request.max_tokens :], strict=True)
             self.greedy_choices += [row.get(token) == max(row.values()) for token, row in chosen]
         return shared

@@ -20,7 +20,7 @@ CHANNELS = 256  # roughly how many channels of the residual stream are kept
 EDGE_POSITIONS = 3 * PAGE  # beyond this position, masking one key in each block changes too little to measure
 
 
-class Truth(NamedTuple):
+class ReferenceOutput(NamedTuple):
     """For the T positions of a case. A floor is the bf16 reference's distance from the float32 one."""
 
     likeliest: Tensor  # [T, KEPT] tokens, likeliest first
@@ -58,7 +58,7 @@ def stride(config: dict[str, Any]) -> int:
 class Expected:
     origin: Origin
     cases: Sequence[Case]
-    truths: Sequence[Truth]
+    truths: Sequence[ReferenceOutput]
 
     def to_bytes(self) -> bytes:
         tensors = {
@@ -82,7 +82,7 @@ class Expected:
                 for key in opened.offset_keys():
                     number, _, name = key.partition(".")
                     parts[int(number)][name] = opened.get_tensor(key).clone()
-                truths = [Truth(**tensors) for tensors in parts]
+                truths = [ReferenceOutput(**tensors) for tensors in parts]
         except (SafetensorError, ValueError, LookupError, TypeError) as error:
             cause = f"{file} is not a saved reference ({error})"
             raise ValueError(f"{cause}: make one with --save-reference") from None

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ascend_zoo.gates.engine.protocol import TOP
 from ascend_zoo.gates.parity.workload import PAGE
 from ascend_zoo.gates.reference.assembly import EMBEDDING, fill, refuse, skeleton
-from ascend_zoo.gates.reference.expected import EDGE_POSITIONS, KEPT, WINDOW, Truth, stride
+from ascend_zoo.gates.reference.expected import EDGE_POSITIONS, KEPT, WINDOW, ReferenceOutput, stride
 from ascend_zoo.gates.reference.stored import Stored, draft_prefixes, tensor_names
 
 HEAD_ROWS = 256  # the number of positions whose logits are computed at once
@@ -93,7 +93,7 @@ class Pass:
 
 
 @torch.inference_mode()
-def run_reference(folder: Path, config: dict[str, Any], sequences: Sequences) -> list[Truth]:
+def run_reference(folder: Path, config: dict[str, Any], sequences: Sequences) -> list[ReferenceOutput]:
     layers = [f"model.layers.{number}." for number in range(config["num_hidden_layers"])]
     names = {name for own in tensor_names(folder).values() for name in own}
     known = ("model.embed_tokens.", "model.norm.", "lm_head.", *layers, *draft_prefixes(config))
@@ -123,7 +123,7 @@ def run_reference(folder: Path, config: dict[str, Any], sequences: Sequences) ->
     return truths
 
 
-def _truth(exact: Pass, rounded: Pass, others: dict[str, Pass], index: int) -> Truth:
+def _truth(exact: Pass, rounded: Pass, others: dict[str, Pass], index: int) -> ReferenceOutput:
     """One sequence's outputs. The bf16 run's error is measured like an engine's, over its own top tokens."""
     parts = []
     chunks = zip(exact.final[index].split(HEAD_ROWS), rounded.final[index].split(HEAD_ROWS), strict=True)
@@ -143,4 +143,4 @@ def _truth(exact: Pass, rounded: Pass, others: dict[str, Pass], index: int) -> T
     further = {name: of_likeliest(run) for name, run in others.items()}
     if exact.experts[index]:
         further["experts"] = torch.stack(exact.experts[index], 1)
-    return Truth(tokens, logprobs, floor, streams, (own_streams - streams).norm(dim=-1), **further)
+    return ReferenceOutput(tokens, logprobs, floor, streams, (own_streams - streams).norm(dim=-1), **further)

@@ -8,7 +8,7 @@ import random
 from ascend_zoo.gates.engine.client import NEUTRAL, Client
 from ascend_zoo.gates.report import Check
 from ascend_zoo.gates.spec import Retrieval
-from ascend_zoo.gates.tasks.scores import judge_share
+from ascend_zoo.gates.tasks.scores import judge_accuracy
 
 NAME = "retrieval"
 SHORT = 8  # the number of entries in a baseline list
@@ -34,7 +34,7 @@ def accuracy(client: Client, entries: int, items: int, generator: random.Random)
         return code in answer["choices"][0]["text"]
 
     prompts = [make_prompt(entries, number / items, generator) for number in range(items)]
-    return sum(client.together(finds, prompts, NAME)) / items
+    return sum(client.map_concurrently(finds, prompts, NAME)) / items
 
 
 def check_retrieval(
@@ -52,4 +52,4 @@ def check_retrieval(
     found = accuracy(client, entries, items, generator)
     details = {"short": short, "control": items, "entries": entries}
     name = f"{NAME} in {spec.tokens} tokens"
-    return judge_share(name, found, items, short * spec.score, 0, false_alarm, **details)
+    return judge_accuracy(name, found, items, short * spec.score, 0, false_alarm, **details)

@@ -9,7 +9,7 @@ POWER = 0.9  # a drop is detectable if it would fail the check this often
 FLOAT_PERPLEXITY_RISE = 0.005
 
 
-def judge_share(
+def judge_accuracy(
     name: str, share: float, items: int, expected: float, allowance: float, false_alarm: float, **details: Any
 ) -> Check:
     """An exact one-sided test of whether the accuracy `share` is below `expected` - `allowance`.
@@ -42,7 +42,7 @@ def judge_task(
     details = {"settings": task.model_dump(exclude_none=True), "metrics": metrics}
     if not task.is_perplexity:
         allowance = task.slack + (scheme.score_drop if scheme else 0)
-        return judge_share(name, value, items, task.score, allowance, false_alarm, **details)
+        return judge_accuracy(name, value, items, task.score, allowance, false_alarm, **details)
     if task.items not in (None, items):  # texts differ far more than models do
         note = f"the expected perplexity is that of {task.items} items"
         return Check("tasks", name, "not checked", value, count=items, note=note, details=details)

@@ -30,7 +30,7 @@ def quantize_heads(x: Tensor, s: CacheScale) -> Tensor:
     return ops.npu_quantize(x.flatten(1), s.scale, s.offset, torch.qint8, -1).view(x.shape)
 
 
-def widen_blocks(cache: Tensor, blocks: Tensor, s: CacheScale, capacity: int) -> Tensor:
+def dequantize_blocks(cache: Tensor, blocks: Tensor, s: CacheScale, capacity: int) -> Tensor:
     """Dequantize `blocks` of an int8 cache into the start of a new half cache of `capacity` blocks.
 
     Its memory use does not depend on len(blocks), so memory profiling sees the worst case in any step.

@@ -123,7 +123,7 @@ def mla_prolog(
     return q_latent, q_rope, c_q
 
 
-def select_positions(
+def lightning_indexer(
     q: Tensor,
     key_cache: Tensor,
     weights: Tensor,

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ascend_zoo.kernels.host.checks import HALF, as_dtype, documented, implemented, operand, proven
-from ascend_zoo.kernels.host.maths import quantize_rows, scaled_product
+from ascend_zoo.kernels.host.maths import quantize_rows, scaled_matmul
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
 MATMUL_RANKS = (2, 4, 8)
@@ -227,7 +227,7 @@ def _gather_matmul(
     group = _group(hcom, world_size)
     gathered = _all_gather(input, group)
     token_scale = None if x1_scale is None else _all_gather(x1_scale, group)
-    return scaled_product(gathered, x2, token_scale, x2_scale), gathered
+    return scaled_matmul(gathered, x2, token_scale, x2_scale), gathered
 
 
 @twin(_gather_matmul)
@@ -254,7 +254,7 @@ def npu_all_gather_base_mm(
 def _matmul_scatter(
     input: Tensor, x2: Tensor, hcom: str, world_size: int, x1_scale: Tensor | None, x2_scale: Tensor | None
 ) -> Tensor:
-    return _reduce_scatter(scaled_product(input, x2, x1_scale, x2_scale), _group(hcom, world_size))
+    return _reduce_scatter(scaled_matmul(input, x2, x1_scale, x2_scale), _group(hcom, world_size))
 
 
 @twin(_matmul_scatter)

@@ -41,7 +41,7 @@ def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([even, odd], -1) * cos + torch.cat([-odd, even], -1) * sin
 
 
-def product(x: Tensor, w: Tensor) -> Tensor:
+def matmul(x: Tensor, w: Tensor) -> Tensor:
     """x [m, k] @ w [k, n], accumulated in float32; exactly, in int32, if both are int8.
 
     Most processors multiply float32 many times faster than half or int8, so w is widened, a tile at a time.
@@ -58,9 +58,9 @@ def product(x: Tensor, w: Tensor) -> Tensor:
     return y
 
 
-def scaled_product(x: Tensor, w: Tensor, row_scale: Tensor | None, column_scale: Tensor | None) -> Tensor:
+def scaled_matmul(x: Tensor, w: Tensor, row_scale: Tensor | None, column_scale: Tensor | None) -> Tensor:
     """(x @ w) · column_scale · row_scale, either scale being optional."""
-    y = product(x, w).float()
+    y = matmul(x, w).float()
     if column_scale is not None:
         y *= column_scale
     return y if row_scale is None else y.mul_(row_scale.view(-1, 1))

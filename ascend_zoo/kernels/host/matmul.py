@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascend_zoo.kernels.host.checks import FLOAT, HALF, as_dtype, documented, implemented, operand, proven
-from ascend_zoo.kernels.host.maths import product
+from ascend_zoo.kernels.host.maths import matmul
 from ascend_zoo.kernels.host.tuned.matmul import linear
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
@@ -31,7 +31,7 @@ def npu_format_cast(
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if input.dtype == torch.float32:
         return functional.linear(input, weight, bias)
-    y = product(input, weight.T)
+    y = matmul(input, weight.T)
     return y if bias is None else y.add_(bias)
 
 
@@ -53,7 +53,7 @@ def _quant_matmul(
 ) -> Tensor:
     if scale.dtype == torch.int64:
         scale = unpack_scale(scale)
-    y = product(x1, x2)
+    y = matmul(x1, x2)
     if bias is not None and not bias.is_floating_point():
         y += bias
     y = y * scale.float()

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ascend_zoo.kernels.host import narrow
+from ascend_zoo.kernels.host import weight_only
 from ascend_zoo.kernels.host.checks import FLOAT, HALF, as_dtype, documented, implemented, on_host, operand
-from ascend_zoo.kernels.host.maths import gate, product, quantize_rows, scaled_product
+from ascend_zoo.kernels.host.maths import gate, matmul, quantize_rows, scaled_matmul
 from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE, unpack_scale
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 from ascend_zoo.kernels.limits import INT4_ALIGNMENT
@@ -133,14 +133,14 @@ def _check_groups(x: Tensor, weight: Tensor, counts: Tensor | None, list_type: i
     m, k = operand("x", x, (None, None), *HALF, torch.int8).shape
     narrower = torch.int32 if x.dtype == torch.int8 else torch.int8
     operand("weight", weight, (None, k, None), x.dtype, narrower)
-    experts, n = len(weight), narrow.out_features(weight)
+    experts, n = len(weight), weight_only.out_features(weight)
     operand("group_list", counts, (experts,), torch.int64)
     documented(experts <= 1024, "there must be at most 1024 groups")
     documented(max(k, n) <= MAX_INNER_SIZE, "k and n must be at most 65535")
     if weight.dtype == torch.int32:
         aligned = k % INT4_ALIGNMENT == 0 and n % INT4_ALIGNMENT == 0
         documented(aligned, "an int4 weight's k and n must be multiples of 64")
-        documented(k <= narrow.INT4_MAX_K, "an int4 weight's k must be at most 18432")
+        documented(k <= weight_only.INT4_MAX_K, "an int4 weight's k must be at most 18432")
     elif x.dtype == torch.int8:
         documented(k % 16 == 0 and n % 32 == 0, "an int8 weight must be whole NZ tiles of 16 by 32")
     return m, experts, n
@@ -168,11 +168,11 @@ def _grouped_matmul(
     def multiply(rows: Tensor, e: int) -> Tensor:
         w = weight[0][e]
         if antiquant_scale:
-            return narrow.dequant_matmul(rows, w, antiquant_scale[0][e], antiquant_offset[0][e])
+            return weight_only.dequant_matmul(rows, w, antiquant_scale[0][e], antiquant_offset[0][e])
         if w.dtype == torch.int32:  # the vendor multiplies x - 8, and the bias must make up the difference
-            w = narrow.unpack(w)
-            return (product(rows, w) - 8 * w.sum(0)) * unpack_scale(scale[0][e]) + bias[0][e]
-        y = product(rows, w) + bias[0][e] if bias else product(rows, w)
+            w = weight_only.unpack(w)
+            return (matmul(rows, w) - 8 * w.sum(0)) * unpack_scale(scale[0][e]) + bias[0][e]
+        y = matmul(rows, w) + bias[0][e] if bias else matmul(rows, w)
         return y.float() * scale[0][e] if scale else y
 
     y = _by_group(x[0], group_list, multiply)
@@ -234,7 +234,7 @@ def npu_grouped_matmul(
 def _grouped_swiglu(
     x: Tensor, weight: Sequence[Tensor], weight_scale: Sequence[Tensor], x_scale: Tensor, group_list: Tensor
 ) -> tuple[Tensor, Tensor]:
-    y = _by_group(x, group_list, lambda rows, e: scaled_product(rows, weight[0][e], None, weight_scale[0][e]))
+    y = _by_group(x, group_list, lambda rows, e: scaled_matmul(rows, weight[0][e], None, weight_scale[0][e]))
     return quantize_rows(gate(y.mul_(x_scale[:, None])))
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo import kernels
+from ascend_zoo.checkpoint import Weights
 from ascend_zoo.kernels import BLOCK_SIZE, CacheScale
 from ascend_zoo.layers.batch import Batch
 
@@ -79,8 +80,8 @@ def attend_int8(
         parts += [
             kernels.paged_attention(
                 q[each.tokens],
-                kernels.widen_blocks(caches[0], each.blocks, scales[0], capacity),
-                kernels.widen_blocks(caches[1], each.blocks, scales[1], capacity),
+                kernels.dequantize_blocks(caches[0], each.blocks, scales[0], capacity),
+                kernels.dequantize_blocks(caches[1], each.blocks, scales[1], capacity),
                 mask=batch.causal_mask,
                 block_table=each.block_table,
                 query_ends=each.query_ends,
@@ -90,3 +91,13 @@ def attend_int8(
             for each in batch.scratch[prefill_groups]
         ]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def load_cache_scale(weights: Weights, heads: int, size: int) -> kernels.CacheScale:
+    """This rank's heads of k_proj's or v_proj's scales. The cache holds round(x / scale + offset)."""
+    index = (weights.mesh.tp.share(heads * size, size),)
+    scale = weights.read("kv_cache_scale", heads * size, index=index).to(weights.dtype)
+    offset = weights.read("kv_cache_offset", heads * size, index=index)
+    weights.require(scale > 0, "kv_cache_scale", "positive")
+    weights.require(offset % 1 == 0, "kv_cache_offset", "whole numbers")
+    return kernels.CacheScale(*map(weights.put, kernels.CacheScale.of(scale, offset, weights.dtype)))

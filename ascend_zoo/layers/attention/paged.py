@@ -10,7 +10,7 @@ from torch import Tensor
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import CheckpointError, Weights
 from ascend_zoo.checkpoint.module import TensorList
-from ascend_zoo.layers.attention.int8 import attend_int8
+from ascend_zoo.layers.attention.int8 import attend_int8, load_cache_scale
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.cache import PagedCache
@@ -19,7 +19,6 @@ from ascend_zoo.layers.norm import RMSNorm
 from ascend_zoo.layers.rope import Rotation
 from ascend_zoo.parallel import Heads
 from ascend_zoo.quantization import Activation
-from ascend_zoo.quantization.cache import load_cache_scale
 
 
 class PagedAttention(Layer):

@@ -70,8 +70,8 @@ class GatedDeltaRule(StateCache):
             q, k, v, g, beta = (x[:split] for x in operands)
             indexing = {
                 "lengths": states.decode_lengths,
-                "slots": states.decode_indices[self.group],
-                "resume": states.num_accepted_tokens,
+                "state_indices": states.decode_indices[self.group],
+                "num_accepted_tokens": states.num_accepted_tokens,
             }
             outputs.append(kernels.recurrent_delta_rule(q, k, v, g, beta, self.matrices, **indexing))
         if states.chunks is not None:

@@ -92,7 +92,7 @@ class IndexerCache(Layer):
         If a query sees fewer than `count` positions, its row is padded with -1.
         """
         q, w = map(shard.ranks.own_rows, (q, w))
-        return kernels.select_positions(q, self.keys.pages, w, count=count, **shard.paging)
+        return kernels.lightning_indexer(q, self.keys.pages, w, count=count, **shard.paging)
 
 
 class Int8IndexerCache(IndexerCache):
@@ -119,4 +119,6 @@ class Int8IndexerCache(IndexerCache):
         q, w = map(shard.ranks.own_rows, (q, w))
         q = kernels.linear(q.flatten(0, 1), self.hadamard).view(q.shape)
         scales = self.scales.pages
-        return kernels.select_positions(q, self.keys.pages, w, count=count, key_scales=scales, **shard.paging)
+        return kernels.lightning_indexer(
+            q, self.keys.pages, w, count=count, key_scales=scales, **shard.paging
+        )

@@ -8,7 +8,7 @@ from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 
 from ascend_zoo.kernels import BLOCK_SIZE
-from ascend_zoo.kernels.limits import MOST_INT8_POSITIONS
+from ascend_zoo.kernels.limits import MAX_INT8_INDEX_TOPK
 from ascend_zoo.plugin import compat
 from ascend_zoo.plugin.config.settings import Settings
 
@@ -130,9 +130,9 @@ def int8_cache_faults(config: VllmConfig) -> Iterator[str]:
             "enable_sparse_c8, enable_sparse_sfa_c8 and enable_sparse_li_c8 are for sparse attention, as in "
             "DeepSeek V3.2 and GLM-5, and this model has none; drop them from --additional-config."
         )
-    elif "keys" in parts and count > MOST_INT8_POSITIONS:
+    elif "keys" in parts and count > MAX_INT8_INDEX_TOPK:
         yield (
-            f"The int8 indexer picks at most {MOST_INT8_POSITIONS} positions, but index_topk is {count}; "
+            f"The int8 indexer picks at most {MAX_INT8_INDEX_TOPK} positions, but index_topk is {count}; "
             "set enable_sparse_li_c8 to false in --additional-config."
         )
 

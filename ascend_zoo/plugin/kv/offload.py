@@ -79,7 +79,7 @@ class Connector:
         self.start({job: self.stores.pop(job) for job in flushed & self.stores.keys()}, is_load=False)
         for batch in self.in_flight:
             if not flushed.isdisjoint(batch.jobs):
-                self.cache.hold_steps(batch.transfer)
+                self.cache.make_steps_wait(batch.transfer)
         self.load = self.start(metadata.load_jobs, is_load=True)
 
     def after_step(self) -> KVConnectorOutput | None:

@@ -97,7 +97,7 @@ class LayoutPlanner:
         need = self.need(layout)
         return need.weights + need.cache * (not any_length) <= ROOM * self.budget
 
-    def working(self, fits: Callable[[Layout], bool]) -> Iterator[Layout]:
+    def layouts_that_fit(self, fits: Callable[[Layout], bool]) -> Iterator[Layout]:
         """Tensor-parallel layouts that fit, smallest first."""
         least = 0.0  # a bound on all ranks' weights together, which saves planning hopeless sizes
         for size in SIZES:
@@ -127,7 +127,7 @@ class LayoutPlanner:
         return words + ["--nnodes", str(hosts)] * (hosts != parallel.nnodes and not parallel.use_ray)
 
     def advice(self) -> str:
-        layouts = islice(self.working(self.fits_with_room), 2)
+        layouts = islice(self.layouts_that_fit(self.fits_with_room), 2)
         found = "; ".join(" ".join(self.flags_for(layout)) for layout in layouts)
         doctor = "Put `ascend-zoo doctor` in place of `vllm serve` for other changes that fit."
         return f"Layouts that work: {found}. {doctor}" if found else doctor
@@ -169,7 +169,7 @@ def choose_layout(planner: LayoutPlanner, devices: int) -> bool:
     """Adopt the smallest layout that fits. If none does, and --max-model-len is unset, shorten requests."""
     asked = planner.config.model_config.original_max_model_len is not None
     for any_length in (False,) if asked else (False, True):
-        layout = next(planner.working(partial(planner.fits_with_room, any_length=any_length)), None)
+        layout = next(planner.layouts_that_fit(partial(planner.fits_with_room, any_length=any_length)), None)
         if layout and layout.ranks <= devices:
             adopt(planner.config, layout, any_length)
             return True

@@ -48,14 +48,14 @@ class Models:
         return replace(footprint, buffers=footprint.buffers + staging)
 
     def check_local_files(self) -> None:
-        with naming_mtp(self.target):
+        with explain_missing_mtp(self.target):
             for source, loader in self.loaders:
                 if Path(source.model).is_dir():
                     loader.open(Path(source.model), pickle=source.trust_remote_code)
 
     def open(self, config: VllmConfig) -> list[Files]:
         """Download what is missing and check the headers. The draft goes first, to fail early."""
-        with naming_mtp(self.target):
+        with explain_missing_mtp(self.target):
             return [
                 loader.open(fetch_weights(config, source), pickle=source.trust_remote_code)
                 for source, loader in reversed(self.loaders)
@@ -131,7 +131,7 @@ def plan_models(config: VllmConfig, options: Options, mesh: Mesh) -> Models:
         aux_hidden_state_layers=draft.aux_hidden_state_layers if draft else (),
     )
     drafts: list[Layer] = [draft] if draft and mesh.is_last_stage else []
-    with naming_mtp(model):
+    with explain_missing_mtp(model):
         loaders = [(target, plan(config, target, [model, *drafts] if source is target else [model], context))]
     if drafts and source is not target:
         if rotation := model.format.rotation:
@@ -148,7 +148,7 @@ def plan_models(config: VllmConfig, options: Options, mesh: Mesh) -> Models:
 
 
 @contextmanager
-def naming_mtp(model: CausalLM) -> Iterator[None]:
+def explain_missing_mtp(model: CausalLM) -> Iterator[None]:
     """Give a specific remedy when the missing tensors are the MTP layer's, which exports often drop."""
     try:
         yield

@@ -69,7 +69,7 @@ def join(worker: Any, hardware: Hardware) -> Ranks:
         Mesh.of(layout, rank, backend, timeout),
         meshes.join(layout, "dp", rank, "gloo", timeout=cpu_timeout),
         meshes.join(layout, "pp", rank, backend, timeout=timeout),
-        meshes.join(layout, "replica", rank, "gloo", timeout=cpu_timeout) if has_lora else ALONE,
+        meshes.join(layout, "pp_tp", rank, "gloo", timeout=cpu_timeout) if has_lora else ALONE,
         meshes.join(layout, "all", rank, "gloo", timeout=timeout or timedelta(seconds=START_UP_SECONDS)),
     )
 

@@ -44,13 +44,13 @@ def try_operators(
 
     replaced = replace_failures(partial(compare_layers, trial, small, options, part, trusted), everyone)
     for name, fault in replaced.items():
-        warn("%s", f"{name} failed its trial on this device. {fault}. {cost(name)} {overruling(name)}")
+        warn("%s", f"{name} failed its trial on this device. {fault}. {cost(name)} {how_to_trust(name)}")
     graphs = graphs and can_capture(ops.plain)
     if graphs and GRAPH not in trusted:
         error = max(everyone.gather_objects(trial.replay_error()))
         if not (graphs := error <= TOLERANCE):
             text = f"Replayed decodes differ from eager ones by {error:.0%}, so graphs are off."
-            warn("%s", f"{text} Decoding will be several times slower. {overruling(GRAPH)}")
+            warn("%s", f"{text} Decoding will be several times slower. {how_to_trust(GRAPH)}")
     del trial
     gc.collect()
     device.new_pool()
@@ -101,7 +101,7 @@ def replace_failures(compare: Callable[[], list[Compared]], everyone: Group) -> 
         for name in sorted(faults.keys() & ops.plain):
             raise ValueError(
                 f"{name} does not work on this device, and neither does its composed form. {faults[name]}. "
-                f"Check that CANN's operator package is of the toolkit's release. {overruling(name)}"
+                f"Check that CANN's operator package is of the toolkit's release. {how_to_trust(name)}"
             )
         replaced |= faults
         use_plain(faults)
@@ -118,7 +118,7 @@ def cost(name: str) -> str:
     return f"{text}."
 
 
-def overruling(name: str) -> str:
+def how_to_trust(name: str) -> str:
     return f"""To use it all the same, add "trusted_ops": ["{name}"] to --additional-config."""
 
 

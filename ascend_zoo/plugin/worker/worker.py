@@ -91,7 +91,7 @@ class Worker(compat.OlderCalls, WorkerBase):
             "buffers": footprint.buffers + self.free_at_start - self.hardware.free_bytes(),
             "activations": footprint.activations,
             "graphs": footprint.graphs,
-            "cache": given or footprint.least_cache(models.need.tokens),
+            "cache": given or footprint.min_cache_bytes(models.need.tokens),
         }
         budget = self.free_at_start if given else self.budget
         if (missing := sum(parts.values()) - budget) > 0:
@@ -118,7 +118,7 @@ class Worker(compat.OlderCalls, WorkerBase):
     @fatal
     def determine_available_memory(self) -> int:
         caches = self.runner.caches
-        return min(self.cache_bytes(), caches.most_blocks(self.runner.padding_slots) * caches.block_bytes)
+        return min(self.cache_bytes(), caches.max_blocks(self.runner.padding_slots) * caches.block_bytes)
 
     def cache_bytes(self) -> int:
         if given := self.cache_config.kv_cache_memory_bytes:
@@ -128,7 +128,7 @@ class Worker(compat.OlderCalls, WorkerBase):
             if self.vllm_config.kv_transfer_config:
                 budget -= host_cache.device_bytes(self.runner.caches, HostSize.of(self.vllm_config).blocks)
             return memory.measured_cache_bytes(self.runner, self.hardware, budget, self.free_at_start)
-        return min(memory.modest_cache_bytes(self.runner.caches), self.hardware.free_bytes())
+        return min(memory.cpu_cache_bytes(self.runner.caches), self.hardware.free_bytes())
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """vLLM only ever lowers the length, so the runtime's tables stay large enough."""
@@ -158,7 +158,7 @@ class Worker(compat.OlderCalls, WorkerBase):
         if self.connector:  # first, since `update` already writes to new blocks
             self.connector.before_step(scheduler_output.kv_connector_metadata)
         self.runner.update(translate.schedule(scheduler_output, self.vocab_size))
-        compat.reject_unseen_drafts(scheduler_output, self.runner.table)
+        compat.reject_unseen_drafts(scheduler_output, self.runner.requests)
         if self.runner.scheduled:
             return None
         return translate.Output(req_ids=[], sampled_token_ids=[], kv_connector_output=self.transfers())

@@ -85,16 +85,16 @@ class HostCache:
     def is_done(self, transfer: Transfer) -> bool:
         return self.stream.is_done(transfer.event)
 
-    def hold_steps(self, transfer: Transfer) -> None:
+    def make_steps_wait(self, transfer: Transfer) -> None:
         """Make later steps wait for the transfer, so that they can safely reuse its blocks."""
-        self.stream.hold_steps(transfer.event)
+        self.stream.make_steps_wait(transfer.event)
 
     @torch.inference_mode()
     def exchange(self, load: Transfer) -> None:
         """Give all sharers the blocks that each loaded. It runs between steps, like all collectives."""
         if self.sharers.size == 1:
             return
-        self.hold_steps(load)
+        self.make_steps_wait(load)
         # Ranks that did not load a block read block 0, which is zeros, so an all-reduce gives its bytes.
         sources = np.where(self.is_mine(load.cpu_block_ids), load.blocks, 0)
         for part in self.batches(len(sources)):

@@ -19,7 +19,7 @@ from ascend_zoo.kernels import BLOCK_SIZE
 from ascend_zoo.layers import Layer, PagedCache, StateCache
 from ascend_zoo.runtime.types import Options
 
-MOST_VALUES = 1 << 32  # elements in one layer's cache: some CANN releases index it with 32 bits
+MAX_VALUES = 1 << 32  # elements in one layer's cache: some CANN releases index it with 32 bits
 ALIGNMENT = 512  # of each region, in bytes, as the device's allocator aligns a tensor
 
 
@@ -72,24 +72,24 @@ class KVCache:
         return blocks_for(padding_slots, self.block_size) * self.block_bytes + states
 
     @property
-    def fewest_blocks(self) -> int:
+    def min_blocks(self) -> int:
         """The delta rule's operator needs at least as many states in the cache as tokens in the step."""
         return self.options.max_requests * self.options.num_speculative_tokens if self.states else 0
 
-    def most_blocks(self, padding_slots: int) -> int:
-        """How many blocks the scheduler can have before some layer's cache reaches MOST_VALUES."""
+    def max_blocks(self, padding_slots: int) -> int:
+        """How many blocks the scheduler can have before some layer's cache reaches MAX_VALUES."""
         row = max(math.prod(cache.spec.row_shape) for cache in self.paged.values())
-        return (MOST_VALUES - 1) // (row * self.block_size) - blocks_for(padding_slots, self.block_size)
+        return (MAX_VALUES - 1) // (row * self.block_size) - blocks_for(padding_slots, self.block_size)
 
     def allocate(self, blocks: int, padding_slots: int, device: torch.device) -> None:
         """After the scheduler's blocks come the slots for padding, and then a state for each padding row."""
-        if device.type != "meta" and blocks > (most := self.most_blocks(padding_slots)):
+        if device.type != "meta" and blocks > (most := self.max_blocks(padding_slots)):
             raise ValueError(
                 f"Attention may misread a cache of {blocks} blocks; lower --num-gpu-blocks-override to {most}"
             )
         self.first_padding_slot = blocks * self.block_size
         self.first_padding_state = blocks = blocks + blocks_for(padding_slots, self.block_size)
-        with_states = blocks and max(blocks, self.fewest_blocks) + self.options.max_requests
+        with_states = blocks and max(blocks, self.min_blocks) + self.options.max_requests
         shapes = [
             (with_states if name in self.shared else blocks, self.block_size * cache.spec.row_bytes)
             for name, cache in self.paged.items()

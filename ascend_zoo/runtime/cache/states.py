@@ -34,12 +34,12 @@ class StateBlocks:
 
 
 class States:
-    def __init__(self, caches: KVCache, table: Requests) -> None:
-        self.caches, self.table, self.upload = caches, table, table.device.upload
-        self.window_size, rows = table.options.decode_query_len, len(table.num_computed_tokens)
+    def __init__(self, caches: KVCache, requests: Requests) -> None:
+        self.caches, self.requests, self.upload = caches, requests, requests.device.upload
+        self.window_size, rows = requests.options.decode_query_len, len(requests.num_computed_tokens)
         self.held: dict[int, StateBlocks] = {}  # by req_index
-        self.windows = table.num_computed_tokens.new_zeros(rows, caches.num_state_groups, self.window_size)
-        self.live = table.num_computed_tokens.new_zeros(rows)  # each request's offset in its window
+        self.windows = requests.num_computed_tokens.new_zeros(rows, caches.num_state_groups, self.window_size)
+        self.live = requests.num_computed_tokens.new_zeros(rows)  # each request's offset in its window
 
     def update(self, schedule: Schedule) -> None:
         """Record the new blocks, and copy each live state that the step could not read where it is."""
@@ -47,7 +47,7 @@ class States:
         moves, window = [], slice(-self.window_size, None)
         to_clear: list[int] = []
         for item in schedule.scheduled:
-            req_index = self.table.by_id[item.id].req_index
+            req_index = self.requests.by_id[item.id].req_index
             pages, *state_blocks = item.new_blocks or [[]] * (1 + self.caches.num_state_groups)
             blocks = np.array(state_blocks, np.int64)
             num_written = item.count if item.count <= self.window_size else 1
@@ -83,7 +83,7 @@ class States:
         """The state indices that recurrent layers read and write. Only prefills need a copy from the host."""
         decodes, split = lengths.num_decodes, int(lengths.counts[: lengths.num_decodes].sum())
         row, token = (torch.arange(len(x), device=x.device) for x in (inputs.req_index, inputs.token_to_req))
-        padding, live = inputs.req_index == self.table.padding_req_index, self.live[inputs.req_index]
+        padding, live = inputs.req_index == self.requests.padding_req_index, self.live[inputs.req_index]
         spare = (row + self.caches.first_padding_state)[:, None, None]
         windows = torch.where(padding[:, None, None], spare, self.windows[inputs.req_index])
         windows = windows * self.caches.stride  # from block ids to state indices
@@ -116,7 +116,7 @@ class States:
 
     def save_at_block_edges(self, plan: Plan, ends: np.ndarray) -> None:
         """Call after the step is queued. `ends` gives each row's length if all its drafts are accepted."""
-        if not self.table.options.prefix_caching:
+        if not self.requests.options.prefix_caching:
             return
         size, copies = self.caches.block_size, []
         edges = ends // size * size
@@ -128,7 +128,7 @@ class States:
                 copies.append((plan.req_index[row], edges[row], source, target))
         if copies:
             req_indices, edge, sources, targets = self.upload_columns(copies)
-            reached = self.table.num_computed_tokens[req_indices] >= edge  # after rejecting drafts
+            reached = self.requests.num_computed_tokens[req_indices] >= edge  # after rejecting drafts
             self.copy(torch.where(reached[:, None], sources, targets), targets)
 
     def upload_columns(self, rows: Sequence[tuple[Any, ...]]) -> list[Tensor]:

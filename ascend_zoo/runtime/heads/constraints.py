@@ -19,8 +19,8 @@ FORCE = 1e9  # a bias so large that its token is always sampled
 
 
 class Constraints:
-    def __init__(self, sampler: Sampler, table: Requests) -> None:
-        self.sampler, self.table, self.upload = sampler, table, table.device.upload
+    def __init__(self, sampler: Sampler, requests: Requests) -> None:
+        self.sampler, self.requests, self.upload = sampler, requests, requests.device.upload
         self.dirty_rows = 0  # the leading rows of the sampler's buffers that may be nonzero
 
     def apply(self, plan: Plan, inputs: Inputs, grammars: Mapping[str, np.ndarray]) -> None:
@@ -35,9 +35,9 @@ class Constraints:
         masks = {row: grammars[req_id] for row, req_id in enumerate(plan.ids) if req_id in grammars}
         self.mask(masks, rules)
 
-        first_length = inputs.exact_start(self.table) + inputs.count - inputs.num_drafts
+        first_length = inputs.exact_start(self.requests) + inputs.count - inputs.num_drafts
         # [B, W]: how long the sequence is when each row of logits is sampled.
-        lengths = first_length[:, None] + self.arange(self.table.options.decode_query_len)
+        lengths = first_length[:, None] + self.arange(self.requests.options.decode_query_len)
         for size in {size for rule in rules.values() for size in rule.edits}:
             self.edit({row: rule for row, rule in rules.items() if size in rule.edits}, size, inputs, lengths)
         if rows := [row for row, rule in rules.items() if rule.penalized]:
@@ -46,12 +46,12 @@ class Constraints:
             self.end_thinking(plan, rows, lengths)
 
     def arange(self, stop: int) -> Tensor:
-        return torch.arange(stop, device=self.table.device.torch)
+        return torch.arange(stop, device=self.requests.device.torch)
 
     def token_ids(self, plan: Plan, rows: list[int]) -> Tensor:
         """The token ids of the given rows, [rows, L], where L is the length of the longest."""
         longest = int((plan.start + plan.count)[rows].max())
-        return self.table.token_ids[:, :longest].index_select(0, self.upload(plan.req_index[rows]))
+        return self.requests.token_ids[:, :longest].index_select(0, self.upload(plan.req_index[rows]))
 
     def mask(self, masks: dict[int, np.ndarray], rules: dict[int, Rules]) -> None:
         """Set the bias to minus infinity wherever a grammar or allowed_token_ids excludes a token."""
@@ -75,7 +75,7 @@ class Constraints:
         active = (lo <= length) & (length < hi)
         if size:
             positions = (length[..., None] - size + self.arange(size)).clamp(min=0)
-            last_tokens = self.table.token_ids[inputs.req_index[row][..., None], positions]
+            last_tokens = self.requests.token_ids[inputs.req_index[row][..., None], positions]
             active &= (last_tokens == prefix[:, None]).all(-1)
         where = (row, self.arange(lengths.shape[1]), token)
         self.sampler.bias.index_put_(where, torch.where(active, values, 0), accumulate=True)
@@ -101,7 +101,7 @@ class Constraints:
 
     def end_thinking(self, plan: Plan, rows: list[int], lengths: Tensor) -> None:
         """Where thinking is open and its budget is spent, force the next token of the closing sequence."""
-        reasoning = self.table.options.reasoning
+        reasoning = self.requests.options.reasoning
         assert reasoning is not None
         index, tokens = self.upload(np.array(rows)), self.token_ids(plan, rows)
         budgets = [min(plan.requests[row].sampling.thinking_budget or 0, 2**31) for row in rows]

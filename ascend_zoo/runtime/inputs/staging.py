@@ -33,19 +33,19 @@ class Plan:
     def of(
         cls,
         scheduled: Sequence[ScheduledRequest],
-        table: Requests,
+        requests: Requests,
         padding: Sequence[int] = (),
         graph_rows: int = 0,
     ) -> "Plan":
         """`padding` gives the token count of each padding row."""
-        scheduled = sorted(scheduled, key=lambda item: item.count > table.options.decode_query_len)
-        requests, rows = [table.by_id[item.id] for item in scheduled], []
-        for item, request in zip(scheduled, requests, strict=True):
+        scheduled = sorted(scheduled, key=lambda item: item.count > requests.options.decode_query_len)
+        running, rows = [requests.by_id[item.id] for item in scheduled], []
+        for item, request in zip(scheduled, running, strict=True):
             start, count, num_drafts = item.start, item.count, item.num_drafts
             samples = start + count - num_drafts >= len(request.tokens)
             rows.append((request.req_index, start, count, num_drafts, samples, request.speculated))
-        rows += [(table.padding_req_index, 0, count, 0, False, False) for count in padding]
-        return cls([item.id for item in scheduled], requests, graph_rows, *np.array(rows, np.int64).T)
+        rows += [(requests.padding_req_index, 0, count, 0, False, False) for count in padding]
+        return cls([item.id for item in scheduled], running, graph_rows, *np.array(rows, np.int64).T)
 
     def exact_start(self) -> np.ndarray:
         """Each row's cached tokens. With drafts this waits for the last step, to learn how many it kept."""
@@ -88,26 +88,26 @@ class Inputs:
         self.size += -(-length // ALIGNMENT) * ALIGNMENT
         return self.buffer[first : first + length].view(dtype).view(shape)
 
-    def exact_start(self, table: Requests) -> Tensor:
+    def exact_start(self, requests: Requests) -> Tensor:
         """On the device: the tokens that each row has cached."""
-        return torch.where(self.start < 0, table.num_computed_tokens[self.req_index], self.start)
+        return torch.where(self.start < 0, requests.num_computed_tokens[self.req_index], self.start)
 
-    def write(self, plan: Plan, table: Requests) -> None:
+    def write(self, plan: Plan, requests: Requests) -> None:
         ends, token_to_req = plan.count.cumsum(), np.repeat(np.arange(len(plan.count)), plan.count)
         for view, values in (
             (self.req_index, plan.req_index),
             (self.start, np.where(plan.speculated, -1, plan.start)),
             (self.count, plan.count),
             (self.num_drafts, plan.num_drafts),
-            (self.capacity, table.capacity[plan.req_index]),
+            (self.capacity, requests.capacity[plan.req_index]),
             (self.samples, plan.samples),
-            (self.seed, table.seed[plan.req_index]),
-            (self.top_k, table.top_k[plan.req_index]),
-            (self.temperature, table.temperature[plan.req_index]),
-            (self.top_p, table.top_p[plan.req_index]),
-            (self.min_p, table.min_p[plan.req_index]),
-            (self.repetition_penalty, table.repetition_penalty[plan.req_index]),
-            (self.lora_index, table.lora_index[plan.req_index]),
+            (self.seed, requests.seed[plan.req_index]),
+            (self.top_k, requests.top_k[plan.req_index]),
+            (self.temperature, requests.temperature[plan.req_index]),
+            (self.top_p, requests.top_p[plan.req_index]),
+            (self.min_p, requests.min_p[plan.req_index]),
+            (self.repetition_penalty, requests.repetition_penalty[plan.req_index]),
+            (self.lora_index, requests.lora_index[plan.req_index]),
             (self.query_ends, ends),
             (self.token_to_req, token_to_req),
             (self.offset, np.arange(len(token_to_req)) - (ends - plan.count)[token_to_req]),
@@ -118,10 +118,10 @@ class Inputs:
 class InputBuffer:
     """Owns the device buffer. Steps of one shape find their inputs at the same addresses."""
 
-    def __init__(self, table: Requests) -> None:
-        self.table = table
-        size = self.size(table.options.max_requests, table.options.max_tokens)
-        self.buffer = torch.zeros(size, dtype=torch.uint8, device=table.device.torch)
+    def __init__(self, requests: Requests) -> None:
+        self.requests = requests
+        size = self.size(requests.options.max_requests, requests.options.max_tokens)
+        self.buffer = torch.zeros(size, dtype=torch.uint8, device=requests.device.torch)
 
     def size(self, rows: int, tokens: int) -> int:
         """An upper bound on `Inputs.size`, in bytes."""
@@ -132,6 +132,6 @@ class InputBuffer:
 
     def send(self, plan: Plan) -> None:
         shape = len(plan.count), int(plan.count.sum())
-        host = Inputs(self.table.device.host_buffer(self.size(*shape), dtype=torch.uint8), *shape)
-        host.write(plan, self.table)
+        host = Inputs(self.requests.device.host_buffer(self.size(*shape), dtype=torch.uint8), *shape)
+        host.write(plan, self.requests)
         self.buffer[: host.size].copy_(host.buffer[: host.size], non_blocking=True)

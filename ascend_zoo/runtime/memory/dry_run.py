@@ -190,7 +190,7 @@ class DryRun:
         The step runs once for each of the head's `modes`. Earlier results stay allocated, as in graphs.
         """
         runner = self.runner
-        plan = Plan.of((), runner.table, counts)
+        plan = Plan.of((), runner.requests, counts)
         lengths = Lengths(plan.count, self.options.decode_query_len, captured=captured)
         lengths.start_at(np.array(cached))
         inputs = runner.input_buffer.views(plan)

@@ -67,15 +67,15 @@ class Footprint:
         """The cache's bytes, if --num-gpu-blocks-override or --kv-cache-memory-bytes sets them."""
         return blocks * self.caches.block_bytes if blocks else size
 
-    def least_cache(self, tokens: int) -> int:
+    def min_cache_bytes(self, tokens: int) -> int:
         """With less than this, vLLM will not start for requests of `tokens`. Block 0 is never handed out."""
         caches = self.caches
-        return max(caches.block_bytes + caches.bytes_for(tokens), caches.fewest_blocks * caches.block_bytes)
+        return max(caches.block_bytes + caches.bytes_for(tokens), caches.min_blocks * caches.block_bytes)
 
     def longest(self, cache: int) -> int:
         """The longest request that a cache of this size would hold, in whole blocks."""
         caches = self.caches
-        if cache < self.least_cache(1):
+        if cache < self.min_cache_bytes(1):
             return 0
         return ((cache - caches.bytes_for(0)) // caches.block_bytes - 1) * caches.block_size
 

@@ -34,7 +34,7 @@ class Need(NamedTuple):
         )
 
 
-def modest_cache_bytes(caches: KVCache) -> int:
+def cpu_cache_bytes(caches: KVCache) -> int:
     """On a CPU: 1 GiB, but at least one request of full length and at most a full batch of them."""
     one = caches.bytes_for(caches.options.positions)
     return caches.block_bytes + min(max(GIB, one), one * caches.options.max_requests)
@@ -46,7 +46,7 @@ def largest_step(runner: Runner) -> None:
     counts = np.ones(min(options.max_requests, options.max_tokens), np.int64)
     room = (options.max_length - 1) * np.arange(len(counts))[::-1]  # further tokens that later rows take
     counts += (options.max_tokens - len(counts) - room).clip(0, options.max_length - 1)
-    plan = Plan.of((), runner.table, counts.tolist())
+    plan = Plan.of((), runner.requests, counts.tolist())
     context = max(layer.peak_context for layer in runner.layers.values())
     plan.start[-1] = min(options.max_length - counts[-1], context)
     runner.input_buffer.send(plan)
@@ -78,9 +78,9 @@ def measured_cache_bytes(runner: Runner, device: Npu, budget: int, free_at_start
         "Memory: %.2f GiB allowed = %.2f weights and buffers + %.2f activations + %.2f graphs + %.2f cache",
         *(size / GIB for size in (budget, held, peak, graphs, budget - held - peak - graphs)),
     )
-    if caches.states and cache < caches.fewest_blocks * caches.block_bytes:
+    if caches.states and cache < caches.min_blocks * caches.block_bytes:
         raise MemoryError(
-            f"Drafting for {options.max_requests} requests needs {caches.fewest_blocks} blocks of state, "
+            f"Drafting for {options.max_requests} requests needs {caches.min_blocks} blocks of state, "
             f"and {max(cache, 0) // caches.block_bytes} fit; lower --max-num-seqs or num_speculative_tokens."
         )
     return cache

@@ -1,16 +1,19 @@
 """One rank's operator trial: the real runtime runs one layer of each kind on an NPU, with random weights."""
 
+import math
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 
 import torch
 from torch import Tensor
 
 from ascend_zoo.checkpoint import Listing
+from ascend_zoo.checkpoint.files.sources import TYPES, Index, Wanted
 from ascend_zoo.kernels.host.attention.mla import pack
 from ascend_zoo.kernels.limits import LATENT_SIZE, PACKED_SIZE, ROPE_SIZE
 from ascend_zoo.layers.moe.experts import Experts
@@ -24,7 +27,6 @@ from ascend_zoo.runtime.loading import Loader
 from ascend_zoo.runtime.model import Model
 from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.trial.comparison import Compared, Comparer, row_errors
-from ascend_zoo.runtime.trial.random_weights import RandomWeights
 from ascend_zoo.runtime.types import NewRequest, Options, Sampling, Schedule, ScheduledRequest
 
 GRAPH = "graph replay"  # stands in for an operator's name, in messages and in trusted_ops
@@ -160,7 +162,7 @@ def fill_caches(runner: Runner) -> None:
     """Random values stand for the long prompt's beginning. Block 0 stays zero."""
     generator = torch.Generator().manual_seed(0)
     for cache in runner.caches.paged.values():
-        pages = cache.pages[runner.table.pages :]
+        pages = cache.pages[runner.requests.pages :]
         values = torch.randn(pages.shape, generator=generator)
         if cache.size == PACKED_SIZE:
             values = pack(values[..., :LATENT_SIZE], values[..., -ROPE_SIZE:].bfloat16())
@@ -169,3 +171,48 @@ def fill_caches(runner: Runner) -> None:
         elif not pages.is_floating_point():
             values *= 24
         pages.copy_(values.to(pages.dtype))
+
+
+INT8_SPREAD = 74  # the root mean square of uniform int8 values
+USUAL_INPUTS = 4096  # the input size assumed for a layer whose scales are read before its matrix
+PERIOD = 1_000_003  # a prime, so that no two rows or tiles of a matrix are alike
+STEP = 1 / 32  # the scale of static int8 quantization
+
+
+@dataclass
+class RandomWeights(Listing):
+    """A checkpoint that is made up as it is read, with values that keep activations near 1."""
+
+    packs_int4: bool = True
+    inputs: dict[str, int] = field(default_factory=dict)  # each int8 layer's input size, to set its scales
+
+    def read(self, name: str, wanted: Wanted, index: Index) -> Tensor:
+        """Ranks that read the same part get the same values."""
+        shape = super().read(name, wanted, index).shape
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{name}{index}".encode()))
+        layer, _, kind = name.rpartition(".")
+        if math.prod(shape) > 2 * PERIOD:  # drawing every value of a large matrix would take seconds
+            sample = self.draw(layer, kind, wanted, (PERIOD,), generator)
+            return sample.repeat(math.prod(shape) // PERIOD + 1)[: math.prod(shape)].view(shape)
+        return self.draw(layer, kind, wanted, shape, generator)
+
+    def draw(
+        self, layer: str, kind: str, wanted: Wanted, shape: Sequence[int], generator: torch.Generator
+    ) -> Tensor:
+        dtype = TYPES[wanted.types[0]]
+        if dtype == torch.int8:
+            self.inputs[layer], most = wanted.shape[-1], 128 if self.packs_int4 else 8
+            return torch.randint(-most, most, shape, dtype=dtype, generator=generator)
+        if kind == "d2t" or kind.endswith(("offset", "zero_point")):
+            return torch.zeros(shape, dtype=dtype)
+        if kind in ("input_scale", "kv_cache_scale"):
+            return torch.full(shape, STEP)
+        values = torch.randn(shape, generator=generator)
+        if kind in ("weight_scale", "deq_scale"):
+            scale = (values / 8).exp() / (INT8_SPREAD * self.inputs.get(layer, USUAL_INPUTS) ** 0.5)
+            return scale * STEP if kind == "deq_scale" else scale
+        if len(wanted.shape) > 1:
+            return values.div_(wanted.shape[-1] ** 0.5)
+        if not dtype.is_floating_point:
+            return (values * 1000).to(dtype)
+        return values / 8 + (kind == "weight")

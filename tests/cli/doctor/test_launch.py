@@ -150,6 +150,7 @@ def advice(told):
     return {title: shlex.split(flags) for title, flags in re.findall(r"\. ([\w ]+): `(.*?)`", told)}
 
 
+@pytest.mark.full
 def test_advice_runs_from_the_cheapest_change_to_more_hardware(plan, tmp_path):
     """Each replica caches whole requests, and --gpu-memory-utilization makes the devices small."""
     shutil.copy(miniature("deepseek_v3_2", **NARROW) / "config.json", tmp_path)

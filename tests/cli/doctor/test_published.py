@@ -18,12 +18,10 @@ ON_A2 = (
     "llama2-7b-lora",
 )
 
-# A launch that passes takes seconds at full size. These, one a family, each need something of their own.
+# A launch that passes takes seconds at full size. These each need something of their own.
 ALWAYS = (
     "v32-w8a8-async-nightly",
-    "qwen3-235b-w8a8-tp8-yarn",
     "qwen3-0.6b-cpu-kv-offload",
-    "qwen3-next-bf16-mtp3",
     "llama32-3b-four-loras",
 )
 

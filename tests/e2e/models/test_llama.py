@@ -44,8 +44,15 @@ def test_it_chats_sensibly(server):
     assert "Paris" in server.chat("What is the capital of France?", temperature=0, max_tokens=20)["content"]
 
 
-def test_parity(server, text):
-    starts_and_lengths = [(300, 1), (400, 40), (500, 127), (700, 129), (900, 200), (1200, 257), (1500, 20)]
+@pytest.mark.parametrize(
+    "starts_and_lengths",
+    [
+        [(300, 1), (400, 40), (700, 129)],
+        pytest.param([(500, 127), (900, 200), (1200, 257), (1500, 20)], marks=pytest.mark.full),
+    ],
+    ids=["short", "long"],
+)
+def test_parity(server, text, starts_and_lengths):
     check_parity(server, prompts=[text[start:][:length] for start, length in starts_and_lengths])
 
 

@@ -93,7 +93,7 @@ def test_the_indexer_picks_the_best_earlier_positions(count, dtype):
     keys, cache = filled(pages, 128, dtype)
     q, weights = strided(pages.tokens, 64, 128, dtype=dtype), strided(pages.tokens, 64, dtype=dtype)
 
-    indices = kernels.select_positions(q, cache, weights, count=count, **pages.on_device())
+    indices = kernels.lightning_indexer(q, cache, weights, count=count, **pages.on_device())
 
     assert (indices.shape, indices.dtype) == ((pages.tokens, 1, count), torch.int32)
     for chosen, query, weight, seen in zip(indices[:, 0].tolist(), q, weights, pages.visible(), strict=True):
@@ -183,7 +183,7 @@ def test_the_int8_indexer_ranks_by_the_vendors_formula(dtype):
     kernels.write_rows(scales, k_scales, pages.slots)
 
     given = (q * q_scales).to(dtype)
-    chosen = kernels.select_positions(given, keys, w, count=12, key_scales=scales, **pages.on_device())
+    chosen = kernels.lightning_indexer(given, keys, w, count=12, key_scales=scales, **pages.on_device())
 
     for token, seen in enumerate(pages.visible()):
         by_head = (q_scales[token] * k_scales[seen].T) * (q[token].double() @ k[seen].double().T)

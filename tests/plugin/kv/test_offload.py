@@ -167,7 +167,7 @@ def test_the_order_of_events_at_each_hand_over_between_the_steps_and_the_copies(
         cache = core.worker.connector.cache
         stream = cache.stream = LateStream(0, haste=0)
         note_calls(events, core.worker.runner, update="update", launch="step")
-        note_calls(events, stream, run="queue", hold_steps="hold")
+        note_calls(events, stream, run="queue", make_steps_wait="hold")
         note_calls(events, cache.caches, read_blocks="read", write_blocks="write")
 
         # A store follows the step that fills its block, and later steps do not wait for it.
@@ -202,8 +202,8 @@ def test_a_store_whose_block_changes_owner_in_the_same_step_comes_before_a_load_
     host, cache = SimpleNamespace(block_ids=np.array([0])), Mock()
     store, load = Mock(src_spec=device, dst_spec=host), Mock(src_spec=host, dst_spec=device)
     Connector(cache, 1).before_step(Mock(store_jobs={1: store}, load_jobs={2: load}, jobs_to_flush={1}))
-    assert [name for name, *_ in cache.method_calls] == ["store", "hold_steps", "load"]
-    cache.hold_steps.assert_called_with(cache.store.return_value)
+    assert [name for name, *_ in cache.method_calls] == ["store", "make_steps_wait", "load"]
+    cache.make_steps_wait.assert_called_with(cache.store.return_value)
 
 
 @pytest.mark.parametrize(

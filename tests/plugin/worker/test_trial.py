@@ -44,6 +44,7 @@ def test_v3_2_keeps_its_graphs_without_sparse_attention_and_the_fused_prolog_and
     assert replaced(served) == served["plain"] == names and served["replays"] > 0
 
 
+@pytest.mark.full
 def test_a_chip_that_rejects_a_float32_state_gets_the_composed_delta_rule(on_npu):
     name, flags = (
         "npu_recurrent_gated_delta_rule",
@@ -59,12 +60,13 @@ def test_a_composed_form_that_waits_for_the_device_turns_graphs_off(on_npu):
     assert "graphs are off" in warning and not served["replays"]
 
 
-@full
+@pytest.mark.full
 def test_a_bad_cast_to_nz_does_not_condemn_the_operators_that_read_it(on_npu):
     served = serve(on_npu, miniature("qwen3_moe", "w8a8"), broken="npu_format_cast=wrong")
     assert replaced(served) == ["npu_format_cast"] and "NZ" in served["warnings"][0] and served["replays"] > 0
 
 
+@pytest.mark.full
 def test_replays_that_differ_from_eager_steps_turn_graphs_off(on_npu):
     served = serve(on_npu, miniature("llama"), fault="stale_graph")
     assert "graphs are off" in served["warnings"][0] and not served["replays"]
@@ -83,6 +85,7 @@ def test_an_operator_that_hangs_is_named(on_npu):
     assert "trial of npu_swiglu" in on_npu("last_words", miniature("llama"), env=env, fault="impatience")
 
 
+@pytest.mark.full
 def test_a_trusted_operator_is_kept_whatever_it_computes(on_npu):
     env, flags = {"VIRTUAL_NPU_BROKEN": "npu_swiglu=wrong"}, settings(trusted_ops=["npu_swiglu"])
     served = on_npu("serve", miniature("llama"), *flags, env=env)
@@ -93,13 +96,14 @@ def test_a_trusted_operator_is_kept_whatever_it_computes(on_npu):
     ("folder", "flags"),
     [
         (lambda: miniature("deepseek_v3_2", "w8a8", **NARROW), ()),
-        pytest.param(lambda: rounding(miniature("deepseek_v3_2", "w8a8", **DYNAMIC)), SPARSE_C8, marks=full),
-        pytest.param(lambda: miniature("deepseek_v3", "w8a8"), (), marks=full),
-        pytest.param(lambda: miniature("qwen3_moe", "w8a8"), (), marks=full),
-        pytest.param(lambda: miniature("qwen3_next"), (), marks=full),
-        pytest.param(lambda: miniature("qwen"), (), marks=full),
+        (lambda: rounding(miniature("deepseek_v3_2", "w8a8", **DYNAMIC)), SPARSE_C8),
+        (lambda: miniature("deepseek_v3", "w8a8"), ()),
+        (lambda: miniature("qwen3_moe", "w8a8"), ()),
+        (lambda: miniature("qwen3_next"), ()),
+        (lambda: miniature("qwen"), ()),
     ],
 )
+@pytest.mark.full
 def test_another_order_of_rounding_passes(on_npu, folder, flags):
     report = on_npu(
         "examine",
@@ -124,7 +128,7 @@ def test_another_order_of_rounding_passes(on_npu, folder, flags):
             "TASK_QUEUE_ENABLE=1",
             True,
         ),
-        ({"ASCEND_LAUNCH_BLOCKING": "1"}, "graphs are off", False),
+        pytest.param({"ASCEND_LAUNCH_BLOCKING": "1"}, "graphs are off", False, marks=full),
     ],
     ids=["queue and allocator", "blocking"],
 )

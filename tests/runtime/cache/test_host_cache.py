@@ -85,7 +85,7 @@ def test_ranks_with_the_same_cache_keep_a_share_each_and_exchange_it_after_the_l
     expected[targets], others_part[1] = expected[sources], ranks[1].slabs[0][0]
     monkeypatch.setattr(collectives, "all_reduce", lambda _, result, x: x.add_(others_part.view(x.dtype)))
     events, ranks[0].stream = [], LateStream(0)
-    note_calls(events, ranks[0].stream, run="queue", hold_steps="hold")
+    note_calls(events, ranks[0].stream, run="queue", make_steps_wait="hold")
     note_calls(events, ranks[0].caches, read_blocks="read", write_blocks="write")
     ranks[0].exchange(ranks[0].load(targets, slots))
     assert torch.equal(contents(caches), expected)
@@ -109,7 +109,7 @@ def test_block_ids_and_staged_rows_are_touched_only_on_the_stream_and_in_turn():
     host.store(np.array([1, 2, 3]), np.array([0, 1, 2]))
     load = host.load(np.array([4, 5, 6]), np.array([0, 1, 2]))
     assert not events
-    host.hold_steps(load)
+    host.make_steps_wait(load)
     assert events == ["ids", "read", "copy"] * 2 + ["copy", "ids", "write"] * 2
 
 
@@ -141,5 +141,5 @@ def test_copies_follow_the_steps_on_a_stream_of_their_own_and_the_host_never_wai
     copies = devices.NpuCopyStream()
     event = copies.run(lambda: events.append(f"work on {current[-1].name}"))
     assert not copies.is_done(event)
-    copies.hold_steps(event)
+    copies.make_steps_wait(event)
     assert events == ["copies waits for steps", "work on copies", "copies records", "steps waits for copies"]

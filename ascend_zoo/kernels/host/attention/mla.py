@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ascend_zoo.kernels.host.attention.cache import store
 from ascend_zoo.kernels.host.checks import HALF, documented, implemented, operand, paged
-from ascend_zoo.kernels.host.maths import normalize, quantize_rows, rotate_pairs, scaled_product
+from ascend_zoo.kernels.host.maths import normalize, quantize_rows, rotate_pairs, scaled_matmul
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 from ascend_zoo.kernels.limits import LATENT_SIZE, MLA_HEADS, PACKED_PARTS, PACKED_SIZE, ROPE_SIZE, TILE_SIZE
 
@@ -106,15 +106,15 @@ def _prolog(
 ) -> tuple[Tensor, Tensor, None, Tensor, Tensor | None]:
     # The vendor clips each tile to k_nope_clip_alpha times its largest magnitude, so 1 clips nothing.
     implemented(k_nope_clip_alpha is None or k_nope_clip_alpha.item() == 1, "k_nope_clip_alpha must be 1")
-    kv = scaled_product(token_x, weight_dkv_kr, dequant_scale_x, dequant_scale_w_dkv_kr).bfloat16()
+    kv = scaled_matmul(token_x, weight_dkv_kr, dequant_scale_x, dequant_scale_w_dkv_kr).bfloat16()
     _write_latent(
         kv, rmsnorm_gamma_ckv, rope_cos, rope_sin, cache_index, kr_cache, kv_cache, rmsnorm_epsilon_ckv
     )
 
-    c_q = scaled_product(token_x, weight_dq, dequant_scale_x, dequant_scale_w_dq).bfloat16()
+    c_q = scaled_matmul(token_x, weight_dq, dequant_scale_x, dequant_scale_w_dq).bfloat16()
     c_q, _ = normalize(c_q, rmsnorm_gamma_cq, rmsnorm_epsilon_cq)
     c_q, scale = quantize_rows(c_q) if weight_uq_qr.dtype == torch.int8 else (c_q.bfloat16(), None)
-    q = scaled_product(c_q, weight_uq_qr, scale, dequant_scale_w_uq_qr).bfloat16()
+    q = scaled_matmul(c_q, weight_uq_qr, scale, dequant_scale_w_uq_qr).bfloat16()
     q = q.unflatten(1, (len(weight_uk), -1))
     q_latent = torch.einsum("tnd,ndl->tnl", q[..., :-ROPE_SIZE].float(), weight_uk.float())
     q_rope = rotate_pairs(q[..., -ROPE_SIZE:], rope_cos[:, None], rope_sin[:, None])

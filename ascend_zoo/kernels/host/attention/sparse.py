@@ -9,7 +9,7 @@ from ascend_zoo.kernels.host.attention.cache import causal_chunks, load, sequenc
 from ascend_zoo.kernels.host.attention.mla import unpack
 from ascend_zoo.kernels.host.checks import HALF, documented, implemented, on_host, operand, paged
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, like, twin
-from ascend_zoo.kernels.limits import LATENT_SIZE, MLA_HEADS, MOST_INT8_POSITIONS, PACKED_SIZE, ROPE_SIZE
+from ascend_zoo.kernels.limits import LATENT_SIZE, MAX_INT8_INDEX_TOPK, MLA_HEADS, PACKED_SIZE, ROPE_SIZE
 
 _GATHERED_KEYS = 1 << 16  # how many keys `_attend_gathered` reads at a time: 144 MiB in float32
 
@@ -114,7 +114,7 @@ def npu_quant_lightning_indexer(
     operand("weights", weights, (tokens, heads), torch.float16)
     operand("query_dequant_scale", query_dequant_scale, (tokens, heads), torch.float16)
     operand("key_dequant_scale", key_dequant_scale, key.shape[:3], torch.float16)
-    documented(1 <= sparse_count <= MOST_INT8_POSITIONS, "sparse_count must be 1 to 2048")
+    documented(1 <= sparse_count <= MAX_INT8_INDEX_TOPK, "sparse_count must be 1 to 2048")
     return Result((tokens, 1, sparse_count), torch.int32)
 
 

@@ -21,7 +21,7 @@ _WIDENED_WHOLE = 1 << 19  # the formula widens a larger weight a tile at a time
 _PANEL = 3072  # FBGEMM goes through all its columns for every six rows, so they should fit in a cache
 _STRIP = 96  # columns whose sums fit in AVX2's registers
 # A packed weight is another copy, so a process has only so many. Further weights are used as they lie.
-MOST_PACKED_BYTES = psutil.virtual_memory().total // 16
+MAX_PACKED_BYTES = psutil.virtual_memory().total // 16
 
 # The weights that calls do not change, each with its packed copies, by the function that made them.
 constants = WeakTensorKeyDictionary()
@@ -93,7 +93,7 @@ def _packed(weight: Tensor, pack: Callable[[Tensor], Any]) -> Any:
         return None
     if pack not in copies:
         held = sum(each.nbytes * len(own) for each, own in constants.items())
-        if held + weight.nbytes > MOST_PACKED_BYTES:
+        if held + weight.nbytes > MAX_PACKED_BYTES:
             return None
         copies[pack] = pack(weight)
     return copies[pack]

@@ -34,7 +34,7 @@ def test_the_int4_products_sizes(k, n, limit):
 def test_a_bf16_weight_only_product_wants_a_float32_bias():
     scale = ones(8, dtype=BF16)
     with pytest.raises(LimitError, match=r"bias must be torch\.float32"):
-        kernels.narrow_matmul(ones(1, 32, dtype=BF16), ones(32, 8), scale, None, scale)
+        kernels.weight_only_matmul(ones(1, 32, dtype=BF16), ones(32, 8), scale, None, scale)
 
 
 @pytest.mark.parametrize(("layout", "limit"), [("BSH", "one query a sequence"), ("TND", "input_layout")])

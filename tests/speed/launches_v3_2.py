@@ -3,20 +3,13 @@
 A capture computes nothing, so the weights are constants and the heads can be the real 128.
 """
 
-import json
-import os
-from pathlib import Path
-
 import torch
 from transformers import DeepseekV32Config
 
-from ascend_zoo.checkpoint import Format, Listing, Weights
-from ascend_zoo.cli.quantize.recipe import catalogue
+from ascend_zoo.checkpoint import Listing, Weights
 from ascend_zoo.models.deepseek_v3_2.model import DeepseekV32ForCausalLM
-from ascend_zoo.runtime.device import Npu
 from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.types import Options
-from benchmarks.roofline.deployment import ByRecipe
 
 SMALL = {"hidden_size": 1024, "vocab_size": 128, "moe_intermediate_size": 32, "num_hidden_layers": 1}
 OPTIONS = Options(max_requests=2, max_tokens=8, max_length=128, graph_sizes=[2])
@@ -50,13 +43,3 @@ def launches(device, trace, format, experts):
     device.new_pool()
     Runner(model, None, OPTIONS, device).start(blocks=4)
     return events[-1]
-
-
-if __name__ == "__main__":
-    formats = {"bf16": Format(), "w8a8": ByRecipe(catalogue(1)["DeepseekV32ForCausalLM"]["w8a8"])}
-    device = Npu()
-    with Path(os.environ["VIRTUAL_NPU_TRACE"]).open() as trace:
-        found = {
-            name: [launches(device, trace, each, n) for n in (16, 256)] for name, each in formats.items()
-        }
-    print(json.dumps(found))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ascend_zoo.kernels.host.checks import HALF, documented, operand
-from ascend_zoo.kernels.host.maths import product
+from ascend_zoo.kernels.host.maths import matmul
 from ascend_zoo.kernels.host.matmul import MAX_INNER_SIZE
 from ascend_zoo.kernels.host.twin import Result, Results, Unused, twin
 
@@ -26,7 +26,7 @@ def out_features(weight: Tensor) -> int:
 def dequant_matmul(x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor | None) -> Tensor:
     """Dequantize the weight and round it to x's type before the matmul, as the vendor's kernel does."""
     weight = unpack(weight).float()
-    return product(x, (weight if offset is None else weight.add_(offset)).mul_(scale).to(x.dtype))
+    return matmul(x, (weight if offset is None else weight.add_(offset)).mul_(scale).to(x.dtype))
 
 
 def _weight_quant_matmul(
