@@ -1,4 +1,4 @@
-"""Run on the virtual NPU: prints what a V3.2 layer with experts launches while a decode is captured.
+"""On the virtual NPU: what a V3.2 layer with experts launches while a decode is captured.
 
 A capture computes nothing, so the weights are constants and the heads can be the real 128.
 """

@@ -194,6 +194,3 @@ class Files:
 
     def skip(self, name: str) -> None:
         """Does nothing, as `verify` has already checked the unused tensors."""
-
-
-Index = tuple[slice, ...]
