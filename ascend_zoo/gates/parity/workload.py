@@ -84,8 +84,8 @@ def first_requests(config: dict[str, Any], traits: Traits, seed: int) -> list[Re
     block, room = traits.block_size, traits.max_length - LONGEST_ANSWER - 1
     if room < PAGE + 1:
         raise ValueError(f"The gate needs a --max-model-len of at least {PAGE + LONGEST_ANSWER + 2}")
-    shapes = [(4, 2), (2, 4), (40, 24), (3, 16), (1, 20)]
-    shapes += [(1, 4), (2, 3), (1, 5), (3, 3), (2, 5), (1, 3)]  # among so few keys, each one matters
+    shapes = [(1, 4), (2, 3), (1, 5), (3, 3), (2, 5), (1, 3)]  # among so few keys, each one matters
+    shapes += [(4, 2), (2, 4), (40, 24), (3, 16), (1, 20)]  # as the last move up, padding takes their rows
     shapes += [(PAGE - 1, 26), (PAGE, 30), (PAGE + 1, 28), (block - 10, 24)]
     shapes += [(2 * PAGE - 20, 6), (2 * PAGE - 1, 31)]  # a lost key shows only over many tokens after it
     shapes.append((2 * block + 14, LONGEST_ANSWER))  # with drafts, vLLM recomputes a hit's last block
