@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 PYTHON ?= python3
 BIN := .venv/bin
-IN_PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
+IN_PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
 UV := $(or $(shell command -v uv),.cache/uv/bin/uv)
 
 # An environment made with NPU=1 stays one, so a later `make serve` keeps its CPU build of torch.

@@ -19,15 +19,28 @@ os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(1 << 28))
 os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(1 << 25))
 gc.set_threshold(50_000, 20, 100)
 
-LONGEST = ("e2e/", "worker/test_trial", "doctor/", "gates/test_faults", "parallel/", "speed/", "models/")
+# Files that share a costly process (a server launcher, a virtual NPU, a pool of ranks), by its name.
+SHARING = {
+    "launcher": ("e2e/", "test_sigterm"),
+    "on_npu": ("plugin/worker/", "doctor/test_operators", "runtime/test_loading"),
+    "ranks": ("parallel/",),
+}
+LONGEST = (*(part for parts in SHARING.values() for part in parts), "gates/test_faults", "speed/", "models/")
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="require ../shared and fail on a skip")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    # A process runs a whole file, so the long ones go first, and the short ones fill in at the end.
+    # One process runs a whole group: a file, or the quick tests that share something. Long ones go first.
+    for item in items:
+        shared = (name for name, parts in SHARING.items() if any(part in item.nodeid for part in parts))
+        file = item.nodeid.partition("::")[0]
+        item.add_marker(
+            pytest.mark.xdist_group(file if item.get_closest_marker("full") else next(shared, file))
+        )
     items.sort(
         key=lambda item: next((n for n, part in enumerate(LONGEST) if part in item.nodeid), len(LONGEST))
     )

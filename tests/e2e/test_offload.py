@@ -53,7 +53,7 @@ LAUNCHES = {
 @pytest.fixture(
     scope="module",
     params=[
-        on("npu", "qwen3"),
+        on("npu", "qwen3", full=True),
         on("cpu", "v32", shared=True, full=True),
         on("npu", "v32", shared=True, full=True),
         on("npu", "next", full=True),
@@ -148,7 +148,7 @@ def test_nonsense_for_the_connector_does_not_stop_the_server(server, field, stat
     assert len(server.complete([5], 1)["token_ids"]) == 1
 
 
-@pytest.mark.parametrize("server", [on("npu", "qwen3")], indirect=True)
+@pytest.mark.parametrize("server", [on("npu", "qwen3", full=True)], indirect=True)
 def test_copies_cost_a_decode_step_nothing_and_the_host_no_wait(server):
     assert ["launch", "aclnnQkvRmsNormRopeCache"] in events(server, [5] * 9)
     assert decode_events(server, 10) == {"replay": 10, "wait": 10, "copy": 20, "launch": 20}

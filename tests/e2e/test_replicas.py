@@ -77,6 +77,7 @@ def test_replicas_do_not_sample_alike(server):
     assert first["token_ids"] != second["token_ids"]
 
 
+@pytest.mark.full
 def test_unequal_prompts_on_each_rank(server):
     samples = at_once(server, (0, 5, 30), (0, 64, 20), (1, 17, 50))
     assert_parity(server.model, first=samples[:2], second=samples[2:])

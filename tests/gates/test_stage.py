@@ -186,8 +186,9 @@ def test_only_the_indexs_shards_are_read(tmp_path):
 
 def test_one_nan_fails(expected, monkeypatch):
     def spoil(answers, requests):
-        if len(requests) > 2 and requests[2].prompt_logprobs and len(requests[2].prompt) == 40:
-            answers[2].rows[5] = dict.fromkeys(answers[2].rows[5], math.nan)
+        for request, answer in zip(requests, answers, strict=True):
+            if request.prompt_logprobs and len(request.prompt) == 40:
+                answer.rows[5] = dict.fromkeys(answer.rows[5], math.nan)
         return answers
 
     gated = Gated(small("llama"))
@@ -200,7 +201,7 @@ def test_an_answer_that_is_cut_short_is_the_engines_failure(monkeypatch):
     wrap(
         monkeypatch, gated, "generate", lambda answers, _: [a._replace(output=a.output[1:]) for a in answers]
     )
-    with pytest.raises(EngineFailure, match="1 tokens and"):
+    with pytest.raises(EngineFailure, match=r"3 tokens and .* not 4 and"):
         run_parity(small("llama"), gated)
 
 

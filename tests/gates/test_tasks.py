@@ -77,6 +77,7 @@ def test_no_score_or_too_short_a_context_is_not_checked(tmp_path):
         assert task.status == retrieval.status == "not checked" and note in task.note
 
 
+@pytest.mark.full
 def test_every_shipped_task_loads_with_its_metric_and_filter(tmp_path):
     for split in ("test", "train"):
         (tmp_path / f"gsm8k_{split}.jsonl").write_bytes(
@@ -103,6 +104,7 @@ def test_every_shipped_task_loads_with_its_metric_and_filter(tmp_path):
         (LINES, {"filter": "strict"}, "filter: gsm8k has no 'strict'"),
     ],
 )
+@pytest.mark.full
 def test_unusable_data_or_settings_are_named(tmp_path, content, change, message):
     (tmp_path / "gsm8k_train.jsonl").write_text(LINES)
     if content is not None:
@@ -112,6 +114,7 @@ def test_unusable_data_or_settings_are_named(tmp_path, content, change, message)
 
 
 @pytest.mark.parametrize(("task", "other"), [("arc_easy", "arc_challenge"), ("gsm8k_platinum", "gsm8k")])
+@pytest.mark.full
 def test_a_task_never_reads_another_data_sets_file(tmp_path, task, other):
     (tmp_path / f"{other}_test.jsonl").write_text(LINES)
     with pytest.raises(ValueError, match=rf"needs one file named {task}\*_test"):

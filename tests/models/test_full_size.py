@@ -55,7 +55,7 @@ def test_every_family_is_run():
     assert {config["architectures"][0] for config in configs} == set(registry.MODELS)
 
 
-ALWAYS = ("DeepSeek-V3.2", "DeepSeek-R1", "GLM-5.1", "Llama-3.1-8B", "Qwen3-8B", "Qwen3-Next-80B-A3B")
+ALWAYS = ("DeepSeek-V3.2", "GLM-5.1", "Qwen3-8B", "Qwen3-Next-80B-A3B")
 
 
 @pytest.mark.parametrize(

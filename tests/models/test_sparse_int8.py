@@ -117,6 +117,7 @@ def test_the_references_rounded_keys_change_only_some_choices_past_index_topk():
     assert not changed[:64].any() and changed[64:].any()
 
 
+@pytest.mark.full
 def test_the_gate_rounds_as_the_server_does_and_keeps_such_a_reference_apart(tmp_path):
     """One large channel, which nothing reads, makes the rounding of its tile count."""
     gain, mask = torch.ones(512).index_fill(0, torch.tensor(3), 300), torch.arange(512) != 3

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from ascend_zoo.parallel import Layout
 from tests.parallel import work
 from tests.parallel.checks import check
@@ -10,6 +12,7 @@ from tests.support.miniatures import miniature
 from tests.support.ranks import Ranks
 
 
+@pytest.mark.full
 def test_each_exchange_and_the_fused_products(tmp_path):
     trace, layout = tmp_path / "trace", Layout(tp=2, expert_parallel=True, hardware="a3")
     ranks, brief = Ranks(2, work, virtual=["--soc", "a3", "--trace", trace]), {"lengths": (2, 41)}

@@ -89,6 +89,7 @@ def test_eagle3_logits(ranks, layout):
 
 
 @pytest.mark.shared
+@pytest.mark.full
 def test_every_modelslim_fixture(ranks):
     folders = sorted(file.parent for file in FIXTURES.glob("*/expected.json"))
     assert len(folders) >= 14

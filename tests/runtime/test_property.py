@@ -43,7 +43,7 @@ def chaos(engine, random):
     return jobs
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(s, marks=pytest.mark.full) for s in range(3, 12))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(s, marks=pytest.mark.full) for s in range(2, 12))])
 @pytest.mark.parametrize("kind", MODELS)
 def test_every_request_matches_its_run_alone(kind, seed):
     drafts = [0, 3, 1, 7][seed % 4]

@@ -33,7 +33,7 @@ FLAGS = {
 @pytest.fixture(
     scope="module",
     params=[
-        on("cpu", "mtp"),
+        on("cpu", "mtp", full=True),
         on("npu", "w8a8", shared=True, full=True),
         on("npu", "mtp", full=True),
         on("cpu", "bf16", full=True),

@@ -37,6 +37,7 @@ def test_each_broken_operator_gets_one_warning_and_its_composed_form_stays_in_th
     assert served["replays"] > 0
 
 
+@pytest.mark.full
 def test_v3_2_keeps_its_graphs_without_sparse_attention_and_the_fused_prolog_and_experts(on_npu):
     names = ["npu_grouped_matmul_swiglu_quant_v2", "npu_mla_prolog_v3", "npu_sparse_flash_attention"]
     folder = miniature("deepseek_v3_2", "w8a8", **DYNAMIC)
