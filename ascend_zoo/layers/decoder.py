@@ -94,12 +94,12 @@ class Decoder(Layer):
         mesh = weights.mesh.in_sequence()
         weights, self.sequence = replace(weights, mesh=mesh), mesh.sequence
         self.aux_layers = weights.aux_hidden_state_layers
-        self.stage, self.is_last = mesh.stage(self.depth), mesh.is_last_stage
-        self.layers.keep(self.stage, weights / "layers")
+        self.layer_numbers, self.is_last = mesh.stage(self.depth), mesh.is_last_stage
+        self.layers.keep(self.layer_numbers, weights / "layers")
         if any(layer.follows_earlier_layer for layer in next(iter(self.layers)).find(Layer).values()):
             raise CheckpointError(
-                f"Layer {self.stage[0]} needs the one before it, so no pipeline stage can start there; "
-                "move the cut with VLLM_PP_LAYER_PARTITION"
+                f"Layer {self.layer_numbers[0]} needs the one before it, so no pipeline stage can start "
+                "there; move the cut with VLLM_PP_LAYER_PARTITION"
             )
         embeds = mesh.is_first_stage or (self.is_last and (self.tied or weights.has_draft))
         used = {"embed_tokens": embeds, "rope": True, "layers": True, "norm": self.is_last}
@@ -115,7 +115,7 @@ class Decoder(Layer):
         gather = partial(self.sequence.all_gather, tokens=len(x))
         x, rope, residual = self.sequence.take(x).contiguous(), self.rope(positions), None
         aux = dict(zip(sorted(set(self.aux_layers)), earlier, strict=False))
-        for number, block in zip(self.stage, self.layers, strict=True):
+        for number, block in zip(self.layer_numbers, self.layers, strict=True):
             if number in self.aux_layers:
                 aux[number] = gather(x if residual is None else x + residual)
             x, residual = block(x, residual, rope, batch)
@@ -132,7 +132,7 @@ class CausalLM(Layer):
 
     config_class: ClassVar[Any]  # transformers' class for config.json
     supports_pp = supports_lora = True
-    packed_modules_mapping: ClassVar[dict[str, list[str]]] = {}  # vLLM only checks that these two exist
+    packed_modules_mapping: ClassVar[dict[str, list[str]]] = {}  # vLLM wants this and the next, unread
     embedding_modules: ClassVar[dict[str, str]] = {}
     fixed: ClassVar[dict[str, object]] = {}  # settings of which the family implements only one value
 
@@ -182,27 +182,27 @@ class CausalLM(Layer):
             weights.skip(unused)
 
     def embed_input_ids(self, input_ids: Tensor) -> Tensor:
-        return self.model.embed_tokens(input_ids)
+        """A family that scales its embedding overrides this, and one that scales logits `compute_logits`."""
+        x = self.model.embed_tokens(input_ids)
+        return self.embedding_lora.look_up(input_ids, x) if self.embedding_lora else x
 
     def make_empty_intermediate_tensors(
         self, tokens: int, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
         """A buffer for what the previous pipeline stage sends."""
-        earlier = {number for number in self.model.aux_layers if number < self.model.stage[0]}
+        earlier = {number for number in self.model.aux_layers if number < self.model.layer_numbers[0]}
         return torch.zeros(tokens, self.hidden_size * (1 + len(earlier)), dtype=dtype, device=device)
 
     def forward(
         self, input_ids: Tensor, positions: Tensor, batch: Batch, intermediate_tensors: Tensor | None = None
     ) -> ModelOutput:
         x = self.embed_input_ids(input_ids) if intermediate_tensors is None else intermediate_tensors
-        if self.embedding_lora:
-            x = self.embedding_lora.look_up(input_ids, x)
         return self.model(x, positions, batch)
 
     def compute_logits(
         self, hidden: Tensor, rows: Tensor | slice | None = None, captured: bool = False
     ) -> Tensor:
-        """The head's LoRA applies only if `rows` gives these states' indices among the step's tokens."""
+        """The head's LoRA needs `rows`, these states' token indices. For `captured`, see `Batch`."""
         logits = (self.lm_head or self.model.embed_tokens).logits(hidden, captured)
         return self.head_lora(hidden, logits, rows) if self.head_lora and rows is not None else logits
 
@@ -221,6 +221,6 @@ class CausalLM(Layer):
 
         return [
             layer.register_forward_hook(partial(after, 2 * number + half))
-            for number, block in zip(self.model.stage, self.model.layers, strict=True)
+            for number, block in zip(self.model.layer_numbers, self.model.layers, strict=True)
             for half, layer in enumerate([block.get_submodule("post_attention_layernorm"), block])
         ]

@@ -25,6 +25,6 @@ class Draft(Layer):
     def compute_logits(self, hidden: Tensor, captured: bool = False) -> Tensor:
         return self.head(hidden, captured=captured)
 
-    def guess(self, hidden: Tensor, captured: bool) -> Tensor:
+    def propose(self, hidden: Tensor, captured: bool) -> Tensor:
         """The likeliest token of each row, as an id of the target's vocabulary."""
         return self.compute_logits(hidden, captured).argmax(-1)

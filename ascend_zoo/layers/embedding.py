@@ -27,9 +27,9 @@ class Vocabulary(Layer):
         self.weight = kernels.constant(weights.empty(count, self.hidden, dtype=weights.dtype))
         fill(self.weight[: len(rows)], rows)
 
-    def stored_copy(self, weights: Weights, *, guess: bool) -> "Vocabulary | None":
+    def stored_copy(self, weights: Weights, *, usually_stored: bool) -> "Vocabulary | None":
         """Load a draft's own table of this size, or return None if the checkpoint stores none."""
-        if not weights.holds("weight", guess=guess):
+        if not weights.holds("weight", guess=usually_stored):
             return None
         own = Vocabulary(self.tokens, self.hidden)
         own.load(weights)

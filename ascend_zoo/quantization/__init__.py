@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ascend_zoo.checkpoint import CheckpointError
-from ascend_zoo.quantization import dynamic, floating, int4, static, weight_only
+from ascend_zoo.quantization import dynamic, floating, int4, static
 from ascend_zoo.quantization.method import Activation, Expert, ExpertsMethod, Int8, LinearMethod, Quantizer
 from ascend_zoo.quantization.shard import Shard
 
@@ -27,7 +27,7 @@ METHODS: dict[str, Methods] = {
     "W8A8": (static.StaticLinear, static.StaticExperts),
     "W8A8_DYNAMIC": (dynamic.DynamicLinear, dynamic.DynamicExperts),
     "W8A8_MIX": (dynamic.DynamicLinear, dynamic.DynamicExperts),
-    "W8A16": (weight_only.WeightOnlyLinear, weight_only.WeightOnlyExperts),
+    "W8A16": (floating.WeightOnlyLinear, floating.WeightOnlyExperts),
     "W4A8_DYNAMIC": (int4.Int4Linear, int4.Int4Experts),
 }
 

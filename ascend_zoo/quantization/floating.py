@@ -1,4 +1,4 @@
-"""FLOAT: weights in the model's type."""
+"""The schemes whose activations stay floats: FLOAT, and W8A16, whose weights alone are int8."""
 
 from collections.abc import Iterable, Sequence
 
@@ -32,3 +32,36 @@ class FloatExperts(ExpertsMethod):
         (gate_up,), (down,) = self.gate_up, self.down
         hidden = kernels.swiglu(kernels.grouped_matmul(rows, gate_up, counts))
         return kernels.grouped_matmul(hidden, down, counts)
+
+
+def read_w8a16(part: Shard) -> tuple[Tensor, Tensor, Tensor]:
+    """W8A16 means (W - weight_offset) * weight_scale. The operators add the offset, so it is negated."""
+    scale = part.channels("weight_scale", 1).to(part.weights.dtype)
+    offset = part.channels("weight_offset", 1).to(part.weights.dtype)
+    return part.matrix(("I8",)), scale, -offset
+
+
+class WeightOnlyLinear(LinearMethod):
+    def __init__(self, parts: Sequence[Shard]) -> None:
+        super().__init__(parts)
+        weights = parts[0].weights
+        matrix, *values = concat_parts(map(read_w8a16, parts))
+        # The vendor advises a transposed weight, and documents NZ only for compiled graphs.
+        self.weight = weights.put(matrix.T).T
+        self.scale, self.offset = map(weights.put, values)
+        self.bias = float_bias(parts, kernels.weight_only_bias_dtype(weights.dtype))
+
+    def __call__(self, x: Activation) -> Tensor:
+        assert isinstance(x, Tensor)
+        return kernels.weight_only_matmul(x, self.weight, self.scale, self.offset, self.bias)
+
+
+class WeightOnlyExperts(ExpertsMethod):
+    def load(self, layers: Sequence[Sequence[Shard]]) -> list[Tensor]:
+        return stack(layers, read_w8a16)
+
+    def __call__(self, rows: Tensor, scale: Tensor | None, counts: Tensor) -> Tensor:
+        def matmul(x: Tensor, matrices: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+            return kernels.grouped_weight_only_matmul(x, matrices, scales, offsets, counts)
+
+        return matmul(kernels.swiglu(matmul(rows, *self.gate_up)), *self.down)

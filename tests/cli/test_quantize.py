@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from ascend_zoo.checkpoint import Files, Weights
 from ascend_zoo.cli import main
-from ascend_zoo.cli.quantize import environment, modelslim, writer
+from ascend_zoo.cli.quantize import modelslim, writer
 from ascend_zoo.cli.quantize.source import Source
 from tests.support.engine import load
 from tests.support.families import NARROW
@@ -28,7 +28,7 @@ DESCRIPTION = "quant_model_description.json"
 def sandbox(tmp_path, monkeypatch):
     """No environment may be built, and the command's signal handlers end with the test."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(environment, "uv", lambda *_: pytest.fail("an environment was built"))
+    monkeypatch.setattr(modelslim, "uv", lambda *_: pytest.fail("an environment was built"))
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     (tmp_path / "work").mkdir()
     yield
@@ -48,7 +48,7 @@ def run_tool(tmp_path, monkeypatch, out):
     def run(script):
         start = "import os, shutil, sys, time\nsaved = sys.argv[sys.argv.index('--save_path') + 1]\n"
         (tmp_path / "tool.py").write_text(start + script)
-        environment.cache_folder().mkdir(parents=True)
+        modelslim.cache_folder().mkdir(parents=True)
         monkeypatch.setattr(modelslim, "DRIVER", tmp_path / "tool.py")
         monkeypatch.setattr(modelslim, "ensure_environment", lambda: Path(sys.executable))
         main(["quantize", str(miniature("qwen3_next")), str(out), "--calibration", str(ROOT / "LICENSE")])
@@ -203,10 +203,10 @@ def test_an_interrupted_environment_is_built_afresh_and_then_reused(monkeypatch)
         if len(calls) == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(environment, "uv", uv)
+    monkeypatch.setattr(modelslim, "uv", uv)
     with pytest.raises(KeyboardInterrupt):
-        environment.ensure_environment()
-    assert environment.ensure_environment() == environment.ensure_environment()
+        modelslim.ensure_environment()
+    assert modelslim.ensure_environment() == modelslim.ensure_environment()
     assert len(calls) == 4
     assert {"transformers==4.57.1", f"torch=={torch.__version__.partition('+')[0]}"} <= set(calls[-1])
 

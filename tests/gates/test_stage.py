@@ -28,10 +28,27 @@ from tests.support.gated import Gated, altered, failures, run_parity, small
 from tests.support.miniatures import reference
 from tests.support.reference import Reference
 
+# Granite is Llama with factors outside its layers too, on the embedding and on the logits.
+GRANITE = {
+    "architectures": ["GraniteForCausalLM"],
+    "model_type": "granite",
+    "embedding_multiplier": 1.5,
+    "logits_scaling": 2.0,
+}
 
-@pytest.mark.parametrize("name", ["llama w8a8", "glm5 bf16", "qwen3_next bf16", "deepseek_v3_2 fp8"])
-def test_a_layer_at_a_time_gives_what_the_whole_model_does(name):
-    folder, sequences = small(*name.split()), [random_tokens(90, 0), [7]]
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama w8a8", {}),
+        ("glm5 bf16", {}),
+        ("qwen3_next bf16", {}),
+        ("deepseek_v3_2 fp8", {}),
+        ("llama bf16", GRANITE),
+    ],
+)
+def test_a_layer_at_a_time_gives_what_the_whole_model_does(name, settings):
+    folder, sequences = small(*name.split(), **settings), [random_tokens(90, 0), [7]]
     for tokens, truth in zip(
         sequences, run_reference(folder, reference(folder).config, sequences), strict=True
     ):

@@ -13,9 +13,8 @@ from ascend_zoo.gates.acceptance import check_acceptance, judge_acceptance
 from ascend_zoo.gates.engine.protocol import Counters, Request
 from ascend_zoo.gates.spec import MODELS, SCHEMES, Acceptance, Retrieval, Task, read_gate
 from ascend_zoo.gates.tasks.harness import load_task
-from ascend_zoo.gates.tasks.retrieval import check_retrieval
 from ascend_zoo.gates.tasks.scores import judge_accuracy, judge_task
-from ascend_zoo.gates.tasks.stage import TaskStage
+from ascend_zoo.gates.tasks.stage import TaskStage, check_retrieval
 from ascend_zoo.runtime.heads.drafting import NgramProposer
 from tests.gates.faults import wrap
 from tests.support.gated import Gated, small

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
+from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from ascend_zoo.gates.engine.protocol import TOP
 from ascend_zoo.gates.parity.workload import PAGE
@@ -89,7 +90,9 @@ class Pass:
         layers[number] = self.repeat
 
     def logprobs(self, hidden: Tensor) -> Tensor:
-        return self.model.lm_head(hidden).float().log_softmax(-1)
+        """After the last layer. The model's own `forward` makes the logits, as it may scale or cap them."""
+        self.model.model, self.repeat.result = self.repeat, MoeModelOutputWithPast(hidden[None])
+        return self.model(inputs_embeds=hidden[None]).logits[0].float().log_softmax(-1)
 
 
 @torch.inference_mode()

@@ -24,12 +24,12 @@ from ascend_zoo.quantization import Activation
 class PagedAttention(Layer):
     reads_host_lengths = True
 
-    def __init__(self, kv_heads: int, head_size: int) -> None:
+    def __init__(self, kv_heads: int, head_size: int, scale: float | None = None) -> None:
         super().__init__()
         # Heads are zero-padded to a size that the operator takes, which changes no score.
         padded = kernels.padded_head_size(head_size)
         self.keys, self.values = PagedCache(kv_heads, padded), PagedCache(kv_heads, padded)
-        self.head_size, self.scale = head_size, head_size**-0.5
+        self.head_size, self.scale = head_size, scale or head_size**-0.5
 
     def load(self, weights: Weights) -> None:
         """The cache is int8 if the checkpoint stores cache scales under k_proj and v_proj."""
@@ -77,13 +77,22 @@ class GroupedAttention(Layer):
 
     readers = ("qkv",)
 
-    def __init__(self, config: Any, size: int, *, qkv_bias: bool, o_bias: bool, inputs: int = 0) -> None:
+    def __init__(
+        self,
+        config: Any,
+        size: int,
+        *,
+        qkv_bias: bool,
+        o_bias: bool,
+        inputs: int = 0,
+        scale: float | None = None,
+    ) -> None:
         super().__init__()
         q, kv = config.num_attention_heads * size, config.num_key_value_heads * size
         parts = {"q_proj": q, "k_proj": kv, "v_proj": kv}
         heads = Heads(config.num_attention_heads, config.num_key_value_heads)
         self.qkv = ColumnLinear(inputs or config.hidden_size, parts, unit=size, grouped=heads, bias=qkv_bias)
-        self.attend = PagedAttention(config.num_key_value_heads, size)
+        self.attend = PagedAttention(config.num_key_value_heads, size, scale)
         self.o_proj = RowLinear(q, config.hidden_size, heads=heads, bias=o_bias)
 
     def forward(self, x: Activation, rope: Rotation, batch: Batch) -> Tensor:

@@ -31,8 +31,8 @@ class DeepseekMTP(Draft):
         self.norm.load(own / "shared_head.norm")
         # shared_head.head may differ from the target's lm_head, as QuaRot folds a different norm into each.
         table = target.model.embed_tokens
-        self.embed_tokens = table.stored_copy(own / "embed_tokens", guess=True)
-        self.lm_head = table.stored_copy(own / "shared_head.head", guess=True)
+        self.embed_tokens = table.stored_copy(own / "embed_tokens", usually_stored=True)
+        self.lm_head = table.stored_copy(own / "shared_head.head", usually_stored=True)
         self.embed = (self.embed_tokens or table).forward
         self.head = (self.lm_head or target.lm_head or table).logits
         rotates = weights.format.rotates_for_mtp

@@ -113,7 +113,7 @@ class Eagle3(Draft):
         self.midlayer.load(weights / ("layers.0" if numbered else "midlayer"))
 
         table = target.model.embed_tokens
-        self.embed_tokens = table.stored_copy(weights / "embed_tokens", guess=False)
+        self.embed_tokens = table.stored_copy(weights / "embed_tokens", usually_stored=False)
         self.embed = self.embed_tokens.forward if self.embed_tokens else lambda ids: self.unrotate(table(ids))
         ids = torch.arange(self.lm_head.tokens)
         if len(ids) != table.tokens or weights.holds("d2t", guess=False):
@@ -133,5 +133,5 @@ class Eagle3(Draft):
         """Unlike MTP, the next draft pass takes the state from before the final norm."""
         return self.norm(*self.midlayer(self.embed(tokens), states, self.rope(positions), batch))
 
-    def guess(self, hidden: Tensor, captured: bool) -> Tensor:
-        return self.target_ids.index_select(0, super().guess(hidden, captured))
+    def propose(self, hidden: Tensor, captured: bool) -> Tensor:
+        return self.target_ids.index_select(0, super().propose(hidden, captured))

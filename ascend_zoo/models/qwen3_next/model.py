@@ -112,7 +112,7 @@ class Qwen3NextMTP(Draft):
         super().__init__()
         config = target.config
         hidden, eps = config.hidden_size, config.rms_norm_eps
-        self.embed, self.head = target.embed_input_ids, target.compute_logits
+        self.embed, self.head = target.model.embed_tokens.forward, target.compute_logits
         self.rope = target.model.rope.forward
         self.pre_fc_norm_embedding = CentredNorm(hidden, eps)
         self.pre_fc_norm_hidden = CentredNorm(hidden, eps)

@@ -18,7 +18,7 @@ class Verified(NamedTuple):
     token_ids: Tensor
     aux_hidden: Tensor  # [T, ...] from the target
     last: Tensor  # [B]: the position of the last token that stays cached
-    last_row: Tensor  # [B]: that token's index among the step's T tokens
+    last_index: Tensor  # [B]: that token's index among the step's T tokens
 
 
 class Proposer(Protocol):
@@ -37,11 +37,14 @@ class EagleProposer:
         next_ids = step.token_ids[inputs.req_index[inputs.token_to_req], batches.positions + 1]
         states = self.draft.adapt(step.aux_hidden)
         hidden, states = self.draft(next_ids.long().clamp(min=0), states, batches.positions, batch)
-        drafts, states = [self.draft.guess(hidden[step.last_row], batch.captured)], states[step.last_row]
+        drafts, states = (
+            [self.draft.propose(hidden[step.last_index], batch.captured)],
+            states[step.last_index],
+        )
         for depth in range(1, count):
             positions = step.last + depth
             hidden, states = self.draft(drafts[-1], states, positions, batches.draft(depth, positions))
-            drafts.append(self.draft.guess(hidden, batch.captured))
+            drafts.append(self.draft.propose(hidden, batch.captured))
         return torch.stack(drafts, 1)
 
 

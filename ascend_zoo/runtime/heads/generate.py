@@ -44,14 +44,15 @@ class GenerateHead:
         hidden, aux_hidden = output  # a family that overrides `forward` may return a plain tuple
         inputs, decode_query_len = batches.inputs, self.decode_query_len
         column = torch.arange(decode_query_len, device=hidden.device)
-        # [B, W]: the tokens whose logits are needed. With fewer than k drafts, the last token repeats.
-        rows = (inputs.query_ends - 1)[:, None] - (inputs.num_drafts[:, None] - column).clamp(min=0)
-        logits = self.model.compute_logits(hidden[rows.flatten()], rows.flatten(), batches.target.captured)
-        logits, positions = logits.unflatten(0, (-1, decode_query_len)), batches.positions[rows]
+        # [B, W]: which tokens need logits. With fewer than k drafts, the last token repeats.
+        indices = (inputs.query_ends - 1)[:, None] - (inputs.num_drafts[:, None] - column).clamp(min=0)
+        logits = self.model.compute_logits(hidden[flat := indices.flatten()], flat, batches.target.captured)
+        logits, positions = logits.unflatten(0, (-1, decode_query_len)), batches.positions[indices]
         token_ids = self.sampler(logits, inputs, positions, variant)
 
         # A draft is accepted only if the target model sampled it too, so the distribution is unchanged.
-        rejected = (batches.input_ids[rows.roll(-1, 1)] != token_ids) | (column >= inputs.num_drafts[:, None])
+        following = batches.input_ids[indices.roll(-1, 1)]
+        rejected = (following != token_ids) | (column >= inputs.num_drafts[:, None])
         accepted = torch.where(rejected, column, decode_query_len).amin(1, keepdim=True)
         last = positions.gather(1, accepted)  # the position of the last token that stays cached
         computed = last + 1
@@ -61,8 +62,8 @@ class GenerateHead:
 
         drafts = None
         if self.proposer:
-            last_row = rows.gather(1, accepted)[:, 0]
-            verified = Verified(batches, self.requests.token_ids, aux_hidden, last[:, 0], last_row)
+            last_index = indices.gather(1, accepted)[:, 0]
+            verified = Verified(batches, self.requests.token_ids, aux_hidden, last[:, 0], last_index)
             drafts = self.proposer(verified, decode_query_len - 1)
             self.requests.append(inputs.req_index, inputs.samples, computed + column[1:], drafts)
         has_nan = find_nan(logits, hidden, batches, last)

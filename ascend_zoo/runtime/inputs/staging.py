@@ -26,8 +26,8 @@ class Plan:
     start: np.ndarray  # tokens already cached. Only an upper bound where `speculated`
     count: np.ndarray  # tokens to compute, drafts included
     num_drafts: np.ndarray
-    samples: np.ndarray  # false for an unfinished prefill
-    speculated: np.ndarray  # as in `Request`
+    samples: np.ndarray  # whether the row gets a token. An unfinished prefill does not
+    speculated: np.ndarray  # whether it has ever had drafts, so that only the device knows its length
 
     @classmethod
     def of(
