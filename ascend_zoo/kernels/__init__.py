@@ -6,12 +6,7 @@ N heads, D the head size and E experts. "Half" means bfloat16 or float16, and NZ
 
 # ruff: noqa: F401
 from ascend_zoo.kernels.attention.dense_mla import absorbed_attention, merge_attention, packed_attention
-from ascend_zoo.kernels.attention.int8_cache import (
-    CacheScale,
-    dequantize_blocks,
-    int8_attention,
-    quantize_heads,
-)
+from ascend_zoo.kernels.attention.int8 import CacheScale, dequantize_blocks, int8_attention, quantize_heads
 from ascend_zoo.kernels.attention.mla import (
     lightning_indexer,
     mla_prolog,

@@ -20,7 +20,7 @@ Kind = TypeVar("Kind", bound=Layer)
 
 
 class Model(Protocol):
-    """`layers.CausalLM` implements this protocol,."""
+    """`layers.CausalLM` implements this protocol."""
 
     vocab_size: int
     hidden_size: int

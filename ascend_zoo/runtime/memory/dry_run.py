@@ -27,7 +27,7 @@ from ascend_zoo.runtime.device import Device
 from ascend_zoo.runtime.heads.drafting import Proposer
 from ascend_zoo.runtime.inputs.batches import Lengths
 from ascend_zoo.runtime.inputs.staging import Plan
-from ascend_zoo.runtime.memory.footprint import Segments
+from ascend_zoo.runtime.memory.segments import Segments
 from ascend_zoo.runtime.model import Model
 from ascend_zoo.runtime.runner import Runner
 from ascend_zoo.runtime.types import Options

@@ -4,7 +4,7 @@ import torch
 
 from ascend_zoo.kernels.table import ops
 from ascend_zoo.runtime.memory.dry_run import recording
-from ascend_zoo.runtime.memory.footprint import Segments
+from ascend_zoo.runtime.memory.segments import Segments
 
 
 def test_an_operators_results_are_allocated_in_their_order(monkeypatch):
