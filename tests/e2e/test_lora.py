@@ -28,7 +28,8 @@ HOT = {"temperature": 2, "seed": 0, "logprobs": 0}
 @pytest.fixture(
     scope="module",
     params=[
-        on("npu", "--max-cpu-loras=2"),
+        on("cpu", "--max-cpu-loras=2"),
+        on("npu", "--max-cpu-loras=2", full=True),
         on("cpu", "--no-async-scheduling", "--spec-method=ngram", "--spec-tokens=2", full=True),
         on("cpu", *TP2, full=True),
         on("npu", *TP2, "--fully-sharded-loras", full=True),

@@ -94,6 +94,7 @@ def test_a_request_to_the_length_limit_beside_an_idle_rank_and_then_another(serv
     assert_parity(server.model, both=[ask(server, 0, 120, 8), ask(server, 1, 9, 40)])
 
 
+@pytest.mark.full
 def test_one_rank_goes_idle_and_both_keep_replaying(server):
     assert_parity(server.model, both=at_once(server, (0, 3, 4), (1, 4, 60)))
     counts = server.step_counts()
@@ -106,6 +107,7 @@ def test_one_rank_goes_idle_and_both_keep_replaying(server):
 
 def test_parity_under_internal_balancing(server):
     check_parity(server, prompts=PROMPTS)
+    assert all(bool(counts["replays"]) != ("eager" in server.name) for counts in server.step_counts())
 
 
 def test_an_end_when_a_rank_dies(server):

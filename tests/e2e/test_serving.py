@@ -269,6 +269,7 @@ def test_an_extreme_request_is_answered_or_refused_and_the_server_goes_on(server
     assert len(server.complete(PROMPT, 2)["token_ids"]) == 2
 
 
+@pytest.mark.full
 def test_a_short_soak(server):
     soak = Soak(server)
     soak.load(range(48), 16, judge_every=12)

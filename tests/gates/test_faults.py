@@ -16,8 +16,8 @@ SOUND = [
     ("llama", "bf16", "ngram"),
     ("qwen3_next", "bf16", "ngram"),
 ]
-QUICK_SOUND = {"deepseek_v3_2 w8a8", "llama bf16", "qwen3_moe w8a8"}
-QUICK_FAULTY = {"deepseek_v3_2 bf16", "llama bf16", "llama w8a8", "qwen bf16", "qwen3_moe bf16"}
+QUICK_SOUND = {"deepseek_v3_2 w8a8", "llama bf16"}
+QUICK_FAULTY = {"deepseek_v3_2 bf16", "llama bf16", "qwen bf16"}
 # Where the gate must place a fault. `make test` runs those on QUICK_FAULTY's models.
 PLACES = {
     ("indexer RoPE in the other order", "deepseek_v3_2 bf16"): "layer 0, attention",

@@ -128,6 +128,7 @@ def test_a_truncated_or_foreign_file_is_not_a_saved_reference(tmp_path):
             Expected.load(file)
 
 
+@pytest.mark.full
 def test_a_checkpoint_of_the_same_scheme_is_held_to_parity(tmp_path):
     folder = small("llama", "w8a8")
     other = altered(folder, tmp_path / "other", "model.layers.1.self_attn.v_proj.deq_scale", 1.25)
@@ -135,6 +136,7 @@ def test_a_checkpoint_of_the_same_scheme_is_held_to_parity(tmp_path):
     assert "prefill" in failures(checks) and checks[NAME].note == "layer 1, attention"
 
 
+@pytest.mark.full
 def test_a_float_source_gives_kl_and_top_1_agreement(tmp_path):
     source, folder = small("llama"), small("llama", "w8a8")
     checks = run_parity(folder, reference=source)

@@ -39,6 +39,7 @@ def test_on_a_w8a8_base(base):
     assert_adapted(base, alone(quantized, [adapter(base, "all"), None]), quantized)
 
 
+@pytest.mark.full
 def test_two_ranks_in_each_way_of_splitting(base, folders):
     ranks = Ranks(2, work)
     try:

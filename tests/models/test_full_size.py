@@ -106,6 +106,7 @@ def test_the_last_rank_of_extreme_launches(deployment):
 
 
 @pytest.mark.parametrize("deployment", [V32, R1, QWEN3_NEXT, QWEN3_32B], ids=named)
+@pytest.mark.full
 def test_a_decode_moves_at_most_1_15_times_the_least_bytes(deployment):
     """Activations count against it, so it holds only up to a batch size; see docs/modelled-speed.md."""
     rank = whole(deployment)

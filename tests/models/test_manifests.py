@@ -55,7 +55,9 @@ def differences(loader, stored):
     return sorted(wrong | (wanted.keys() ^ stored.keys()))
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-V3", "DeepSeek-V3.2", "Qwen3-Next-80B-A3B"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("DeepSeek-V3", marks=pytest.mark.full), "DeepSeek-V3.2", "Qwen3-Next-80B-A3B"]
+)
 def test_models_with_a_draft_layer(name):
     assert differences(plan(CONFIGS / name, mtp=True), manifest(name)) == []
 

@@ -34,13 +34,21 @@ def rewritten(folder, target, tensors):
     return target
 
 
-@pytest.mark.parametrize("form", ["bf16", "w8a8"])
-@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v3_2"])
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("deepseek_v3", "bf16"),
+        ("deepseek_v3_2", "w8a8"),
+        pytest.param("deepseek_v3", "w8a8", marks=pytest.mark.full),
+        pytest.param("deepseek_v3_2", "bf16", marks=pytest.mark.full),
+    ],
+)
 def test_logits_at_each_depth(name, form):
     check(miniature(name, form, **NARROW))
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("deepseek_v3_2", NARROW), ("glm5", {})])
+@pytest.mark.full
 def test_a_draft_that_chooses_its_keys_and_experts(name, sizes):
     folder = miniature(name, **sizes)
     model, proposer = load(folder, mtp=True, dtype=torch.float16)

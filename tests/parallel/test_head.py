@@ -31,6 +31,7 @@ def test_each_replica_gets_its_own_logits_and_reads_only_its_part(ranks, layout,
         assert weight_rows == read
 
 
+@pytest.mark.full
 def test_drafts_through_a_split_head(ranks):
     ranks.run(
         Layout(dp=2, expert_parallel=True), work.mtp, without_choices(miniature("deepseek_v3", **NARROW))

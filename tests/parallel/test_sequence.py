@@ -22,6 +22,7 @@ def test_products_fuse_where_the_scheme_allows(ranks, tmp_path, kind, fused):
     assert check(ranks, SP, folder).fused == fused
 
 
+@pytest.mark.full
 def test_biased_and_shallow_products_do_not_fuse(ranks, tmp_path):
     folder = Export(miniature("qwen2")).quantize("W8A8_DYNAMIC").write(tmp_path / "model")
     assert check(ranks, Layout(tp=4, sequence_parallel=True), folder).fused == {"gate_up"}
@@ -33,6 +34,7 @@ def test_uneven_shards_do_not_fuse(ranks):
 
 
 @pytest.mark.parametrize(("name", "overrides"), [("qwen3_next", {}), ("deepseek_v3_2", NARROW)])
+@pytest.mark.full
 def test_recurrent_and_latent_attention_with_experts(ranks, name, overrides):
     check(
         ranks,

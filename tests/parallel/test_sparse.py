@@ -43,7 +43,10 @@ def test_each_query_is_on_one_rank_and_sees_the_same_keys_there():
     assert 100 < exchanged < 200
 
 
-@pytest.mark.parametrize(("name", "overrides", "tp"), [("deepseek_v3_2", NARROW, 4), ("glm5", {}, 2)])
+@pytest.mark.parametrize(
+    ("name", "overrides", "tp"),
+    [pytest.param("deepseek_v3_2", NARROW, 4, marks=pytest.mark.full), ("glm5", {}, 2)],
+)
 def test_prompts_and_graphs_that_split_queries_match_transformers(ranks, name, overrides, tp):
     check(ranks, Layout(tp=tp), miniature(name, **overrides), min_queries_saved=1)
 

@@ -75,8 +75,7 @@ def test_each_scheme_with_biases_that_must_count_once(ranks, tmp_path, kind):
     "name",
     [
         "deepseek_v3_2",
-        "qwen3_next",
-        *(pytest.param(name, marks=pytest.mark.full) for name in ("deepseek_v3", "glm5")),
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("qwen3_next", "deepseek_v3", "glm5")),
     ],
 )
 def test_mtp_logits(ranks, name):
@@ -84,6 +83,7 @@ def test_mtp_logits(ranks, name):
 
 
 @pytest.mark.parametrize("layout", [TP2, Layout(tp=2, sequence_parallel=True)], ids=["plain", "sequence"])
+@pytest.mark.full
 def test_eagle3_logits(ranks, layout):
     ranks.run(layout, work.eagle3, miniature("llama", num_hidden_layers=6), miniature("llama_eagle3"))
 

@@ -62,6 +62,7 @@ def test_a_prompt_that_finds_no_blocks_costs_one_step(mode):
         pytest.param((*GRAPHS, "--no-async-scheduling"), 2, id="graphs-mtp-sync", marks=pytest.mark.full),
     ],
 )
+@pytest.mark.full
 def test_parity_of_deepseek_v3_2_w8a8(flags, drafts):
     folder = FIXTURES / "deepseek_v32-w8a8"
     with Core(folder, *flags, *(speculate("mtp", drafts) if drafts else ())) as core:

@@ -37,7 +37,7 @@ def case(name, overrides, *flags, full=False):
     [
         case("qwen3_moe", {}),
         case("qwen3_next", HYBRID, *speculate("mtp", 2)),
-        case("deepseek_v3", NARROW, *speculate("mtp", 2), "--no-async-scheduling"),
+        case("deepseek_v3", NARROW, *speculate("mtp", 2), "--no-async-scheduling", full=True),
         case("deepseek_v3_2", NARROW, *speculate("mtp", 2), full=True),
     ],
 )

@@ -27,6 +27,7 @@ def test_a_second_checkpoint_keeps_every_address_and_graph(name, form, sizes):
 
 
 @pytest.mark.parametrize("kind", SCHEMES)
+@pytest.mark.full
 def test_in_each_scheme_with_an_int8_cache(tmp_path, kind):
     exports = (Export(miniature("qwen3_moe", seed=seed)).quantize(kind).quantize_cache() for seed in (0, 1))
     check_reload(*(export.write(tmp_path / str(number)) for number, export in enumerate(exports)))

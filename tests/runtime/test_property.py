@@ -43,7 +43,7 @@ def chaos(engine, random):
     return jobs
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(s, marks=pytest.mark.full) for s in range(2, 12))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(s, marks=pytest.mark.full) for s in (0, *range(2, 12)))])
 @pytest.mark.parametrize("kind", MODELS)
 def test_every_request_matches_its_run_alone(kind, seed):
     drafts = [0, 3, 1, 7][seed % 4]
@@ -59,7 +59,9 @@ def test_every_request_matches_its_run_alone(kind, seed):
         assert errors.max() < MODELS[kind][3], (job.id, errors)
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3_2", "deepseek_v2", "glm5", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "name", ["deepseek_v3_2", "deepseek_v2", pytest.param("glm5", marks=pytest.mark.full), "qwen3_moe"]
+)
 def test_in_float16_with_nothing_to_flip_every_token_matches_transformers(name):
     folder = without_choices(miniature(name, **NARROW if name == "deepseek_v3_2" else {}))
     engine = Engine(load(folder, dtype=torch.float16)[0], prefix_caching=True)

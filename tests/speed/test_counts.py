@@ -3,6 +3,8 @@
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from ascend_zoo.parallel import Layout
 from tests.speed import work
 from tests.support.families import NARROW
@@ -18,6 +20,7 @@ def test_on_one_rank(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.full
 def test_one_replay_on_each_rank_under_tp_ep_and_dp(tmp_path):
     ranks = Ranks(2, work, virtual=["--soc", "a3", "--trace", tmp_path / "trace"])
     sparse, dense = miniature("deepseek_v3_2", "w8a8", **NARROW), miniature("qwen3_moe")

@@ -128,6 +128,7 @@ def test_int8_caches_are_planned_at_the_vendors_row_sizes(plan):
     assert memory["cache"] / memory["cache_tokens"] == pytest.approx(3 * (656 + 130), rel=1e-3)
 
 
+@pytest.mark.full
 def test_a_launch_that_does_not_fit_is_told_by_how_much_and_each_way_out_works(plan, tmp_path):
     """16 layers of 1.56 GiB, whose cache takes 256 KiB a token."""
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 16, "vocab_size": 1024}

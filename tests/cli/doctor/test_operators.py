@@ -30,6 +30,7 @@ def assert_all_tried(report):
     assert {"graph replay", "collective"} < found(report, "ok").keys()
 
 
+@pytest.mark.full
 def test_v3_2s_operators_pass_on_two_ranks(on_npu):
     report = on_npu("examine", miniature("deepseek_v3_2", "w8a8"), *BRIEF, *EXPERTS, *speculate("mtp", 1))
     assert_all_tried(report)
@@ -148,6 +149,7 @@ def test_other_faults_of_the_device_are_named(on_npu, fault, flags, level, subje
     ],
     ids=str,
 )
+@pytest.mark.full
 def test_the_figures_are_within_two_percent_of_what_the_devices_allocator_counts(on_npu, plan, model, flags):
     words = miniature(*model), *BRIEF, *flags
     real, planned = on_npu("measure", *words), plan(*words)["memory"]

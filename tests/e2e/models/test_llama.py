@@ -47,8 +47,8 @@ def test_it_chats_sensibly(server):
 @pytest.mark.parametrize(
     "starts_and_lengths",
     [
-        [(300, 1), (400, 40), (700, 129)],
-        pytest.param([(500, 127), (900, 200), (1200, 257), (1500, 20)], marks=pytest.mark.full),
+        [(300, 1), (400, 40)],
+        pytest.param([(500, 127), (700, 129), (900, 200), (1200, 257), (1500, 20)], marks=pytest.mark.full),
     ],
     ids=["short", "long"],
 )

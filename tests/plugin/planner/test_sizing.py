@@ -43,6 +43,7 @@ def test_v3_2_takes_sixteen_devices_and_the_longest_requests_that_fit(launch):
 
 
 @pytest.mark.shared
+@pytest.mark.full
 def test_v3_2_on_eight_devices_is_refused_with_what_would_work(launch):
     with pytest.raises(
         ValueError, match=r"by 58\d\.\d\d GiB.*on the 8 visible.*size 16 --enable-expert-parallel"

@@ -55,6 +55,7 @@ def test_a_chip_that_rejects_a_float32_state_gets_the_composed_delta_rule(on_npu
     assert replaced(served) == [name] and served["replays"] > 0
 
 
+@pytest.mark.full
 def test_a_composed_form_that_waits_for_the_device_turns_graphs_off(on_npu):
     served = serve(on_npu, miniature("qwen"), broken="npu_fused_infer_attention_score=wrong")
     (warning,) = served["warnings"]
@@ -81,6 +82,7 @@ def test_start_up_stops_if_the_composed_form_fails_too(on_npu):
     )
 
 
+@pytest.mark.full
 def test_an_operator_that_hangs_is_named(on_npu):
     env = {"VIRTUAL_NPU_BROKEN": "npu_swiglu=hang"}
     assert "trial of npu_swiglu" in on_npu("last_words", miniature("llama"), env=env, fault="impatience")
