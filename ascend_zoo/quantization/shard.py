@@ -44,7 +44,7 @@ class Shard:
         index = (self.rows, self.columns)
         return self.weights.read("weight", self.outputs, self.inputs, types=types, index=index)
 
-    def row_maxima(self) -> Tensor:
+    def row_maxima(self) -> Tensor | None:
         """The largest magnitude in each of this rank's rows, over every rank's columns: [height]."""
         return self.weights.source.row_maxima(self.weights.full_name("weight"), self.rows)
 

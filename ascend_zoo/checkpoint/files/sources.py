@@ -87,8 +87,8 @@ class Listing:
         self.reads.append(Read(name, index, part.numel()))
         return part
 
-    def row_maxima(self, name: str, rows: slice) -> Tensor:
-        return torch.empty(rows.stop - rows.start, device="meta")
+    def row_maxima(self, name: str, rows: slice) -> None:
+        """There are no stored rows to measure, so a rank scales by the columns that it has."""
 
     def skip(self, name: str) -> None:
         self.unused.add(name)
