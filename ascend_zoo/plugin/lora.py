@@ -7,6 +7,7 @@ the executor alone, so the executor keeps the versions, and the scheduler, in th
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -15,7 +16,6 @@ from vllm.config import ParallelConfig, VllmConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.executor import Executor
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
-from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.request import Request
 
@@ -69,24 +69,26 @@ class LoraExecutor(Executor):
         return {number for (number, _), version in self.versions.items() if version in loaded}
 
 
-class UniProcLoraExecutor(LoraExecutor, UniProcExecutor):
-    pass
+class UniProcLoraExecutor(LoraExecutor, UniProcExecutor): ...
 
 
-class MultiprocLoraExecutor(LoraExecutor, MultiprocExecutor):
-    pass
+class MultiprocLoraExecutor(LoraExecutor, MultiprocExecutor): ...
 
 
-class RayLoraExecutor(LoraExecutor, RayExecutorV2):
-    pass
+BACKENDS: dict[str, type] = {"uni": UniProcLoraExecutor, "mp": MultiprocLoraExecutor}
+if find_spec("ray"):  # without Ray, vLLM's module fails to import
+    from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
+
+    class RayLoraExecutor(LoraExecutor, RayExecutorV2): ...
+
+    BACKENDS["ray"] = RayLoraExecutor
 
 
 def choose_executor(parallel: ParallelConfig) -> None:
-    ours = {"uni": UniProcLoraExecutor, "mp": MultiprocLoraExecutor, "ray": RayLoraExecutor}
-    chosen = ours.get(backend := parallel.distributed_executor_backend, backend)
-    if chosen not in ours.values():
+    chosen = BACKENDS.get(backend := parallel.distributed_executor_backend, backend)
+    if chosen not in BACKENDS.values():
         raise ValueError(
             f"ascend-zoo does not support --enable-lora with --distributed-executor-backend {backend}; "
-            f"use {', '.join(ours)}."
+            f"use {', '.join(BACKENDS)}."
         )
     parallel.distributed_executor_backend = chosen
