@@ -1,4 +1,4 @@
-"""Logprobs from lm-eval: through `ascend-zoo gate --url` beside its `hf` back end, and by its own command."""
+"""Scores from lm-eval: through `ascend-zoo gate --url` beside its `hf` back end, and by its own command."""
 
 import json
 import subprocess

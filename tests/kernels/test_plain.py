@@ -13,18 +13,7 @@ from ascend_zoo.kernels.table import SEPARABLE, bound, can_capture, has_nz_cache
 from tests.kernels.calls import calls, on_host
 from tests.support.paths import ROOT, VIRTUAL_NPU
 
-FUSED = (
-    "RmsNorm",
-    "Quant",
-    "Attention",
-    "Moe",
-    "Grouped",
-    "Rope",
-    "Prolog",
-    "LightningIndexer",
-    "Delta",
-    "Format",
-)
+FUSED = ("RmsNorm", "Quant", "Attention", "Moe", "Grouped", "Rope", "Prolog", "Indexer", "Delta", "Format")
 
 
 def test_plain_torch_on_the_device_gives_every_kernels_values_and_launches_no_fused_operator(tmp_path):

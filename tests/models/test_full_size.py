@@ -11,7 +11,6 @@ from ascend_zoo import registry
 from ascend_zoo.kernels.host.checks import LimitError
 from ascend_zoo.parallel import Layout
 from ascend_zoo.runtime.memory.profiling import largest_step
-from ascend_zoo.runtime.outputs import Sampled
 from benchmarks.roofline.deployment import Deployment, Rank, experts, moved
 from benchmarks.roofline.usual import EAGLES, QWEN3_32B, QWEN3_235B, QWEN3_NEXT, R1, USUAL, V32, V32_INT8
 from tests.support.paths import SHARED
@@ -45,7 +44,7 @@ def run_largest_steps(rank):
     for trace in (prefill, decode):
         launched = {call.layer.partition(".mlp")[0] + ".mlp" for call in trace.calls if call.kind == "vendor"}
         assert blocks <= launched
-        results = sum(Sampled.widths(options.decode_query_len))
+        results = 4 + 3 * options.num_speculative_tokens  # 2 counts, 1 + k tokens and NaN flags, k drafts
         assert trace.calls[-1].results[0].shape == (options.max_requests, results)
     return decode
 

@@ -26,7 +26,7 @@ BLOCKS = 24
 
 
 def filled(name, **overrides):
-    """KVCache, draft layer included, of random bytes."""
+    """Caches, draft layer included, of random bytes."""
     caches = KVCache(all_layers(*load(miniature(name, **overrides), mtp=True)), Options(2, 64, 512, 1))
     caches.allocate(BLOCKS, 0, torch.device("cpu"))
     torch.manual_seed(0)
@@ -99,7 +99,7 @@ def test_ranks_with_the_same_cache_keep_a_share_each_and_exchange_it_after_the_l
 
 
 def test_block_ids_and_staged_rows_are_touched_only_on_the_stream_and_in_turn():
-    """torch frees a pinned buffer by an event on the stream that copied it, so that must be the stream's."""
+    """torch frees a pinned buffer by an event on the stream that copied it, which must be the copy one."""
     host, events = HostCache(filled("deepseek_v3_2", **NARROW), Device(), Group(), 27), []
     host.stream, host.staging = LateStream(0), host.staging[:2]
     note_calls(events, host.caches, read_blocks="read", write_blocks="write")
