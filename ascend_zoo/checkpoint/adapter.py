@@ -14,13 +14,14 @@ from ascend_zoo.checkpoint.errors import CheckpointError, some
 from ascend_zoo.checkpoint.files.folder import read_json
 from ascend_zoo.checkpoint.files.stored import in_file
 from ascend_zoo.checkpoint.formats.base import fused_name
-from ascend_zoo.checkpoint.names import with_own_names
+from ascend_zoo.checkpoint.names import with_own_module_names
 from ascend_zoo.hub import download
 
 SETTINGS, TENSORS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 # What PEFT's wrappers add to a name. A raw state dict also has the adapter's own name, "default".
 WRAPPERS = re.compile(r"^base_model\.model\.|\.(modules_to_save|token_adapter|default)(?=\.|$)")
 NAME = re.compile(r"(.+?)\.(lora_.*|(?:base_layer\.)?(?:weight|bias)|[^.]+)")
+PARAMETER = re.compile(r"lora_|weight|bias|trainable_tokens")
 FACTORS = {"lora_A.weight": "A", "lora_B.weight": "B", "lora_embedding_A": "A", "lora_embedding_B": "B"}
 PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others alter the base's weights
 UNSUPPORTED = {
@@ -116,7 +117,9 @@ def read_adapter(path: str) -> AdapterFile:
     refuse_variants(settings)
     modules: dict[str, dict[str, Tensor]] = {}
     for name, stored in in_file(file).items():
-        if not (found := NAME.fullmatch(WRAPPERS.sub("", name))) or "F" not in stored.kind:
+        found = NAME.fullmatch(WRAPPERS.sub("", name))
+        # A module that was saved whole has its buffers too, and those may be integers.
+        if not found or ("F" not in stored.kind and PARAMETER.search(found[2])):
             raise CheckpointError(
                 f"{name} is no weight of a module; train plain LoRA, or merge it into the base"
             )
@@ -133,7 +136,7 @@ def read_adapter(path: str) -> AdapterFile:
         if module.endswith("embed_tokens") and "weight" in tensors and not settings.get("modules_to_save"):
             tensors["base_layer.weight"] = tensors.pop("weight")  # it replaces the base's own, not a copy
     others = {module: tensors for module, tensors in modules.items() if tensors}
-    return AdapterFile(with_own_names(factors), with_own_names(others))
+    return AdapterFile(with_own_module_names(factors), with_own_module_names(others))
 
 
 def take_factors(

@@ -78,6 +78,8 @@ class Base(NamedTuple):
 
     def equals(self, name: str, tensor: Tensor) -> bool:
         """Up to 16-bit rounding. PEFT saves some tensors whether or not they were trained."""
+        if not tensor.is_floating_point():
+            return name in self.files.stored and self.files.stored[name].read().long().equal(tensor.long())
         if (own := self.read(name)) is None or own.shape != tensor.shape:
             return False
         return own.equal(tensor := tensor.to(own.dtype)) or own.allclose(tensor, rtol=2**-8, atol=1e-7)

@@ -76,6 +76,12 @@ def with_own_names(stored: Mapping[str, Value]) -> dict[str, Value]:
     return {translate(name): value for name, value in stored.items()}
 
 
+def with_own_module_names(stored: Mapping[str, Value]) -> dict[str, Value]:
+    """`with_own_names` for the names of modules, each of which is translated as its weight's name is."""
+    weights = with_own_names({f"{module}.weight": value for module, value in stored.items()})
+    return {name.removesuffix(".weight"): value for name, value in weights.items()}
+
+
 def stored_names(module: str) -> set[str]:
     """Each name that a checkpoint may have for a module, for matching the patterns in its config.json."""
     mixtral = module.replace(".mlp.", ".block_sparse_moe.")

@@ -86,6 +86,7 @@ class LowRank(LoraLayer):
         self.parts, self.names = parts, [part.weights.name for part in parts]
         ranks = weights.mesh.tp if self.limits.fully_sharded and may_split else ALONE
         self.splits_a, self.splits_b = (ALONE, ranks) if row_parallel else (ranks, ALONE)
+        self.adds_shift = not row_parallel or weights.mesh.tp.rank == 0  # a sum over ranks has it once
         self.sharing_a = list(dict.fromkeys(self.names))  # parts of one module share its A
         self.fused_rank, self.widths = len(self.sharing_a) * self.limits.rank, [part.height for part in parts]
         rows, columns = self.splits_a.rows_each(self.fused_rank), self.splits_b.rows_each(sum(self.widths))
@@ -135,7 +136,7 @@ class LowRank(LoraLayer):
         return Trained(
             None if weight is None else weight[part.rows, part.columns],
             None if gain is None else gain[part.rows],
-            None if shift is None or part.columns.start else shift[part.rows],  # one rank adds it to the sum
+            shift[part.rows] if shift is not None and self.adds_shift else None,
         )
 
     def mask(self, count: int, rows: Rows) -> Tensor:
@@ -175,6 +176,31 @@ class LowRank(LoraLayer):
             for name, columns in zip(self.names, y.split(self.widths, 1), strict=True)
             if name in modules
         ]
+
+
+class LowRankByHead(LowRank):
+    """For a weight whose rows are one matrix for each head or group of heads, as in `kernels.head_matmul`."""
+
+    def __init__(self, shard: Shard) -> None:
+        super().__init__([shard], may_split=False)
+
+    def trained_parts(self, adapter: Fitted) -> dict[str, Trained]:
+        """It takes factors alone."""
+        return {}
+
+    def b_by_head(self, heads: int) -> Tensor:
+        """[heads, outputs, S * R]"""
+        return self.all_b.unflatten(0, (heads, -1))
+
+    def own_adapter(self, low: Tensor) -> Tensor:
+        """Zero all but each token's own adapter in low [T, heads, S * R]."""
+        return low.unflatten(2, (len(self.a), -1)).masked_fill(self.lora_mask[: len(low), None], 0).flatten(2)
+
+    def of_heads(self, x: Tensor, first_output: int = 0) -> Tensor:
+        """B·A·x for x [T, heads, inputs], with each head's own rows of B from `first_output` on."""
+        low = kernels.linear(x.flatten(0, 1), self.all_a).unflatten(0, x.shape[:2])
+        b = self.b_by_head(x.shape[1])[:, first_output:]
+        return torch.bmm(self.own_adapter(low).transpose(0, 1), b.mT).transpose(0, 1)
 
 
 class EmbeddingLowRank(LowRank):

@@ -23,6 +23,7 @@ class Norm(Layer):
 class RMSNorm(Norm):
     offset: ClassVar[int] = 0  # is added to the stored weight
     adds_residual: ClassVar[bool] = False
+    sequence_parallel: ClassVar[bool] = False  # under sequence parallelism, it sees only this rank's tokens
 
     def load(self, weights: Weights) -> None:
         weight = weights.read("weight", self.size)
@@ -30,7 +31,7 @@ class RMSNorm(Norm):
         exact = self.offset and not self.adds_residual
         self.weight = weights.put(self.offset + weight.float(), torch.float32 if exact else weights.dtype)
         self.bias = weights.load("bias", self.size) if weights.adds("bias") else None
-        ranks = weights.mesh.sequence if self.adds_residual else ALONE
+        ranks = weights.mesh.sequence if self.sequence_parallel else ALONE
         self.lora = (
             TrainedNorm(weights, self.size, self.eps, self.offset, ranks) if takes_adapters(weights) else None
         )
@@ -47,7 +48,7 @@ class RMSNorm(Norm):
 class AddRMSNorm(RMSNorm):
     """Adds to the residual stream and norms it. The same launch may quantize for the next layer."""
 
-    adds_residual = True
+    adds_residual = sequence_parallel = True
     fused_quantizer: Quantizer | None = None
 
     def quantize_for(self, consumer: Layer) -> None:

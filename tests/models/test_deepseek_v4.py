@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from ascend_zoo.checkpoint import CheckpointError, Files
-from ascend_zoo.checkpoint.adapter import LoraLimits
 from ascend_zoo.kernels.mhc import FUSED_MHC
 from ascend_zoo.kernels.table import bound, use_plain
 from ascend_zoo.models.deepseek_v4.attention import Indexer
@@ -16,7 +15,7 @@ from ascend_zoo.runtime.cache.kv_cache import KVCache
 from ascend_zoo.runtime.types import Options, Sampling
 from tests.support.drafts import v4_mtp_logits
 from tests.support.engine import Engine, Unrecorded, load, plan, random_tokens, scored
-from tests.support.families import Coached, check_drafts, check_reload, last
+from tests.support.families import V4_WITHOUT_CHOICES, Coached, check_drafts, check_reload, last
 from tests.support.miniatures import INT8_CACHES, miniature, reference, widened
 from tests.support.paths import SHARED
 from tests.support.quantized import Export
@@ -24,7 +23,6 @@ from tests.support.serving.server import assert_parity
 
 full = pytest.mark.full
 v4 = partial(miniature, "deepseek_v4")
-NO_CHOICES = {"num_experts_per_tok": 8, "index_topk": 64}  # so that rounding flips none
 WARM = scored(temperature=1.0, seed=0)
 
 
@@ -134,7 +132,7 @@ def test_mtp():
 
 @full
 def test_mtp_as_its_window_slides():
-    folder = v4(**NO_CHOICES)
+    folder = v4(**V4_WITHOUT_CHOICES)
     model, proposer = load(folder, mtp=True)
     check_drafts(model, proposer.draft, partial(v4_mtp_logits, folder), lengths=(125,))
 
@@ -142,7 +140,7 @@ def test_mtp_as_its_window_slides():
 @pytest.mark.parametrize("drafts", [3, pytest.param(7, marks=full)])
 def test_rejected_drafts_that_straddle_an_entrys_edge_leave_no_trace(drafts):
     """Steps accept 0, 1, 2, ... drafts around token 128, and the rejected ones are other tokens."""
-    model, proposer = load(v4(**NO_CHOICES), mtp=True)
+    model, proposer = load(v4(**V4_WITHOUT_CHOICES), mtp=True)
     prompt, hot = random_tokens(125, 0), scored(temperature=100.0, seed=0, prompt_logprobs=None)
     (plain,) = Engine(model).generate([prompt], 48, hot)
     coached = Coached(proposer.draft, {prompt[0]: plain.tokens})
@@ -150,7 +148,7 @@ def test_rejected_drafts_that_straddle_an_entrys_edge_leave_no_trace(drafts):
     assert job.accepted[: drafts + 1] == list(range(drafts + 1))
     assert job.output == plain.output[:38]
     assert np.abs(np.subtract(job.logprobs, plain.logprobs[:38])).max() < 0.08
-    assert_parity(v4(**NO_CHOICES), drafted=[job.sample])
+    assert_parity(v4(**V4_WITHOUT_CHOICES), drafted=[job.sample])
 
 
 @full
@@ -184,7 +182,6 @@ def test_a_long_request_holds_its_entries_and_one_window(name, regions, tmp_path
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"lora": LoraLimits(1, 8, 1)}, "LoRA; drop --enable-lora"),
         ({"int8_caches": INT8_CACHES}, "int8 caches"),
         ({"aux_layers": (0,)}, "a draft with its own checkpoint"),
         ({"scoring_func": "sigmoid"}, "scoring_func"),

@@ -4,8 +4,8 @@ import pytest
 
 from ascend_zoo.parallel import Layout
 from tests.lora import work
-from tests.support.adapters import adapter, assert_adapted
-from tests.support.families import NARROW
+from tests.support.adapters import V4_MODULES, V4_PARAMETERS, adapter, assert_adapted
+from tests.support.families import NARROW, V4_WITHOUT_CHOICES
 from tests.support.miniatures import miniature, without_choices
 
 
@@ -44,3 +44,14 @@ def test_tensor_and_sequence_parallelism(ranks, name, settings):
     base = without_choices(miniature(name, **NARROW if "deepseek" in name else {}))
     layout, folders = Layout(tp=2, sequence_parallel=True), [adapter(base, "all", **settings), None, None]
     assert_adapted(base, ranks.run(layout, work.generate, base, folders, True)[1])
+
+
+@pytest.mark.full
+def test_deepseek_v4_where_two_ranks_share_each_group_of_heads(ranks):
+    """Both then read the same columns of o_b_proj, and only one may add its bias."""
+    base = miniature("deepseek_v4", **V4_WITHOUT_CHOICES)
+    factors = adapter(base, "all", V4_MODULES, r=8, target_parameters=V4_PARAMETERS)
+    norms = ["input_layernorm", "post_attention_layernorm", "model.norm"]
+    whole = adapter(base, "all", "o_b_proj", lora_bias=True, modules_to_save=norms)
+    layout = Layout(tp=4, sequence_parallel=True)
+    assert_adapted(base, ranks.run(layout, work.generate, base, [whole, None, factors, None], True)[1])

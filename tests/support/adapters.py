@@ -17,6 +17,9 @@ from tests.support.miniatures import Remembering, reference
 from tests.support.parity import LIMIT, measure
 
 ATTENTION, MLP = ["q_proj", "k_proj", "v_proj", "o_proj"], ["gate_proj", "up_proj", "down_proj"]
+# DeepSeek V4's linear layers. PEFT can wrap o_a_proj, the routers and the experts only as parameters.
+V4_MODULES = " ".join(["q_a_proj", "q_b_proj", "kv_proj", "o_b_proj", "weights_proj", *MLP])
+V4_PARAMETERS = ["o_a_proj.weight", "mlp.gate.weight", "experts.gate_up_proj", "experts.down_proj"]
 KINDS = {
     "all": (torch.float32, {"r": 16, "lora_alpha": 32, "target_modules": ATTENTION + MLP}),
     "odd": (

@@ -13,6 +13,7 @@ from tests.support.miniatures import miniature
 from tests.support.parity import LIMIT, Sample
 from tests.support.serving.server import assert_parity
 
+V4_WITHOUT_CHOICES = {"num_experts_per_tok": 8, "index_topk": 64}  # so that rounding flips none
 NARROW = {"hidden_size": 256, "q_lora_rank": 128}  # quicker than the sizes that MLA's fused prolog needs
 DRAFTS = 3
 

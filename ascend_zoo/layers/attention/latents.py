@@ -7,38 +7,20 @@ from torch import Tensor
 
 from ascend_zoo import kernels
 from ascend_zoo.checkpoint import Weights
-from ascend_zoo.checkpoint.adapter_base import Fitted, Trained
 from ascend_zoo.kernels.limits import MLA_HEADS, PACKED_PARTS, PACKED_SIZE, TILE_SIZE
 from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.cache import PagedCache
 from ascend_zoo.layers.linear import ColumnLinear
-from ascend_zoo.layers.lora import LowRank, takes_adapters
+from ascend_zoo.layers.lora import LowRankByHead, takes_adapters
 from ascend_zoo.quantization.dequantize import read_float
 
 
-class AbsorbedLowRank(LowRank):
+class AbsorbedLowRank(LowRankByHead):
     """kv_b_proj's B·A, absorbed like its weight. A query's keys all have the query's own adapter."""
-
-    def trained_parts(self, adapter: Fitted) -> dict[str, Trained]:
-        """It takes factors alone."""
-        return {}
-
-    def b_by_head(self, heads: int) -> Tensor:
-        """[heads, nope + value, S * R]"""
-        return self.all_b.unflatten(0, (heads, -1))
-
-    def own_adapter(self, low: Tensor) -> Tensor:
-        """Zero all but each token's own adapter in low [T, heads, S * R]."""
-        return low.unflatten(2, (len(self.a), -1)).masked_fill(self.lora_mask[: len(low), None], 0).flatten(2)
 
     def of_queries(self, q: Tensor) -> Tensor:
         low = torch.bmm(q.transpose(0, 1), self.b_by_head(q.shape[1])[:, : q.shape[2]]).transpose(0, 1)
         return kernels.linear(self.own_adapter(low).flatten(0, 1), self.all_a.T).unflatten(0, q.shape[:2])
-
-    def of_values(self, attended: Tensor, key_size: int) -> Tensor:
-        low = kernels.linear(attended.flatten(0, 1), self.all_a).unflatten(0, attended.shape[:2])
-        b = self.b_by_head(attended.shape[1])[:, key_size:]
-        return torch.bmm(self.own_adapter(low).transpose(0, 1), b.mT).transpose(0, 1)
 
 
 class Latents(Layer):
@@ -69,7 +51,7 @@ class Latents(Layer):
             shifts.append(shard.channels("bias").view(len(w_v), -1)[:, self.sizes[0] :].float())
         if shifts:
             self.value_bias = weights.put(torch.stack(shifts).sum(0), weights.dtype)
-        self.lora = AbsorbedLowRank([shard], may_split=False) if takes_adapters(shard.weights) else None
+        self.lora = AbsorbedLowRank(shard) if takes_adapters(shard.weights) else None
         for cache in self.find(PagedCache).values():
             cache.load(weights)
 
@@ -81,7 +63,7 @@ class Latents(Layer):
     def values(self, attended: Tensor) -> Tensor:
         """Attended latents [T, heads, 512] times W_v: [T, heads, value]."""
         values = kernels.head_matmul(attended, self.w_v)
-        return values.add_(self.lora.of_values(attended, self.sizes[0])) if self.lora else values
+        return values.add_(self.lora.of_heads(attended, self.sizes[0])) if self.lora else values
 
     def read(self, slots: Tensor) -> tuple[Tensor, ...]:
         """The latents [S, 512] and rotary keys [S, 64] at these slots."""

@@ -97,5 +97,5 @@ class ExpertsLowRank(LoraLayer):
             )
             return method.matmul(x, counts, *operands).add_(kernels.grouped_matmul(low.flatten(1), b, counts))
 
-        hidden = kernels.swiglu(matmul(rows, self.gate_up_a, self.gate_up_b, *method.gate_up))
+        hidden = kernels.swiglu(matmul(rows, self.gate_up_a, self.gate_up_b, *method.gate_up), method.limit)
         return matmul(hidden, self.down_a, self.down_b, *method.down)

@@ -20,6 +20,7 @@ from ascend_zoo.layers.attention.compressed import (
     WindowCache,
     as_rotary_queries,
 )
+from ascend_zoo.layers.lora import LowRankByHead, takes_adapters
 from ascend_zoo.parallel import Group
 from ascend_zoo.quantization import Shard
 from ascend_zoo.quantization.dequantize import read_float
@@ -52,6 +53,7 @@ class Compressor(Layer):
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
+        self.kv_norm.lora = None  # its rows are entries, and adapters are chosen by token
         bias = weights.read("position_bias", self.ratio, self.parts * self.size)
         self.position_bias = weights.put(torch.cat(bias.split(self.size, 1)), torch.float32)
 
@@ -151,8 +153,9 @@ class Attention(Layer):
         outputs, rank, sharers = self.o_b_proj.inputs, self.o_b_proj.rank, max(ranks.size // self.groups, 1)
         inputs = self.heads // self.groups * self.head_dim
         own = ranks.share(outputs, rank), Group(ranks.rank % sharers, sharers).share(inputs)
-        o_a = read_float(Shard(weights / "o_a_proj", outputs, inputs, *own))
-        self.o_a = weights.put(o_a.unflatten(0, (-1, rank)).mT, weights.dtype)
+        shard = Shard(weights / "o_a_proj", outputs, inputs, *own)
+        self.o_a = weights.put(read_float(shard).unflatten(0, (-1, rank)).mT, weights.dtype)
+        self.o_a_lora = LowRankByHead(shard) if takes_adapters(shard.weights) else None
 
     def forward(self, x: Tensor, rope: Rotation, slots: Slots) -> Tensor:
         q_latent, kv = self.q_a_kv.parts(x)
@@ -164,5 +167,8 @@ class Attention(Layer):
         attended = self.window.attend(q, self.sinks, entries, slots, self.scale)
         # The values were rotated, being keys too. Rotating back leaves only their relative positions.
         attended, _ = rope.trailing(attended, inverse=True)
-        grouped = kernels.head_matmul(attended.view(len(x), len(self.o_a), -1), self.o_a)
+        attended = attended.view(len(x), len(self.o_a), -1)
+        grouped = kernels.head_matmul(attended, self.o_a)
+        if self.o_a_lora:
+            grouped += self.o_a_lora.of_heads(attended)
         return self.o_b_proj(grouped.flatten(1))

@@ -42,6 +42,12 @@ class HashRouter(Router):
         return scores * self.scale / (scores.sum(1, keepdim=True) + 1e-20), ids
 
 
+class SublayerNorm(RMSNorm):
+    """Norms the mix of the streams that attention or the experts read."""
+
+    sequence_parallel = True
+
+
 class Block(Layer):
     def __init__(self, config: Any, attention: str = SLIDING, mlp: str = "moe") -> None:
         super().__init__()
@@ -56,9 +62,9 @@ class Block(Layer):
             HashRouter(config.vocab_size, *sizes, **scoring) if self.is_hashed else Router(*sizes, **scoring)
         )
         self.attn_hc, self.ffn_hc = HyperConnection(config), HyperConnection(config)
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = SublayerNorm(config.hidden_size, config.rms_norm_eps)
         self.self_attn = Attention(config, attention)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = SublayerNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MoE(
             router, config.moe_intermediate_size, config.moe_intermediate_size, config.swiglu_limit
         )
@@ -104,9 +110,10 @@ class DeepseekV4Decoder(Decoder):
         streams = self.sequence.take(streams).contiguous()
         for block in self.layers:
             streams = block(streams, input_ids, compress if block.has_entries else plain, batch)
-        streams = self.sequence.all_gather(streams, len(positions))
-        hidden = self.norm(self.hc_head(streams), None)[0] if self.is_last else streams.flatten(1)
-        return ModelOutput(hidden, streams.flatten(1))
+        gather = partial(self.sequence.all_gather, tokens=len(positions))
+        unmerged = gather(streams).flatten(1)
+        hidden = gather(self.norm(self.hc_head(streams), None)[0]) if self.is_last else unmerged
+        return ModelOutput(hidden, unmerged)
 
 
 class DeepseekV4ForCausalLM(CausalLM):
@@ -140,7 +147,6 @@ class DeepseekV4ForCausalLM(CausalLM):
 
     def load(self, weights: Weights) -> None:
         unsupported = {
-            "LoRA; drop --enable-lora": weights.lora,
             "int8 caches; drop enable_sparse_c8 and its like from --additional-config": weights.int8_caches,
             "a draft with its own checkpoint; use the method mtp or ngram": weights.aux_hidden_state_layers,
         }

@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.support.adapters import V4_MODULES, V4_PARAMETERS, adapter, assert_adapted
 from tests.support.engine import random_tokens
+from tests.support.families import V4_WITHOUT_CHOICES
 from tests.support.miniatures import miniature
 from tests.support.serving import features
 from tests.support.serving.server import (
@@ -11,6 +13,7 @@ from tests.support.serving.server import (
     check_parity,
     check_prefix_hits,
     decode_events,
+    output_sample,
     speculate,
 )
 
@@ -40,3 +43,12 @@ def test_mtp_on_the_virtual_npu():
         events = decode_events(server, 20)
         assert events.keys() == {"replay", "wait", "copy"} and events["replay"] == events["wait"] >= 7
         assert not [event for event in server.trace() if event[0] == "aicpu"]
+
+
+def test_an_adapter_on_the_virtual_npu():
+    base = miniature("deepseek_v4", **V4_WITHOUT_CHOICES)
+    folder = adapter(base, "all", V4_MODULES, r=8, target_parameters=V4_PARAMETERS)
+    with Server(base, *SMALL, "--enable-lora", "--lora-modules", f"tuned={folder}", device="npu") as server:
+        assert "failed its trial" not in server.log
+        answer = server.complete(PROMPTS[2], 24, model="tuned", temperature=2, seed=0, logprobs=0)
+        assert_adapted(base, {folder: [output_sample(PROMPTS[2], answer)]})
