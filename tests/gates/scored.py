@@ -55,8 +55,11 @@ def gate_beside_transformers(server, folder, *flags, **gate):
         yaml.dump(gate | {"checkpoints": [{"names": [SMOLLM], "tasks": tasks}]})
     )
     files = ("--gate", folder / "gate.yaml", "--data", folder, "--output", folder / "report.json")
+    flags += ("--no-strict",)  # so few items are too few for the gate to judge, so the callers compare them
     assert run_command(server.model, "--url", server.client.base_url, "--as", SMOLLM, *files, *flags) == 0
     report = json.loads((folder / "report.json").read_text())
+    unchecked = [check for check in report["checks"] if check["status"] == "not checked"]
+    assert all("so few items" in check["note"] for check in unchecked), unchecked
     details = [check["details"] for check in report["checks"] if "metrics" in check["details"]]
     own = {each["settings"]["task"]: each["metrics"] for each in details}
     print(*(f"SCORES {own[name]} beside {truths[name]}" for name in truths), sep="\n")

@@ -1,6 +1,5 @@
 """Launches, copies and waits, counted on the virtual NPU."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,15 +8,12 @@ from ascend_zoo.parallel import Layout
 from tests.speed import work
 from tests.support.families import NARROW
 from tests.support.miniatures import miniature
-from tests.support.paths import ROOT, VIRTUAL_NPU
 from tests.support.ranks import Ranks
+from tests.support.virtual_npu import run_on_device
 
 
 def test_on_one_rank(tmp_path):
-    checks = Path(__file__).with_name("on_device.py")
-    command = [VIRTUAL_NPU, "--trace", tmp_path / "trace", "pytest", "-q", "-p", "no:cacheprovider", checks]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    run_on_device(Path(__file__).with_name("on_device.py"), tmp_path / "trace")
 
 
 @pytest.mark.full

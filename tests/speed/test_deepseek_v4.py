@@ -1,4 +1,3 @@
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -6,16 +5,13 @@ import pytest
 from ascend_zoo.parallel import Layout
 from tests.speed import work
 from tests.support.miniatures import miniature
-from tests.support.paths import ROOT, VIRTUAL_NPU
 from tests.support.ranks import Ranks
+from tests.support.virtual_npu import run_on_device
 
 
 @pytest.mark.full
 def test_on_the_virtual_npu(tmp_path):
-    checks = Path(__file__).with_name("deepseek_v4_on_device.py")
-    command = [VIRTUAL_NPU, "--trace", tmp_path / "trace", "pytest", "-q", "-p", "no:cacheprovider", checks]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    run_on_device(Path(__file__).with_name("deepseek_v4_on_device.py"), tmp_path / "trace")
 
 
 @pytest.mark.full

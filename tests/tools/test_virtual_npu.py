@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.paths import ROOT, VIRTUAL_NPU
+from tests.support.virtual_npu import run_on_device
 from tools.virtual_npu import launch
 
 HERE = Path(__file__).parent
@@ -19,8 +20,7 @@ def run(*args, **options):
 
 def test_checks_on_the_device(tmp_path):
     trace = tmp_path / "trace"
-    result = run("--trace", trace, "pytest", "-q", "-p", "no:cacheprovider", HERE / "on_device.py")
-    assert result.returncode == 0, result.stdout + result.stderr
+    run_on_device(HERE / "on_device.py", trace)
     line = r"(launch|wait|replay|collective|aicpu) \S+|copy \S+ \d+"
     assert [event for event in trace.read_text().splitlines() if not re.fullmatch(line, event)] == []
 

@@ -40,7 +40,7 @@ class Side(NamedTuple):
             return None
         settings, first = read_keys(Disaggregation, transfer), transfer.kv_port
         ports = range(first, first + fit.config.parallel_config.data_parallel_size)
-        protocol = settings.mooncake_protocol or ("ascend" if fit.machine.devices else "tcp")
+        protocol = settings.protocol(on_npu=bool(fit.machine.devices))
         return cls(fit, transfer.kv_role == "kv_consumer", ports, settings, protocol)
 
     @property

@@ -57,7 +57,7 @@ def named_scheme(model: Any) -> str:
     return "w4a8" if "w4a8" in str(model.model).lower() else "w8a8"
 
 
-def usual_w8a8(model: Any) -> Format | None:
+def usual_format(model: Any) -> Format | None:
     """The family's W8A8 format, if a ModelConfig asks for quantization that its folder does not describe.
 
     If the folder's name says W4A8, so is the format.

@@ -15,7 +15,7 @@ import torch
 from ascend_zoo import registry
 from ascend_zoo.checkpoint.files.folder import read_json
 from ascend_zoo.cli.doctor.advice import Advice
-from ascend_zoo.cli.doctor.files import WEIGHTS, holds, local_folder, named_scheme, usual_w8a8
+from ascend_zoo.cli.doctor.files import WEIGHTS, holds, local_folder, named_scheme, usual_format
 from ascend_zoo.cli.doctor.fit import Fit
 from ascend_zoo.cli.doctor.host import Machine
 from ascend_zoo.cli.doctor.report import Report
@@ -59,7 +59,7 @@ def examined(argv: Sequence[str], machine: Machine, report: Report) -> Iterator[
 
 def planning_for(machine: Machine) -> Planning:
     host = Host(machine.devices, machine.memory, generation(machine.chip)) if machine.devices else None
-    return Planning(host, usual_w8a8, elsewhere=bool(host) and not machine.is_npu)
+    return Planning(host, usual_format, elsewhere=bool(host) and not machine.is_npu)
 
 
 def replan(argv: Sequence[str], machine: Machine, more: list[str]) -> Fit | None:
@@ -113,7 +113,7 @@ def examine(argv: Sequence[str], machine: Machine, planning: Planning, report: R
     arguments, config = found
     architecture = config.model_config.architectures[0]
     report.ok("launch", "flags", f"vLLM and the plugin accept them, for {architecture}.")
-    if usual_w8a8(config.model_config) is not None:
+    if usual_format(config.model_config) is not None:
         scheme = named_scheme(config.model_config).upper()
         report.note("launch", "quantization", f"The folder describes none, so the usual {scheme} is assumed.")
     with checking(report, "chat"):

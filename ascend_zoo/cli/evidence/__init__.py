@@ -1,12 +1,12 @@
 """`ascend-zoo evidence`: runs doctor, a gate and a short benchmark, and writes one file to publish."""
 
 import argparse
-import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 from ascend_zoo.cli.evidence.steps import collect
+from ascend_zoo.cli.signals import interrupt_on_termination
 
 
 def add_command(commands: Any) -> None:
@@ -36,9 +36,7 @@ def _run(options: argparse.Namespace) -> None:
         raise ValueError(f"--output {output}: give a file in a folder that exists")
     if reference and not reference.is_file():
         raise ValueError(f"--reference {reference}: give a file that `gate --save-reference` wrote")
-    for number in (signal.SIGTERM, signal.SIGHUP):  # end the server as after Ctrl-C, but respect nohup
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_termination()
     try:
         passed = collect(options.flags, output, reference)
     except KeyboardInterrupt:

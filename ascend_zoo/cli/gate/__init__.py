@@ -1,12 +1,12 @@
 """`ascend-zoo gate`: checks a served model's parity with transformers, task scores and draft acceptance."""
 
 import argparse
-import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 from ascend_zoo.cli.gate.inputs import read_inputs
+from ascend_zoo.cli.signals import interrupt_on_termination
 
 
 def add_command(commands: Any) -> None:
@@ -44,9 +44,7 @@ def _count(text: str) -> int:
 
 
 def _run(options: argparse.Namespace) -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):  # end the server as after Ctrl-C, but respect nohup
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_termination()
     try:
         inputs = read_inputs(options)
         from ascend_zoo.cli.gate.run import run_gate  # imports torch and transformers, which take seconds

@@ -2,7 +2,6 @@
 
 import argparse
 import shlex
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from ascend_zoo.cli.folders import new_folder, require_vacant
 from ascend_zoo.cli.quantize.calibration import read_texts
 from ascend_zoo.cli.quantize.recipe import SCHEMES, find_recipe
 from ascend_zoo.cli.quantize.source import Source
+from ascend_zoo.cli.signals import interrupt_on_termination
 
 
 def quantize(model: str, folder: Path, scheme: str = "w8a8", calibration: Path | None = None) -> str:
@@ -58,9 +58,7 @@ def add_command(commands: Any) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):  # clean up as after Ctrl-C, but respect nohup
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_termination()
     try:
         summary = quantize(options.model, options.folder, options.scheme, options.calibration)
     except KeyboardInterrupt:

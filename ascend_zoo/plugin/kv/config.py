@@ -60,6 +60,9 @@ class Disaggregation(Section):
             Allowed.parse(text)
         return texts
 
+    def protocol(self, *, on_npu: bool) -> str:
+        return self.mooncake_protocol or ("ascend" if on_npu else "tcp")
+
     def allows(self, host: str, port: int | None = None) -> bool:
         """Whether a decoder may dial the host. A name never passes, since it could resolve to anything."""
         with suppress(ValueError):

@@ -5,7 +5,7 @@ import pytest
 from ascend_zoo.cli.quantize import quantize
 from tests.support.miniatures import miniature
 from tests.support.serving import features
-from tests.support.serving.server import SMALL, Server, check_parity, check_prefix_hits, speculate
+from tests.support.serving.server import SMALL, Server, check_parity, speculate
 
 CALL = (
     "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>"
@@ -27,8 +27,4 @@ def test_replicas_that_chat(tmp_path):
 def test_two_ranks_that_offload_on_the_virtual_npu():
     draft = miniature("llama_eagle3", eagle_aux_hidden_state_layer_ids=[0, 1, 1])
     folder, flags = miniature("kimi_k2_5", "int4"), speculate("eagle3", 3, model=draft)
-    flags += (*features.TP2, *features.OFFLOAD)
-    with Server(folder, *SMALL, *flags, device="npu", env=features.DEV_MODE) as server:
-        check_parity(server)
-        check_prefix_hits(server)
-        features.check_offload(server)
+    features.check_two_ranks_that_offload(folder, *flags)

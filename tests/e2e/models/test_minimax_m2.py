@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.miniatures import miniature
 from tests.support.serving import features
-from tests.support.serving.server import SMALL, Server, check_parity, check_prefix_hits, speculate
+from tests.support.serving.server import SMALL, Server, check_parity, speculate
 
 CALL = (
     '<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">Oslo</parameter>\n'
@@ -24,8 +24,4 @@ def test_replicas_that_chat():
 def test_two_ranks_that_offload_on_the_virtual_npu():
     draft = miniature("llama_eagle3", eagle_aux_hidden_state_layer_ids=[0, 1, 1])
     folder, flags = miniature("minimax_m2", "w8a8"), speculate("eagle3", 3, model=draft)
-    flags += (*features.TP2, *features.OFFLOAD)
-    with Server(folder, *SMALL, *flags, device="npu", env=features.DEV_MODE) as server:
-        check_parity(server)
-        check_prefix_hits(server)
-        features.check_offload(server)
+    features.check_two_ranks_that_offload(folder, *flags)

@@ -7,7 +7,7 @@ import pytest
 from tests.support.gated import run_command
 from tests.support.miniatures import miniature
 from tests.support.serving import features
-from tests.support.serving.server import SMALL, Server, check_parity, check_prefix_hits, speculate
+from tests.support.serving.server import SMALL, Server, check_parity, speculate
 
 CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
 
@@ -27,11 +27,7 @@ def test_two_ranks_that_offload_on_the_virtual_npu():
         miniature("qwen3_5_moe", "w8a8"),
         ("--quantization", "ascend", *speculate("qwen3_5_mtp", 3)),
     )
-    flags += (*features.TP2, *features.OFFLOAD)
-    with Server(folder, *SMALL, *flags, device="npu", env=features.DEV_MODE) as server:
-        check_parity(server)
-        check_prefix_hits(server)
-        features.check_offload(server)
+    features.check_two_ranks_that_offload(folder, *flags)
 
 
 @pytest.mark.full

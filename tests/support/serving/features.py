@@ -7,7 +7,14 @@ from transformers import AutoTokenizer
 
 from tests.support.engine import random_tokens
 from tests.support.serving.core import offloading
-from tests.support.serving.server import assert_parity, output_sample
+from tests.support.serving.server import (
+    SMALL,
+    Server,
+    assert_parity,
+    check_parity,
+    check_prefix_hits,
+    output_sample,
+)
 
 MULTIMODAL = (
     *("--mm-processor-cache-gb", "0", "--mm-processor-cache-type", "shm", "--mm-encoder-tp-mode", "data"),
@@ -66,3 +73,10 @@ def check_offload(server):
     answer = server.complete(prompt, 24, logprobs=0, temperature=1, seed=0)
     assert server.metric(hits) - before >= 128
     assert_parity(server.model, reloaded=[output_sample(prompt, answer)])
+
+
+def check_two_ranks_that_offload(folder, *flags):
+    with Server(folder, *SMALL, *flags, *TP2, *OFFLOAD, device="npu", env=DEV_MODE) as server:
+        check_parity(server)
+        check_prefix_hits(server)
+        check_offload(server)
