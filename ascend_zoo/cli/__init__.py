@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from ascend_zoo.cli import doctor, evidence, gate, miniature, quantize
+from ascend_zoo.threads import limit_spinning
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -15,6 +16,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    limit_spinning()
     parser = make_parser()
     options, others = parser.parse_known_args(arguments)
     if "flags" in options:  # doctor, gate and evidence also take the flags of `vllm serve`
