@@ -146,6 +146,10 @@ def take_factors(
     a, b = (tensors.pop(name, torch.empty(0)).float() for name in "AB")
     if a.ndim != 2 or b.ndim != 2 or len(a) != b.shape[1]:
         raise CheckpointError(f"{module} lacks a matching lora_A and lora_B; save it again")
+    if settings.get("use_dora") and not any("lora_magnitude_vector" in name for name in tensors):
+        raise CheckpointError(f"{SETTINGS} says DoRA, but {module} has no magnitude vector; save it again")
+    if settings.get("lora_bias") and "lora_B.bias" not in tensors:
+        raise CheckpointError(f"{SETTINGS} says lora_bias, but {module} has no such bias; save it again")
     stacked = stacked_parameter(settings, module)
     rank = setting(settings, stacked or module, "r", "rank_pattern")
     if len(a) % rank if stacked else len(a) != rank:

@@ -55,6 +55,8 @@ def each(change):
         ({"use_qalora": True}, "QA-LoRA"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"peft_type": "IA3"}, "IA3"),
+        ({"use_dora": True}, "says DoRA, but .* has no magnitude vector"),
+        ({"lora_bias": True}, "says lora_bias, but .* has no such bias"),
         ({"r": 4}, "rank 16, but adapter_config.json says 4"),
         ({"alpha_pattern": {"(": 1}}, "cannot be read"),
         ({"r": 32} | each(lambda name, x: torch.cat([x, x], int("_B" in name))), "--max-lora-rank from 16"),
