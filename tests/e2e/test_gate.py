@@ -87,4 +87,4 @@ def test_replicas_that_share_experts_pass_and_serve_lm_eval(tmp_path):
 @pytest.mark.full
 def test_the_installed_command_passes_a_sound_model():
     command = [*command_for("cpu", "ascend-zoo"), "gate", small("llama", "w8a8"), "--parity-only", *SMALL]
-    assert "\nPASSED: 13 passed" in subprocess.check_output(command, text=True)
+    assert "\nPASSED: 17 passed" in subprocess.check_output(command, text=True)

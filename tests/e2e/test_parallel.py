@@ -58,7 +58,7 @@ def test_parity_and_then_an_end_when_a_rank_dies(launch):
         check_parity(server)
         if "next" not in name:  # its blocks are longer than these prompts
             check_prefix_hits(server)
-        assert server.log.count("Experts are not balanced") == (name == "next")
+        assert ("vllm:eplb_experts_moved" in server.client.get("/metrics").text) == (name == "next")
         if device == "npu":
             events = {" ".join(event[:2]) for event in server.trace()}
             assert any(event.startswith("replay") for event in events)
