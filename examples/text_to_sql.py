@@ -11,7 +11,7 @@ import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import product
+from itertools import cycle, islice, product
 
 import httpx
 
@@ -50,7 +50,7 @@ def chat(question: str) -> list[dict[str, str]]:
     return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
 
 
-def train(folder: str) -> None:
+def train(folder: str, steps: int) -> None:
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -60,10 +60,10 @@ def train(folder: str) -> None:
     base = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
     model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 2e-3)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, STEPS)
-    lessons = examples()[0] * 2
-    for step in range(STEPS):
-        questions, queries = zip(*lessons[step * BATCH :][:BATCH], strict=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, steps)
+    lessons = cycle(examples()[0])
+    for step in range(steps):
+        questions, queries = zip(*islice(lessons, BATCH), strict=True)
         prompts = tokenizer.apply_chat_template(
             list(map(chat, questions)), add_generation_prompt=True, tokenize=False
         )
@@ -77,7 +77,7 @@ def train(folder: str) -> None:
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        print(f"step {step + 1} of {STEPS}: loss {loss.item():.3f}", flush=True)
+        print(f"step {step + 1} of {steps}: loss {loss.item():.3f}", flush=True)
     model.save_pretrained(folder)
 
 
@@ -119,5 +119,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("action", choices=("train", "judge"))
     parser.add_argument("where", help="the folder to write, or the server's address")
+    parser.add_argument("--steps", type=int, default=STEPS, help="how long to train (default: %(default)s)")
     options = parser.parse_args()
-    {"train": train, "judge": judge}[options.action](options.where)
+    if options.action == "train":
+        train(options.where, options.steps)
+    else:
+        judge(options.where)

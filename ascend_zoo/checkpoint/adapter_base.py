@@ -12,6 +12,7 @@ from ascend_zoo.checkpoint.files.folder import open_weights
 from ascend_zoo.checkpoint.files.layouts import FP8
 from ascend_zoo.checkpoint.files.sources import FLOATS, Files, Listing, Tensors, Wanted
 from ascend_zoo.checkpoint.formats.base import Format
+from ascend_zoo.log import logger
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 ABSENT_TOKEN = -1e4  # the logit of a token that a trained head has no row for
@@ -156,6 +157,8 @@ def smoothed(factors: dict[str, Factors], base: Format) -> dict[str, Factors]:
         )
     with open_weights(base.smooth_scales) as file:
         scales = {name: file.get_tensor(name) for name in file.offset_keys()}
+
+    logger.info("Applying the base's smoothing scales to the adapter")
 
     def scaled(matrix: Tensor, name: str) -> Tensor:
         """A factor of the wrong shape stays unscaled, and its layer refuses it later."""

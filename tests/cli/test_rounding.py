@@ -28,7 +28,9 @@ def test_the_result_keeps_the_published_names_and_predicts_as_its_source(
     tmp_path, name, form, scheme, layer, kind
 ):
     source, out, tokens = miniature(name, form), tmp_path / "out", random_tokens(100, 0)
-    quantize(str(source), out, scheme)
+    summary = quantize(str(source), out, scheme)
+    sizes = (sum(file.stat().st_size for file in each.glob("*.safetensors")) / 1e9 for each in (out, source))
+    assert "take {:.3g} GB, and the original's {:.3g}.".format(*sizes) in summary
     result = Export(out)
     assert result.description[f"{layer}.weight"] == kind and "quantization_config" not in json.dumps(
         result.config

@@ -26,19 +26,21 @@ def examine(
         return
     host.stay_offline()
     try:
-        from ascend_zoo.cli.doctor import disaggregation, launch, streams
+        from ascend_zoo.cli.doctor import disaggregation, exchange, launch, streams
     except Exception as error:
         report.fail("host", "vllm", f"vLLM and the plugin do not import together: {error!r}", host.REINSTALL)
         return
     with launch.examined(argv, machine, report) as plan:
         if plan:
+            exchange.examine(plan, report)
             disaggregation.examine(plan, pair, machine, report)
         if plan and machine.is_npu:
             from ascend_zoo.cli.doctor import operators
 
             operators.examine(plan, report, times=times)
         else:
-            report.note("operators", "operators", "Not run: that takes an NPU, and a launch that passes.")
+            reason = "only an NPU can try them" if plan else "the launch must pass first"
+            report.note("operators", "operators", f"Not checked, as {reason}.")
             if plan:
                 streams.examine(plan, report, None)
 

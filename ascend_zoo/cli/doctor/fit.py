@@ -119,7 +119,9 @@ class Fit:
     def check_memory(self, stage: Footprint, report: Report, advice: Callable[[], str]) -> None:
         figures, spare = report.memory, self.spare(self.layout, stage)
         parts = " + ".join(f"{figures[part] / GIB:.2f} {part}" for part in PARTS)
-        text = f"Of {figures['budget'] / GIB:.2f} GiB on each device, {parts}"
+        is_share = self.machine.devices and figures["budget"] == self.planner.budget
+        allowed = "that --gpu-memory-utilization allows " if is_share else ""
+        text = f"Of the {figures['budget'] / GIB:.2f} GiB {allowed}on each device, {parts}"
         least = stage.min_cache_bytes(self.length)
         if (given := self.given_cache(stage)) and given < least:
             text = f"The cache is given {given:,} bytes, and one request needs {least:,}."
@@ -133,8 +135,10 @@ class Fit:
         elif self.planning.fault and not self.planner.missing_devices():
             report.fail("launch", "memory", self.planning.fault, advice())
         else:
-            text += f" leave {figures['cache'] / GIB:.2f} for the cache: {figures['cache_tokens']:,} tokens"
-            text += f", in requests of up to {figures['longest_request']:,}."
+            tokens, length = figures["cache_tokens"], figures["longest_request"]
+            holder = "It" if self.layout.dp == 1 else f"Each of the {self.layout.dp} replicas"
+            text += f" leave {figures['cache'] / GIB:.2f} for the cache. {holder} holds {tokens:,} tokens,"
+            text += f" which is {tokens / length:.1f} requests of the full {length:,}."
             if spare < self.margin:
                 text += f" Only {spare / GIB:.2f} GiB is spare, and the vendor's workspaces are not counted."
                 report.warn("launch", "memory", text, "If start-up then stops, lower --max-model-len.")

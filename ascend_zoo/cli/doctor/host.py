@@ -62,8 +62,8 @@ def assume_hardware(hardware: str, report: Report) -> Machine:
     plugins = [entry.name for entry in entries if not entry.value.startswith("vllm_ascend")]
     os.environ["VLLM_PLUGINS"] = ",".join(["ascend_zoo", *plugins])
     machine = PLANNED[hardware]
-    devices = f"{machine.devices} {hardware.upper()} devices of {machine.memory / GIB:.2f} GiB"
-    report.note("host", "devices", f"Planning for {devices} a host. This machine is not examined.")
+    devices = f"{machine.devices} {hardware.upper()} devices, each with {machine.memory / GIB:.2f} GiB usable"
+    report.note("host", "devices", f"Planning for hosts of {devices}. This machine is not examined.")
     return machine
 
 

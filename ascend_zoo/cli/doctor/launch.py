@@ -14,6 +14,7 @@ import torch
 
 from ascend_zoo import registry
 from ascend_zoo.checkpoint.files.folder import read_json
+from ascend_zoo.checkpoint.formats.detect import BlockFp8
 from ascend_zoo.cli.doctor.advice import Advice
 from ascend_zoo.cli.doctor.files import WEIGHTS, holds, local_folder, named_scheme, usual_format
 from ascend_zoo.cli.doctor.fit import Fit
@@ -115,12 +116,15 @@ def examine(argv: Sequence[str], machine: Machine, planning: Planning, report: R
     report.ok("launch", "flags", f"vLLM and the plugin accept them, for {architecture}.")
     if usual_format(config.model_config) is not None:
         scheme = named_scheme(config.model_config).upper()
-        report.note("launch", "quantization", f"The folder describes none, so the usual {scheme} is assumed.")
+        text = f"With no weights here, --quantization ascend stands for the usual {scheme} checkpoint."
+        report.note("launch", "quantization", text)
     with checking(report, "chat"):
         check_chat(config.model_config, arguments, report)
     fit = Fit(config, machine, planning, arguments.additional_config)
     with checking(report, "tensors"):
         check_tensors(fit, report)
+        if isinstance(format := fit.unsharded.target.format, BlockFp8):
+            report.note("launch", "quantization", f"{format}.")
     with checking(report, "adapters"):
         check_adapters(fit, arguments, report)
     with checking(report, "memory"):
@@ -203,7 +207,8 @@ def find_files(arguments: Namespace) -> None:
 
 def check_chat(model: Any, arguments: Namespace, report: Report) -> None:
     if model.skip_tokenizer_init:
-        report.note("launch", "chat", "Not checked, as there is no tokenizer.")
+        text = "The chat template and tool parser are not checked, as there is no tokenizer."
+        report.note("launch", "chat", text)
         return
     from ascend_zoo.plugin.planner.command import Conversation
 

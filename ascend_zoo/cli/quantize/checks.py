@@ -68,5 +68,9 @@ def check_output(source: Files, output: Path, type_of: Callable[[str], str]) -> 
             "Check that the source model generates sound text, or try another --scheme."
         )
     open_checkpoint(output)
-    size = sum(file.stat().st_size for file in output.rglob("*"))
-    return ", ".join([*(f"{count} layers {kind}" for kind, count in counts.items()), f"{size / 1e9:.2f} GB"])
+    kinds = ", ".join(f"{count} linear layers in {kind}" for kind, count in counts.items())
+    return f"{kinds}. Its weights take {gigabytes(files):.3g} GB, and the original's {gigabytes(source):.3g}."
+
+
+def gigabytes(files: Files) -> float:
+    return sum(path.stat().st_size for path in {each.path for each in files.stored.values()}) / 1e9

@@ -81,9 +81,7 @@ class Experts(Layer):
         first = self.ep.rank * self.per_rank
         self.held = range(first, first + len(mine) + self.num_shared)
         self.num_physical = self.ep.size * self.per_rank + self.num_shared
-        self.capacity = kernels.dispatch_capacity(
-            mesh.layout.hardware, self.ep.size, self.num_physical, self.k, self.hidden, mesh.buffer_mib
-        )
+        self.capacity = self.capacity_in(mesh.buffer_mib)
         if self.exchange(1, captured=True) == "fused":
             self.active = weights.put(torch.arange(2 * self.capacity) < self.capacity)
 
@@ -135,6 +133,11 @@ class Experts(Layer):
         """Under EPLB: the logical expert now in each slot, [ranks, slots]."""
         assert self.mesh.placement
         return self.mesh.placement.maps[self.name]
+
+    def capacity_in(self, buffer_mib: int) -> int:
+        """The most tokens that a rank may give the fused exchange, with this HCCL_BUFFSIZE."""
+        sizes = self.ep.size, self.num_physical, self.k, self.hidden
+        return kernels.dispatch_capacity(self.mesh.layout.hardware, *sizes, buffer_mib)
 
     def exchange(self, max_tokens_across_dp: int, captured: bool) -> Exchange:
         if self.ep.size == 1 or self.lora:  # only a gather can take each token's adapter along

@@ -16,7 +16,7 @@ from ascend_zoo.layers.base import Layer
 from ascend_zoo.layers.batch import Batch
 from ascend_zoo.layers.lora import LowRank
 from ascend_zoo.layers.mlp import MLP
-from ascend_zoo.layers.moe.experts import Experts
+from ascend_zoo.layers.moe.experts import Exchange, Experts
 from ascend_zoo.parallel import Mesh, pad
 from ascend_zoo.quantization import Quantizer, Shard
 from ascend_zoo.quantization.dequantize import read_float
@@ -159,6 +159,10 @@ class MoE(Layer):
         plain = type(self).forward is MoE.forward and not self.gate.lora
         return AlsoFloat32() if plain and self.routes_its_input else None
 
+    def exchange(self, max_tokens_across_dp: int, captured: bool) -> Exchange:
+        """A router with adapters must see all of this replica's tokens, in their order."""
+        return "all_gather" if self.gate.lora else self.experts.exchange(max_tokens_across_dp, captured)
+
     def shared(self, x: Tensor) -> Tensor:
         """The shared experts' output, not yet summed over TP ranks."""
         assert self.shared_experts
@@ -179,8 +183,8 @@ class MoE(Layer):
                 self.capture_routing(ids, batch, not gathers)
             return weights, ids
 
-        exchange = self.experts.exchange(batch.max_tokens_across_dp, batch.captured)
-        gathers = exchange == "all_gather" or self.gate.lora
+        exchange = self.exchange(batch.max_tokens_across_dp, batch.captured)
+        gathers = exchange == "all_gather"
         whole = sequence.all_gather(x, tokens) if gathers or self.has_shared else x
         shared = kernels.in_background(partial(self.shared, whole), whole) if self.has_shared else None
         if gathers:

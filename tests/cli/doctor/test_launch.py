@@ -1,6 +1,7 @@
 """doctor's view of a launch: flags, files, chat and memory. Each remedy that it prints is then tried."""
 
 import json
+import math
 import re
 import shlex
 import shutil
@@ -136,6 +137,29 @@ def test_a_config_alone_plans_the_w8a8_checkpoint_that_quantize_would_write(plan
     assumed, known = plan(tmp_path, *flags), plan(real, *flags)
     assert not failures(assumed) and {"quantization", "chat", "tensors"} <= found(assumed, "note").keys()
     assert assumed["memory"]["weights"] == pytest.approx(known["memory"]["weights"], rel=0.02)
+
+
+def test_an_fp8_config_alone_is_planned_as_it_would_load(plan, tmp_path):
+    shutil.copy(miniature("qwen", "fp8") / "config.json", tmp_path)
+    report = plan(tmp_path, *BRIEF, "-dp", 2, "--kv-cache-memory-bytes", 1 << 24)
+    assert "become int8 while loading" in found(report, "note")["quantization"]
+    tokens, length = (report["memory"][key] for key in ("cache_tokens", "longest_request"))
+    assert (
+        f"holds {tokens:,} tokens, which is {tokens / length:.1f} requests" in found(report, "ok")["memory"]
+    )
+
+
+def test_it_names_the_exchange_and_the_least_buffer_that_would_fuse_it(plan):
+    """By the vendor's formula for A3, a token of 1,024 values takes 8 x 2,560 + 3 x 2,048 bytes, twice."""
+    folder = miniature("qwen3_moe", hidden_size=1024, num_experts=8, num_experts_per_tok=2)
+    flags = "-tp", 2, "--enable-expert-parallel", "--max-model-len", 256, "--max-num-seqs", 128
+    least = math.ceil(2 * 64 * (8 * 2560 + 3 * 2048) / 2**20)
+    small, enough = (
+        found(plan(folder, *flags, "--max-num-batched-tokens", 256, env={"HCCL_BUFFSIZE": str(size)}), "note")
+        for size in (least - 1, least)
+    )
+    assert "decode step uses all-gather" in small["experts"] and f"HCCL_BUFFSIZE={least}," in small["experts"]
+    assert enough["experts"].endswith("uses the fused exchange, and the largest prefill all-to-all.")
 
 
 def test_int8_caches_are_planned_at_the_vendors_row_sizes(plan):
