@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from ascend_zoo.cli import doctor, evidence, gate, miniature, quantize
-from ascend_zoo.threads import limit_spinning
+from ascend_zoo.cli.threads import limit_spinning
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -9,7 +9,6 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 from ascend_zoo.plugin.choice import VARIABLE, usable_device
 from ascend_zoo.plugin.releases import check_release, explain_missing_interfaces
-from ascend_zoo.threads import limit_spinning
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -18,7 +17,6 @@ START_UP_SECONDS = 24 * 3600  # time to download and read a model of 640 GiB. A 
 
 # vLLM's API servers give up on the engines after 600 s, and read this as they are imported.
 os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(START_UP_SECONDS))
-limit_spinning()  # for the engines and workers, which start later
 # vLLM imports this module, which warns if it finds a CUDA toolkit but no GPU.
 logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in record.msg)
 
