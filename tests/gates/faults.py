@@ -208,7 +208,7 @@ def short_lengths(gated, patch):
 def no_rollback(gated, patch):
     states = gated.engine.runner.states
     accept = states.accept
-    patch.setattr(states, "accept", lambda inputs, accepted: accept(inputs, inputs.num_drafts))
+    patch.setattr(states, "accept", lambda req_index, count, rejected: accept(req_index, count, 0))
 
 
 @fault("state not restored on a prefix hit", ["qwen3_next"])

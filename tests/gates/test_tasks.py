@@ -84,10 +84,20 @@ def test_every_shipped_task_loads_with_its_metric_and_filter(tmp_path):
         )
     choice = {"goal": "Boil water.", "sol1": "Heat it.", "sol2": "Cool it.", "label": 0}
     (tmp_path / "piqa_validation.jsonl").write_text(json.dumps(choice))
+    story = {
+        "activity_label": "Tea",
+        "ctx_a": "It boils.",
+        "ctx_b": "she",
+        "endings": ["pours."],
+        "label": "0",
+    }
+    (tmp_path / "hellaswag_validation.jsonl").write_text(json.dumps(story))
+    prepared = story | {"query": "Tea: It boils. She", "choices": ["pours."], "gold": 0}
+    items = {"piqa": [choice], "hellaswag": [prepared]}
     gates = [read_gate(file) for file in MODELS.glob("*/gate.yaml")]
     tasks = {(t.task, t.metric, t.filter): t for gate in gates for c in gate.checkpoints for t in c.tasks}
     for task in tasks.values():
-        assert list(load_task(task, tmp_path).eval_docs) == ([choice] if task.task == "piqa" else SUMS)
+        assert list(load_task(task, tmp_path).eval_docs) == items.get(task.task, SUMS)
 
 
 @pytest.mark.parametrize(
