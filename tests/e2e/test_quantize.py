@@ -48,7 +48,7 @@ def test_w8a8_keeps_perplexity_within_3_percent_and_passes_its_gate(text, tmp_pa
     subprocess.run([*command_for("cpu", "ascend-zoo"), "quantize", SMOLLM, folder, *flags], check=True)
     description = json.loads((folder / "quant_model_description.json").read_text())
     kinds = Counter(kind for name, kind in description.items() if name.endswith("_proj.weight"))
-    assert kinds == {"W8A8": 30 * 6, "W8A8_DYNAMIC": 30}
+    assert kinds == {"W8A8": 30 * 5, "W8A8_DYNAMIC": 30 * 2}
 
     with Server(folder, *SMALL, wait=False) as server:
         expected = float_perplexity(windows).item()  # while the server starts
