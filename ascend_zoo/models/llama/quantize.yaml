@@ -6,7 +6,7 @@ LlamaForCausalLM:
       prepare: [{type: iter_smooth, alpha: 0.5}]
       layers:
         "*.down_proj": W8A8_DYNAMIC  # a few tokens' inputs are a thousand times the rest
-        "*.o_proj": W8A8_DYNAMIC  # no norm precedes it, and one scale for all tokens costs over 1% in perplexity
+        "*.o_proj": W8A8_DYNAMIC  # a static scale here adds over 1% to SmolLM2's perplexity
         "*_proj": W8A8
     w8a8-dynamic:
       prepare: [{type: iter_smooth, alpha: 0.5}]

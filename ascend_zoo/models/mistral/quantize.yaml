@@ -6,6 +6,7 @@ MistralForCausalLM:
       prepare: [{type: iter_smooth, alpha: 0.5}]
       layers:
         "*.down_proj": W8A8_DYNAMIC  # a few tokens' inputs are a thousand times the rest
+        "*.o_proj": W8A8_DYNAMIC  # as for Llama
         "*_proj": W8A8
     w8a8-dynamic:
       prepare: [{type: iter_smooth, alpha: 0.5}]
