@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiKV
 from vllm.v1.outputs import KVConnectorOutput
 
 from ascend_zoo.checkpoint.files.sources import Tensors
-from ascend_zoo.parallel import Mesh
+from ascend_zoo.parallel import Group, Mesh
 from ascend_zoo.plugin.kv.config import MOONCAKE, OFFLOADING, Disaggregation, connectors, read_keys
 from ascend_zoo.plugin.kv.identity import identify
 from ascend_zoo.plugin.kv.leases import Rank
@@ -28,6 +28,7 @@ def device_bytes(config: VllmConfig, caches: KVCache) -> int:
     if OFFLOADING in by_name:
         size += host_cache.device_bytes(caches, HostSize.of(config).blocks)
     if MOONCAKE in by_name:
+        remote.describe(caches, Group())
         staging = remote.staging_bytes(caches) if by_name[MOONCAKE].kv_role == "kv_consumer" else 0
         size += 2 * (ALIGNMENT + staging)  # staged heads are joined in a temporary of up to that size
     return size

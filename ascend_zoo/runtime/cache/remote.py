@@ -58,6 +58,11 @@ def describe(caches: KVCache, tp: Group) -> dict[str, Pool]:
     """This rank's pools, by layer name. Before the cache is allocated, their addresses are 0."""
     pools = {}
     for number, group in enumerate(caches.groups):
+        if group.kind not in ("full", "sliding_window", "state"):
+            raise ValueError(
+                f"Disaggregation cannot transfer a cache of the kind {group.kind}; "
+                "serve this model without a Mooncake connector."
+            )
         pages_per_block = caches.stride if group.kind == "state" else caches.block_size // BLOCK_SIZE
         for layer in group.layer_names:
             packed = caches.packed.get(layer)
